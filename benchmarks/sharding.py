@@ -24,9 +24,9 @@ CUT = """
 import sys, time
 from gpuflow.core import Job
 from gpuflow.core.store import open_store
-from gpuflow.data.cutting import cut_dataset
+from gpuflow.data.sharding import shard_dataset
 from gpuflow.data.source import Source
-import gpuflow.data.tables.cutting, gpuflow.training.formats.images
+import gpuflow.data.tables.sharding, gpuflow.training.formats.images
 opened = set()
 for name in ("open", "read"):
     def counted(source, path, original=getattr(Source, name)):
@@ -34,7 +34,7 @@ for name in ("open", "read"):
         return original(source, path)
     setattr(Source, name, counted)
 job, start = Job.load(sys.argv[1]), time.perf_counter()
-cut_dataset(job, open_store(job.store))
+shard_dataset(job, open_store(job.store))
 print(time.perf_counter() - start, len(opened))
 """
 

@@ -35,7 +35,7 @@ def serve(
 ) -> None:
     """Run jobs on their schedules and on request, from this process."""
     from gpuflow.data.checks import check_inputs
-    from gpuflow.infra.access import require_sdks
+    from gpuflow.infra.targets.access import require_sdks
 
     jobs, reap_seconds = _load(job_files, assignments), _reap_seconds(reap_every)
     for job in jobs:
@@ -77,7 +77,7 @@ def deploy(
 
 
 def _load(files: list[Path], assignments: list[str] | None) -> list[Job]:
-    from gpuflow.infra.feasibility import check_targets
+    from gpuflow.infra.targets.preflight import check_targets
 
     overrides = parse_assignments(assignments or [])
     jobs, named = [Job.load(file, overrides) for file in files], dict[str, Path]()

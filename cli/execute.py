@@ -9,7 +9,7 @@ import typer
 
 from gpuflow.cli.options import RunId, StoreOption
 from gpuflow.cli.terminal import printable, tell
-from gpuflow.core.record import load_record
+from gpuflow.core.run.record import load_record
 from gpuflow.core.store import open_store
 from gpuflow.core.units import seconds_of
 
@@ -21,7 +21,7 @@ def execute(
     store: StoreOption = None,
 ) -> None:
     """Run a command on all of a live or kept run's nodes."""
-    from gpuflow.infra import executing
+    from gpuflow.infra.lifecycle import execute as executing
 
     opened, seconds = open_store(store), seconds_of(timeout, "--timeout")
     outcomes = asyncio.run(executing.execute(opened, load_record(opened, run_id), command, seconds))

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from gpuflow.cli.terminal import console, printable, tell
 from gpuflow.core.progress import Advance, Note, Output, StageBegan, StageEnded, Update, listening
-from gpuflow.core.runlog import Narrator
+from gpuflow.core.run.log import LineFormatter
 from gpuflow.core.units import duration
 
 
@@ -29,12 +29,12 @@ def showing_progress() -> Iterator[None]:
 
 class _Lines:
     def __init__(self) -> None:
-        self._narrator = Narrator(progress_seconds=2)
+        self._formatter = LineFormatter(progress_seconds=2)
 
     def hear(self, update: Update) -> None:
         # A closed pipe or terminal must not get in the way of teardown.
         with suppress(OSError):
-            if (line := self._narrator.line(update)) is not None:
+            if (line := self._formatter.line(update)) is not None:
                 tell(line)
 
 

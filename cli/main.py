@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from gpuflow.cli import deploying, ending, execute, init, models, plan, predict, runs, training
+from gpuflow.cli import deploying, execute, init, models, plan, predict, runs, teardown, training
 from gpuflow.cli.terminal import fail
 
 app = typer.Typer(
@@ -30,8 +30,8 @@ for command in (
     runs.show,
     runs.logs,
     training.resume,
-    ending.down,
-    ending.reap,
+    teardown.down,
+    teardown.reap,
     deploying.serve,
     deploying.deploy,
     models.models,

@@ -10,8 +10,8 @@ import typer
 from gpuflow.cli.options import JsonOption, StoreOption
 from gpuflow.cli.terminal import console, print_json, silence_prefect, tell
 from gpuflow.core.errors import BadInput
+from gpuflow.core.registry.versions import Version, Versions
 from gpuflow.core.store import Store, open_store
-from gpuflow.core.versions import Version, Versions
 
 _SHOWN_METRICS = 5
 

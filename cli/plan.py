@@ -17,7 +17,7 @@ from gpuflow.core.job.schema import Job
 from gpuflow.core.units import count, dollars, duration
 
 if TYPE_CHECKING:
-    from gpuflow.infra.planning import TargetPlan
+    from gpuflow.infra.targets.plan import TargetPlan
 
 
 def plan(
@@ -26,7 +26,7 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Show what a run would create and cost. Needs no credentials and no network."""
-    from gpuflow.infra.planning import plan_for
+    from gpuflow.infra.targets.plan import plan_for
 
     planned = plan_for(Job.load(job_file, parse_assignments(assignments or [])))
     if as_json:

@@ -20,10 +20,10 @@ from gpuflow.core.errors import BadInput
 from gpuflow.core.job.data import Data
 from gpuflow.core.job.fields import is_url
 from gpuflow.core.job.problems import suggestion
-from gpuflow.core.record import find_record
-from gpuflow.core.run import MODEL
+from gpuflow.core.registry.versions import Versions
+from gpuflow.core.run.record import find_record
+from gpuflow.core.run.run import MODEL
 from gpuflow.core.store import Store, open_store
-from gpuflow.core.versions import Versions
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.model import DESCRIPTION, ModelDescription
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 
 from gpuflow.cli.terminal import console, printable
-from gpuflow.core.record import NodeSummary, RunResult
 from gpuflow.core.report.words import in_full
-from gpuflow.core.scores import MATRIX_CLASSES, commonest_mistakes
+from gpuflow.core.result import NodeSummary, RunResult
+from gpuflow.core.run.scores import MATRIX_CLASSES, commonest_mistakes
 from gpuflow.core.units import dollars, duration
 
 _LISTED = 10

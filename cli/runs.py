@@ -9,9 +9,9 @@ import typer
 
 from gpuflow.cli.options import JsonOption, RunId, StoreOption
 from gpuflow.cli.terminal import print_json, printable, tell
-from gpuflow.core.lease import has_live_owner, is_being_worked_on
-from gpuflow.core.record import RunRecord, find_record, load_record, run_ids
-from gpuflow.core.runlog import LogReader
+from gpuflow.core.run.lease import has_live_owner, is_being_worked_on
+from gpuflow.core.run.log import LogReader
+from gpuflow.core.run.record import RunRecord, find_record, load_record, run_ids
 from gpuflow.core.store import Store, open_store
 from gpuflow.training.formats.files import FormatError, NewerFormatError
 

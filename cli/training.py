@@ -13,10 +13,11 @@ from gpuflow.cli.options import JsonOption, RunId, SetOption, StoreOption
 from gpuflow.cli.terminal import fail, print_json, silence_prefect, tell
 from gpuflow.core.errors import GpuflowError, MayBeRunning, Rejected
 from gpuflow.core.job.document import parse_assignments
+from gpuflow.core.job.rehearsal import rehearsal_job
 from gpuflow.core.job.schema import Job, job_from, with_new_limits
 from gpuflow.core.progress import RunBegan, Update, listening
-from gpuflow.core.record import RunRecord, load_record, require_resumable
-from gpuflow.core.rehearsal import rehearsal_job
+from gpuflow.core.result import RunResult
+from gpuflow.core.run.record import load_record, require_resumable
 from gpuflow.core.store import open_store
 from gpuflow.core.units import seconds_of
 
@@ -51,8 +52,8 @@ def run(
 ) -> None:
     """Run a job, from provisioning to teardown."""
     from gpuflow.data.checks import check_inputs
-    from gpuflow.infra.access import require_sdks
-    from gpuflow.infra.feasibility import check_targets
+    from gpuflow.infra.targets.access import require_sdks
+    from gpuflow.infra.targets.preflight import check_targets
 
     overrides = parse_assignments(assignments or [])
     job = Job.load(job_file, overrides) if job_file else job_from(DIGITS_JOB, overrides)
@@ -90,14 +91,14 @@ def resume(
     _carry_out(start, as_json, store and opened.location)
 
 
-class _RecordCatcher:
+class _ResultCatcher:
     """A signal ends the flow with no result, but the record has the outcome all the same."""
 
-    record: RunRecord | None = None
+    result: Callable[[], RunResult] | None = None
 
     def hear(self, update: Update) -> None:
         if isinstance(update, RunBegan):
-            self.record = update.record
+            self.result = update.result
 
 
 def _carry_out(start: Callable[[], None], as_json: bool, store: str | None) -> None:
@@ -105,7 +106,7 @@ def _carry_out(start: Callable[[], None], as_json: bool, store: str | None) -> N
     from gpuflow.cli.report import print_result
 
     silence_prefect()
-    catcher, error = _RecordCatcher(), None
+    catcher, error = _ResultCatcher(), None
     try:
         with showing_progress(), listening(catcher):
             from gpuflow.flows.api import start_api_early
@@ -114,20 +115,21 @@ def _carry_out(start: Callable[[], None], as_json: bool, store: str | None) -> N
             start()
     except BaseException as caught:
         error = caught if isinstance(caught, Exception) else GpuflowError("Interrupted")
-    if (record := catcher.record) is None:
+    if catcher.result is None:
         assert error is not None
         raise error
+    result = catcher.result()
     if as_json:
-        print_json(record.result().model_dump(mode="json"))
+        print_json(result.model_dump(mode="json"))
     else:
-        print_result(record.result())
-    if record.status in ("completed", "skipped", "rejected") and record.torn_down:
-        raise typer.Exit(Rejected.exit_code if record.status == "rejected" else 0)
+        print_result(result)
+    if result.status in ("completed", "skipped", "rejected") and result.torn_down:
+        raise typer.Exit(Rejected.exit_code if result.status == "rejected" else 0)
     assert error is not None
-    if record.error and isinstance(error, MayBeRunning):
-        tell(f"Error: {record.error}")
+    if result.error and isinstance(error, MayBeRunning):
+        tell(f"Error: {result.error}")
     code = fail(error)
-    if record.status in ("failed", "cancelled") and not record.rehearsal:
+    if result.status in ("failed", "cancelled") and not result.rehearsal:
         where = f" --store {shlex.quote(store)}" if store else ""
-        tell(f"To continue it: gpuflow resume {record.run_id}{where}")
+        tell(f"To continue it: gpuflow resume {result.run_id}{where}")
     raise typer.Exit(code)

@@ -2,6 +2,6 @@
 
 from gpuflow.core.errors import BadInput, GpuflowError
 from gpuflow.core.job.schema import Job
-from gpuflow.core.record import RunResult
+from gpuflow.core.result import RunResult
 
 __all__ = ["BadInput", "GpuflowError", "Job", "RunResult"]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gpuflow.training.formats.files import FormatError, NewerFormatError
 
 if TYPE_CHECKING:
-    from gpuflow.core.record import RunResult
+    from gpuflow.core.result import RunResult
 
 
 class GpuflowError(Exception):

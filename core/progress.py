@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from gpuflow.core.record import RunRecord
+    from gpuflow.core.result import RunResult
 
 
 @dataclass(frozen=True)
 class RunBegan:
-    record: RunRecord
+    # Returns the result as it is when called.
+    result: Callable[[], RunResult]
 
 
 @dataclass(frozen=True)

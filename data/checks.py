@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from gpuflow.core.errors import BadInput
-from gpuflow.core.filesystems import require_extra
 from gpuflow.core.job.fields import is_url
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job, code_files, runs_own_program
 from gpuflow.core.job.targets import SshTarget, all_recipes
 from gpuflow.core.job.training import is_weights_name
+from gpuflow.core.store.filesystems import require_extra
 
 _OWN_MODEL_ARGS = {"mlp": ("hidden",), "cnn": ("channels", "dropout")}
 

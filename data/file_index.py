@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
-from gpuflow.data.shelf import Shelf
+from gpuflow.data.shard_store import ShardStore
 from gpuflow.training.formats.arrays import Array, as_raw, map_arrays
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.shards import Shard, Split
@@ -29,9 +29,9 @@ class FileIndex:
     unreadable: dict[int, str] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, shelf: Shelf, key: str) -> FileIndex:
+    def load(cls, shard_store: ShardStore, key: str) -> FileIndex:
         """An index that is absent or damaged is empty: it only saves work."""
-        with shelf.store.fetched(key) as path:
+        with shard_store.store.fetched(key) as path:
             try:
                 arrays, metadata = map_arrays(path)
             except (FileNotFoundError, FormatError):
@@ -44,22 +44,22 @@ class FileIndex:
             start += shard.rows
         return cls(packed, dict(json.loads(metadata["unreadable"])))
 
-    def save(self, shelf: Shelf, key: str) -> None:
+    def save(self, shard_store: ShardStore, key: str) -> None:
         keys = np.concatenate([np.empty(0, np.int64), *(each.keys for each in self.packed)])
         metadata = {
             "shards": json.dumps([(each.split, asdict(each.shard)) for each in self.packed]),
             "unreadable": json.dumps(list(self.unreadable.items())),
         }
-        path = shelf.scratch / "index"
+        path = shard_store.scratch / "index"
         write_tensors(path, {"keys": as_raw(keys)}, metadata)
-        shelf.store.take(path, key)
+        shard_store.store.take(path, key)
 
     def keys(self) -> Array:
         """Of all files that have been read."""
         unreadable = np.fromiter(self.unreadable, np.int64)
         return np.concatenate([unreadable, *(each.keys for each in self.packed)])
 
-    def limited_to(self, wanted: Array, shelf: Shelf) -> FileIndex:
+    def limited_to(self, wanted: Array, shard_store: ShardStore) -> FileIndex:
         """What still holds, given the sorted keys of the files as they are now."""
 
         def is_wanted(keys: Array) -> Array:
@@ -69,7 +69,7 @@ class FileIndex:
         packed = []
         for each in self.packed:
             omitted = tuple(np.flatnonzero(~is_wanted(each.keys)).tolist())
-            if len(omitted) < each.shard.rows and shelf.has([each.shard]):
+            if len(omitted) < each.shard.rows and shard_store.has([each.shard]):
                 packed.append(replace(each, shard=replace(each.shard, omitted=omitted)))
         unreadable = {key: why for key, why in self.unreadable.items() if is_wanted(np.array(key))}
         return FileIndex(packed, unreadable)

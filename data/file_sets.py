@@ -9,11 +9,11 @@ from gpuflow.core.job.data import Data
 from gpuflow.core.progress import note
 from gpuflow.core.units import count
 from gpuflow.data.catalog import Catalog, version_of
+from gpuflow.data.class_checks import warn_of_test_only_classes
 from gpuflow.data.file_index import FileIndex
 from gpuflow.data.packing import Packer
-from gpuflow.data.shelf import Shelf
+from gpuflow.data.shard_store import ShardStore
 from gpuflow.data.source import Source
-from gpuflow.data.unseen import note_unseen_classes
 from gpuflow.training.formats.files import digest_of
 from gpuflow.training.formats.folders import (
     is_clutter,
@@ -28,17 +28,17 @@ from gpuflow.training.formats.shards import Dataset, Shard, Split, interleaved
 _NAMED_FILES = 10
 
 
-def cut_files(source: Source, catalog: Catalog, shelf: Shelf) -> Dataset:
+def shard_files(source: Source, catalog: Catalog, shard_store: ShardStore) -> Dataset:
     wanted = catalog.keys(lambda path: not is_system_file(path))
     if not len(wanted):
         raise BadInput(f"data.source: {source.location} holds no files")
     series = digest_of("files", source.location)
-    index = Packer(source, shelf, None).update(catalog, wanted, lambda _: "train", series)
+    index = Packer(source, shard_store, None).update(catalog, wanted, lambda _: "train", series)
     shards = _shards(index, "train")
     return Dataset("files", source.location, version_of("files", wanted), [], shards, [])
 
 
-def cut_images(source: Source, catalog: Catalog, shelf: Shelf, data: Data) -> Dataset:
+def shard_images(source: Source, catalog: Catalog, shard_store: ShardStore, data: Data) -> Dataset:
     labels = Counter(map(label_of_image, catalog.paths()))
     splits = splits_by_role({label.role for label in labels if label})
     if unused := sum(n for label, n in labels.items() if label and label.role not in splits):
@@ -47,7 +47,7 @@ def cut_images(source: Source, catalog: Catalog, shelf: Shelf, data: Data) -> Da
         _note_other_files(catalog)
     used = [label for label in labels if label and label.role in splits]
     classes = [label.name for label in used]
-    note_unseen_classes((label.name, splits[label.role]) for label in used)
+    warn_of_test_only_classes((label.name, splits[label.role]) for label in used)
     wanted = catalog.keys(lambda path: (label := label_of_image(path)) and label.role in splits)
 
     def split_of(path: str) -> Split | None:
@@ -58,7 +58,7 @@ def cut_images(source: Source, catalog: Catalog, shelf: Shelf, data: Data) -> Da
     # With a given split the holdout settings play no part, so changing them must not recut.
     settings = digest_of("images", list(splits.items()), None in splits.values() and vars(holdout))
     series = digest_of(settings, source.location)
-    index = Packer(source, shelf, holdout).update(catalog, wanted, split_of, series)
+    index = Packer(source, shard_store, holdout).update(catalog, wanted, split_of, series)
     _report_unreadable(index, data.skip_unreadable)
     train, test = _shards(index, "train"), _shards(index, "test")
     version = version_of(settings, wanted)

@@ -16,12 +16,12 @@ from gpuflow.core.errors import BadInput
 from gpuflow.core.home import gpuflow_home
 from gpuflow.core.job.data import NAMED_SOURCES
 from gpuflow.core.job.problems import suggestion
-from gpuflow.data.shelf import Shelf
+from gpuflow.data.shard_store import ShardStore
 from gpuflow.training.formats.array_files import Chunk
 from gpuflow.training.formats.array_shards import rows_per_chunk
 from gpuflow.training.formats.files import digest_of
 from gpuflow.training.formats.holdout import Holdout
-from gpuflow.training.formats.parts import Part, cut_arrays, join_array_features, join_parts
+from gpuflow.training.formats.parts import Part, join_array_features, join_parts, shard_arrays
 from gpuflow.training.formats.shards import SPLITS, Dataset
 
 DIGITS = "sklearn:digits"
@@ -41,18 +41,22 @@ def check_name(source: str) -> None:
         )
 
 
-def cut_named(source: str, shelf: Shelf, holdout: Holdout) -> Dataset:
+def shard_named(source: str, shard_store: ShardStore, holdout: Holdout) -> Dataset:
     identity = [source, vars(holdout) if source == DIGITS else None]
 
     def cut() -> Part:
         if source == DIGITS:
-            return cut_arrays(source, _digits(), None, holdout, shelf.scratch, shelf.keep)
+            return shard_arrays(
+                source, _digits(), None, holdout, shard_store.scratch, shard_store.keep
+            )
         sets = _download(source)
         names = [name.partition(" - ")[0] for name in sets[0].classes]
-        part = cut_arrays(source, _chunks(sets, names), None, holdout, shelf.scratch, shelf.keep)
+        part = shard_arrays(
+            source, _chunks(sets, names), None, holdout, shard_store.scratch, shard_store.keep
+        )
         return replace(part, classes=names)
 
-    part = shelf.part(identity, cut)
+    part = shard_store.part(identity, cut)
     dataset = join_parts("arrays", source, digest_of(identity), [part], join_array_features([part]))
     # In their publishers' order, which everybody's confusion matrices use.
     return dataset if source == DIGITS else replace(dataset, classes=part.classes)

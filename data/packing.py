@@ -19,7 +19,7 @@ import numpy as np
 from gpuflow.core.progress import Advance, announce
 from gpuflow.data.catalog import Catalog, Entry
 from gpuflow.data.file_index import FileIndex, Packed
-from gpuflow.data.shelf import Shelf
+from gpuflow.data.shard_store import ShardStore
 from gpuflow.data.source import Source
 from gpuflow.training.formats.arrays import Array, as_raw
 from gpuflow.training.formats.files import CHUNK_BYTES, FormatError
@@ -39,8 +39,8 @@ _CHECK_SIDE = 8
 class Packer:
     """With a holdout the files are labelled images; without one they are taken as they are."""
 
-    def __init__(self, source: Source, shelf: Shelf, holdout: Holdout | None) -> None:
-        self._source, self._shelf, self._holdout = source, shelf, holdout
+    def __init__(self, source: Source, shard_store: ShardStore, holdout: Holdout | None) -> None:
+        self._source, self._shelf, self._holdout = source, shard_store, holdout
         self._stopping = threading.Event()
 
     def update(
@@ -58,7 +58,7 @@ class Packer:
             for pile in self._packed_piles(catalog):
                 index.packed += pile.packed
                 index.unreadable |= pile.unreadable
-                self._shelf.shards_cut += len(pile.packed)
+                self._shelf.shards_written += len(pile.packed)
                 done += sum(each.shard.rows for each in pile.packed) + len(pile.unreadable)
                 announce(Advance(done / total, f"read {done:,} of {total:,} new files"))
                 if time.monotonic() - saved_at > _SAVE_INDEX_SECONDS:
@@ -144,7 +144,7 @@ class _OpenShard:
             self._classes.setdefault(label.name if label else "", len(self._classes))
         )
 
-    def finish(self, split: Split, place: float, shelf: Shelf) -> Packed:
+    def finish(self, split: Split, place: float, shard_store: ShardStore) -> Packed:
         self.content.close()
         names = json.dumps([file.path for file in self._files]).encode()
         tensors = {
@@ -156,5 +156,5 @@ class _OpenShard:
         folder = self._path.parent
         shard = write_shard(folder, tensors, {"classes": list(self._classes)}, place)
         self._path.unlink()
-        shelf.keep(shard, folder / shard.name)
+        shard_store.keep(shard, folder / shard.name)
         return Packed(shard, split, np.array([file.key for file in self._files], np.int64))

@@ -16,13 +16,13 @@ from gpuflow.flows.reaper import reap
 from gpuflow.flows.training import train
 
 
-def training_deployment(job: Job, shipment: str | None = None, **options: Any) -> RunnerDeployment:
+def training_deployment(job: Job, bundle: str | None = None, **options: Any) -> RunnerDeployment:
     schedule = job.schedule
     return _deployment(
         train,
         job.name,
         schedules=[Cron(schedule.cron, timezone=schedule.timezone)] if schedule else [],
-        parameters={"job": job.model_dump(mode="json"), "shipment": shipment},
+        parameters={"job": job.model_dump(mode="json"), "shipment": bundle},
         description=f"Trains {job.name}. To change fields for one run, give them in `overrides`.",
         **options,
     )

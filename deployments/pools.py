@@ -16,8 +16,8 @@ from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job
 from gpuflow.core.progress import note
 from gpuflow.core.store import open_store
+from gpuflow.data.bundle import store_bundle
 from gpuflow.data.checks import outside_locations
-from gpuflow.data.shipment import ship
 from gpuflow.deployments.building import reaper_deployment, stores_of, training_deployment
 from gpuflow.flows.api import existing_api
 from gpuflow.tasks.notifications import check_notify
@@ -41,8 +41,8 @@ def deploy_jobs(
         # The reapers first, so that no job is ever deployed without one.
         deployments = [reaper_deployment(each, reap_seconds, **options) for each in stores_of(jobs)]
         for job in jobs:
-            shipment = ship(job, open_store(job.store))
-            deployments.append(training_deployment(job, shipment, **options))
+            bundle = store_bundle(job, open_store(job.store))
+            deployments.append(training_deployment(job, bundle, **options))
         for deployment in deployments:
             try:
                 deployment.apply()

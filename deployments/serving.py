@@ -57,7 +57,7 @@ def _start_server(port: int | None, say: Callable[[str], None]) -> str:
             raise BadInput(f"--port {port}: {os.strerror(error.errno or 0)}") from None
         listener = socket.create_server(("127.0.0.1", 0))
     say("No Prefect API is configured, so a server is started here")
-    server = LocalServer("lasting", listener)
+    server = LocalServer("persistent", listener)
     server.wait_until_healthy()
     server.advertise()
     say(f"Prefect's UI is at {server.address}. For the prefect command:")

@@ -22,7 +22,7 @@ from typing import Literal
 from prefect.settings import get_current_settings
 
 from gpuflow.core.errors import GpuflowError
-from gpuflow.core.process import ProcessId
+from gpuflow.core.run.process import ProcessId
 
 _START_SECONDS = 300
 _STOP_SECONDS = 15
@@ -31,7 +31,7 @@ _STOP_SECONDS = 15
 class LocalServer:
     """Starts in the background, and serves until this process ends."""
 
-    def __init__(self, kind: Literal["temporary", "lasting"], listener: socket.socket) -> None:
+    def __init__(self, kind: Literal["temporary", "persistent"], listener: socket.socket) -> None:
         settings = get_current_settings()
         settings.home.mkdir(parents=True, exist_ok=True)
         self.address = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -1,6 +1,6 @@
 """Serves Prefect on an inherited socket until standard input closes.
 
-Arguments: the socket, `temporary` or `lasting`, and a lock file.
+Arguments: the socket, `temporary` or `persistent`, and a lock file.
 The pipe closes however the process that holds it ends, so this one is never left behind.
 """
 

@@ -7,11 +7,11 @@ from typing import cast
 from prefect.states import Completed, Failed
 
 from gpuflow.core.errors import Rejected
-from gpuflow.core.record import RunResult
 from gpuflow.core.report.words import headline, in_full
+from gpuflow.core.result import RunResult
 
 
-def ending_state(result: RunResult) -> RunResult:
+def final_state(result: RunResult) -> RunResult:
     """For a flow to return. Whoever has called the flow gets the result out of it."""
     if result.status == "rejected":
         rejection = Rejected(in_full(result))

@@ -7,7 +7,7 @@ from gpuflow.core import Job, RunResult
 from gpuflow.core.store import open_store
 from gpuflow.core.units import seconds_of
 from gpuflow.flows.api import flow_with_api
-from gpuflow.flows.states import ending_state
+from gpuflow.flows.states import final_state
 from gpuflow.tasks import Cluster
 from gpuflow.tasks.evaluate import evaluate
 from gpuflow.tasks.install_drivers import install_drivers
@@ -47,7 +47,7 @@ def train(
         with new_run(prepared, log, keep_seconds) as cluster:
             if not prepared.same_as:
                 run_stages(cluster)
-    return ending_state(cluster.run.record.result())
+    return final_state(cluster.run.record.result())
 
 
 @flow_with_api("resume-training")
@@ -57,7 +57,7 @@ def resume(
     """Finish a run that failed, was cancelled or lost its owner."""
     with logged() as log, resumed_run(open_store(store), run_id, overrides, log) as cluster:
         run_stages(cluster)
-    return ending_state(cluster.run.record.result())
+    return final_state(cluster.run.record.result())
 
 
 def run_stages(cluster: Cluster) -> None:

@@ -1,5 +1,5 @@
 """One Prefect task per stage. The work itself is done in `infra` and `data`."""
 
-from gpuflow.infra.cluster import Cluster
+from gpuflow.infra.attempts.cluster import Cluster
 
 __all__ = ["Cluster"]

@@ -18,9 +18,9 @@ from prefect.artifacts import (
 
 from gpuflow.core.errors import describe
 from gpuflow.core.progress import Advance, StageBegan, Update, listening, note
-from gpuflow.core.record import RunRecord
 from gpuflow.core.report import words
-from gpuflow.core.scores import MATRIX_CLASSES, commonest_mistakes
+from gpuflow.core.run.record import RunRecord
+from gpuflow.core.run.scores import MATRIX_CLASSES, commonest_mistakes
 from gpuflow.core.units import dollars, duration
 
 _PROGRESS_SECONDS = 5.0

@@ -5,18 +5,18 @@ from functools import partial
 from typing import Any
 
 from gpuflow.core.errors import BadInput
-from gpuflow.core.gate import CannotScore, pass_through_gate
 from gpuflow.core.job.schema import runs_own_program
 from gpuflow.core.progress import note
+from gpuflow.core.registry.gate import CannotScore, pass_through_gate
+from gpuflow.core.registry.versions import Version, Versions
 from gpuflow.core.report.words import in_full
-from gpuflow.core.run import MODEL, Run
-from gpuflow.core.scores import parse_metrics, score
-from gpuflow.core.versions import Version, Versions
+from gpuflow.core.run.run import MODEL, Run
+from gpuflow.core.run.scores import parse_metrics, score
 from gpuflow.infra.attempts.champion import score_champion
+from gpuflow.infra.attempts.cluster import Cluster
 from gpuflow.infra.attempts.evaluation import run_evaluation_script
-from gpuflow.infra.cluster import Cluster
-from gpuflow.infra.managed.stages import is_managed
-from gpuflow.infra.model_folder import model_key
+from gpuflow.infra.attempts.model import model_key
+from gpuflow.infra.targets.managed.stages import is_managed
 from gpuflow.tasks.artifacts import attach_scores
 from gpuflow.tasks.stage import stage
 from gpuflow.training.formats.model import DESCRIPTION, METRICS, REPORT

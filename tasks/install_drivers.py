@@ -1,9 +1,9 @@
 """Installs what the nodes lack: drivers, a Python environment, the user's code."""
 
 from gpuflow.core.progress import note
-from gpuflow.infra.cluster import Cluster
-from gpuflow.infra.managed.stages import leave_drivers
-from gpuflow.infra.setting_up import install_on_nodes
+from gpuflow.infra.attempts.cluster import Cluster
+from gpuflow.infra.setup.install import install_on_nodes
+from gpuflow.infra.targets.managed.stages import leave_drivers
 from gpuflow.tasks.stage import UNDERWAY, stage
 
 

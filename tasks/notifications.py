@@ -14,8 +14,8 @@ from gpuflow.core.errors import BadInput, describe
 from gpuflow.core.job.retraining import Notify, Occasion
 from gpuflow.core.job.schema import Job
 from gpuflow.core.progress import note
-from gpuflow.core.record import RunRecord
 from gpuflow.core.report.words import in_full
+from gpuflow.core.run.record import RunRecord
 
 _EVENTS: dict[Occasion, str] = {
     "promoted": "gpuflow.model.promoted",
@@ -31,7 +31,7 @@ def check_notify(job: Job) -> None:
         _block(job.notify)
 
 
-def tell_outcome(record: RunRecord, notify: Notify | None, unconfirmed: str | None) -> None:
+def notify_outcome(record: RunRecord, notify: Notify | None, unconfirmed: str | None) -> None:
     """`unconfirmed` says why something may still be running."""
     facts = record.model_dump(include=_PAYLOAD)
     if unconfirmed:
@@ -47,7 +47,7 @@ def tell_outcome(record: RunRecord, notify: Notify | None, unconfirmed: str | No
 
 
 @contextmanager
-def told_of_failure(job: Job | None) -> Iterator[None]:
+def notifying_failure(job: Job | None) -> Iterator[None]:
     """For what goes wrong before there is a run. On a schedule, nobody is there to see it."""
     try:
         yield

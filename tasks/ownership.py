@@ -12,34 +12,34 @@ from prefect.logging import get_run_logger
 from prefect.runtime import flow_run
 
 from gpuflow.core.errors import BadInput, Displaced, GpuflowError, MayBeRunning, MustEnd, describe
-from gpuflow.core.history import History, Span
 from gpuflow.core.job.schema import with_new_limits
-from gpuflow.core.lease import Lease
 from gpuflow.core.progress import RunBegan, Update, announce, listening, note
-from gpuflow.core.record import RunRecord, new_run_id, require_resumable
 from gpuflow.core.report.page import store_report
 from gpuflow.core.report.words import headline
-from gpuflow.core.run import Run
-from gpuflow.core.runlog import Narrator, RunLog
+from gpuflow.core.run.history import History, Span
+from gpuflow.core.run.lease import Lease
+from gpuflow.core.run.log import LineFormatter, RunLog
+from gpuflow.core.run.record import RunRecord, new_run_id, require_resumable
+from gpuflow.core.run.run import Run
 from gpuflow.core.store import Store
 from gpuflow.core.units import dollars, duration
-from gpuflow.infra.cluster import Cluster
-from gpuflow.infra.ending import may_be_running
-from gpuflow.infra.feasibility import check_targets
-from gpuflow.infra.keeper import keeper_standing_by, leave_keeper
-from gpuflow.tasks.aftermath import publish
+from gpuflow.infra.attempts.cluster import Cluster
+from gpuflow.infra.lifecycle.teardown import may_be_running
+from gpuflow.infra.lifecycle.watchdog import start_watchdog, watchdog_standing_by
+from gpuflow.infra.targets.preflight import check_targets
 from gpuflow.tasks.artifacts import progress_bar
 from gpuflow.tasks.prepare import Prepared
+from gpuflow.tasks.reporting import publish
 from gpuflow.tasks.secrets import resolve_secrets
 from gpuflow.tasks.teardown import teardown, uninterrupted
 
 
 class _PrefectLog:
     def __init__(self) -> None:
-        self._narrator = Narrator(progress_seconds=10)
+        self._formatter = LineFormatter(progress_seconds=10)
 
     def hear(self, update: Update) -> None:
-        if (line := self._narrator.line(update)) is not None:
+        if (line := self._formatter.line(update)) is not None:
             get_run_logger().info(line)
 
 
@@ -121,7 +121,7 @@ def _owning(
         try:
             run.record.flow_run_id = flow_run.id
             run.save()
-            announce(RunBegan(run.record))
+            announce(RunBegan(run.record.result))
             note(f"Run {run.id}, in {run.store.location}")
             yield cluster
         except BaseException as error:
@@ -170,7 +170,7 @@ def _finish(cluster: Cluster, error: BaseException | None) -> None:
 def _tear_down(cluster: Cluster) -> MayBeRunning | None:
     run = cluster.run
     # Whoever has cancelled the run may kill this process next. Prefect does, after 30 seconds.
-    with keeper_standing_by(run) if run.record.status == "cancelled" else nullcontext():
+    with watchdog_standing_by(run) if run.record.status == "cancelled" else nullcontext():
         trouble = teardown(cluster)
     if trouble is None:
         return None
@@ -181,9 +181,9 @@ def _tear_down(cluster: Cluster) -> MayBeRunning | None:
 
 
 def _keep(run: Run) -> None:
-    rental, afterwards = run.allowance.current, "after that time so does `gpuflow reap`."
+    rental, afterwards = run.budget.current, "after that time so does `gpuflow reap`."
     if rental and rental.hourly_cost != 0:
-        leave_keeper(run)
+        start_watchdog(run)
         afterwards = (
             "after that time so does a process on this machine. Until then they cost "
             f"{dollars(rental.hourly_cost)} an hour."

@@ -9,22 +9,22 @@ from typing import Any
 from prefect.context import FlowRunContext
 
 from gpuflow.core.errors import BadInput
+from gpuflow.core.job.rehearsal import rehearsal_dataset, rehearsal_job
 from gpuflow.core.job.schema import Job, overridden, runs_own_program
+from gpuflow.core.job.trainer import preprocessing_for
 from gpuflow.core.job.training import Train
 from gpuflow.core.progress import note
-from gpuflow.core.rehearsal import rehearsal_dataset, rehearsal_job
-from gpuflow.core.run import DATASET
+from gpuflow.core.registry.unchanged import earlier_run, fingerprint
+from gpuflow.core.registry.versions import Versions
+from gpuflow.core.run.run import DATASET
 from gpuflow.core.store import Store, open_store, require_writable
-from gpuflow.core.trainer_setup import preprocessing_for
-from gpuflow.core.unchanged import earlier_run, fingerprint
-from gpuflow.core.versions import Versions
+from gpuflow.data.bundle import CodeBundle, packed_inputs
 from gpuflow.data.checks import check_code, check_model_args, check_surroundings
-from gpuflow.data.cutting import cut_dataset
 from gpuflow.data.pretrained import check_model_name, store_pretrained
-from gpuflow.data.shipment import Shipment, packed_inputs
-from gpuflow.infra.access import check_access
-from gpuflow.infra.feasibility import check_targets
-from gpuflow.tasks.notifications import check_notify, told_of_failure
+from gpuflow.data.sharding import shard_dataset
+from gpuflow.infra.targets.access import check_access
+from gpuflow.infra.targets.preflight import check_targets
+from gpuflow.tasks.notifications import check_notify, notifying_failure
 from gpuflow.tasks.secrets import resolve_secrets, tracking_uri
 from gpuflow.tasks.stage import run_as_task
 from gpuflow.training.formats.shards import Dataset
@@ -54,16 +54,16 @@ def prepare(
     overrides: dict[str, Any] | None,
     rehearse: bool,
     skip_unchanged: bool | None,
-    shipment: str | None,
+    bundle: str | None,
 ) -> Prepared:
     given = job if isinstance(job, Job) else Job.load(job)
-    with told_of_failure(None if rehearse else given):
+    with notifying_failure(None if rehearse else given):
         job = overridden(given, overrides)
         job = rehearsal_job(job) if rehearse else job
         prepared = Prepared(job, open_store(job.store), rehearse, stages={})
 
         def work() -> None:
-            _fill(prepared, shipment)
+            _fill(prepared, bundle)
             if not rehearse and (_is_scheduled() if skip_unchanged is None else skip_unchanged):
                 _skip_if_unchanged(prepared)
             if not prepared.same_as:
@@ -75,14 +75,14 @@ def prepare(
 
 
 def dataset_for(job: Job, store: Store, rehearsal: bool) -> Dataset:
-    dataset = cut_dataset(job, store)
+    dataset = shard_dataset(job, store)
     return rehearsal_dataset(dataset) if rehearsal else dataset
 
 
-def _fill(prepared: Prepared, shipment_key: str | None) -> None:
+def _fill(prepared: Prepared, bundle_key: str | None) -> None:
     job, store = prepared.job, prepared.store
-    shipment = Shipment.load(store, shipment_key) if shipment_key else Shipment()
-    (check_model_args if shipment_key else check_code)(job)
+    bundle = CodeBundle.load(store, bundle_key) if bundle_key else CodeBundle()
+    (check_model_args if bundle_key else check_code)(job)
     check_surroundings(job)
     check_targets(job)
     require_writable(store)
@@ -90,15 +90,15 @@ def _fill(prepared: Prepared, shipment_key: str | None) -> None:
     tracking_uri(job)
     check_notify(job)
     check_access(job)
-    prepared.inputs = packed_inputs(job, store, shipment)
+    prepared.inputs = packed_inputs(job, store, bundle)
     files = list(prepared.inputs.values())
     if runs_own_program(job):
         _note_unused_settings(job)
     else:
         check_model_name(job.model)
-        shipped = shipment.files.get(str(job.model.pretrained))
+        bundled = bundle.files.get(str(job.model.pretrained))
         prepared.job, prepared.pretrained = (
-            (job, shipped) if shipped else store_pretrained(job, store)
+            (job, bundled) if bundled else store_pretrained(job, store)
         )
     if job.data.source is not None:
         dataset = dataset_for(job, store, prepared.rehearsal)

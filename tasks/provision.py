@@ -1,7 +1,7 @@
 """Gets the nodes."""
 
-from gpuflow.infra.cluster import Cluster
-from gpuflow.infra.provisioning import provision_nodes
+from gpuflow.infra.attempts.cluster import Cluster
+from gpuflow.infra.lifecycle.provision import provision_nodes
 from gpuflow.tasks.stage import stage
 
 

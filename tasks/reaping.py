@@ -11,10 +11,10 @@ from prefect.states import Cancelled, Crashed
 from gpuflow.core.errors import GpuflowError, MayBeRunning, describe
 from gpuflow.core.job.schema import job_from
 from gpuflow.core.progress import note
-from gpuflow.core.record import RunRecord, find_record
+from gpuflow.core.run.record import RunRecord, find_record
 from gpuflow.core.store import Store, known_store_id, open_store
-from gpuflow.infra.ending import Reaped, reap
-from gpuflow.tasks.notifications import tell, tell_outcome
+from gpuflow.infra.lifecycle.teardown import Reaped, reap
+from gpuflow.tasks.notifications import notify_outcome, tell
 
 
 def reap_store(location: str | None, store_id: str | None) -> list[str]:
@@ -48,7 +48,7 @@ def _told(store: Store, reaped: Reaped) -> Reaped:
     if record:
         _close_flow_run(record)
         if reaped.was_running:
-            tell_outcome(record, notify, None)
+            notify_outcome(record, notify, None)
     return reaped
 
 

@@ -1,10 +1,10 @@
 """Reboots the nodes that need it, and proves that all of them can train."""
 
 from gpuflow.core.progress import note
-from gpuflow.infra.cluster import Cluster
-from gpuflow.infra.managed.stages import await_checks
-from gpuflow.infra.setting_up import reboot_nodes
-from gpuflow.infra.verify import verify
+from gpuflow.infra.attempts.cluster import Cluster
+from gpuflow.infra.setup.install import reboot_nodes
+from gpuflow.infra.setup.verify import verify
+from gpuflow.infra.targets.managed.stages import await_checks
 from gpuflow.tasks.stage import UNDERWAY, stage
 
 

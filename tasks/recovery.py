@@ -7,8 +7,8 @@ from tenacity import RetryCallState, Retrying
 from gpuflow.core.errors import GpuflowError, NodeLost, Unreachable
 from gpuflow.core.job.targets import stops_at_any_lost_node
 from gpuflow.core.progress import note
-from gpuflow.core.run import target_in_use
-from gpuflow.infra.cluster import Cluster
+from gpuflow.core.run.run import target_in_use
+from gpuflow.infra.attempts.cluster import Cluster
 
 
 def recoveries(cluster: Cluster) -> Retrying:

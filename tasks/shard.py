@@ -2,11 +2,11 @@
 
 from gpuflow.core.errors import BadInput, GpuflowError
 from gpuflow.core.progress import note
-from gpuflow.core.run import DATASET
-from gpuflow.infra.cluster import Cluster
-from gpuflow.infra.dealing import ShardsDamaged, deal_shards
-from gpuflow.infra.managed.stages import leave_shards
-from gpuflow.infra.resident_data import survey_nodes
+from gpuflow.core.run.run import DATASET
+from gpuflow.infra.attempts.cluster import Cluster
+from gpuflow.infra.attempts.on_nodes import survey_nodes
+from gpuflow.infra.attempts.shards import ShardsDamaged, deal_shards
+from gpuflow.infra.targets.managed.stages import leave_shards
 from gpuflow.tasks.prepare import dataset_for
 from gpuflow.tasks.stage import UNDERWAY, stage
 from gpuflow.training.formats.shards import Dataset

@@ -13,9 +13,9 @@ from prefect.runtime import task_run
 
 from gpuflow.core.errors import Displaced, GpuflowError, MustEnd, NodeLost, TryAgain
 from gpuflow.core.progress import note
-from gpuflow.core.run import timed_stage
-from gpuflow.infra.cluster import Cluster
-from gpuflow.infra.managed.stages import Stage, is_managed
+from gpuflow.core.run.run import timed_stage
+from gpuflow.infra.attempts.cluster import Cluster
+from gpuflow.infra.targets.managed.stages import Stage, is_managed
 
 _BACKOFF_SECONDS: list[float] = [1, 2, 4, 8, 15, 30, 60]
 _Result = TypeVar("_Result")

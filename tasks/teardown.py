@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpuflow.core.progress import note
-from gpuflow.infra.cluster import Cluster
-from gpuflow.infra.ending import tear_down
+from gpuflow.infra.attempts.cluster import Cluster
+from gpuflow.infra.lifecycle.teardown import teardown_cluster
 from gpuflow.tasks.stage import run_as_task
 
 # Not the job's limit: a job that wants no retries still wants its machines gone.
@@ -23,7 +23,7 @@ def teardown(cluster: Cluster) -> Exception | None:
     def work() -> None:
         nonlocal attempted
         attempted = True
-        cluster.wait_regardless(tear_down(cluster))
+        cluster.wait_regardless(teardown_cluster(cluster))
         note("Nothing of the run is left on its nodes")
 
     try:

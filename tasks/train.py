@@ -3,10 +3,10 @@
 from prefect.runtime import task_run
 
 from gpuflow.core.progress import note
+from gpuflow.infra.attempts.cluster import Cluster
+from gpuflow.infra.attempts.model import is_model_stored
 from gpuflow.infra.attempts.training import Training
-from gpuflow.infra.cluster import Cluster
-from gpuflow.infra.managed.stages import await_model
-from gpuflow.infra.model_folder import is_model_stored
+from gpuflow.infra.targets.managed.stages import await_model
 from gpuflow.tasks.shard import supply_data
 from gpuflow.tasks.stage import stage
 

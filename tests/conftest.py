@@ -244,7 +244,7 @@ def in_process(prefect_url, monkeypatch):
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     monkeypatch.setattr("gpuflow.tasks.stage._BACKOFF_SECONDS", [0.01])
-    monkeypatch.setattr("gpuflow.infra.ssh.node._REBOOT_POLL_SECONDS", 0.2)
+    monkeypatch.setattr("gpuflow.infra.remote.ssh._REBOOT_POLL_SECONDS", 0.2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with temporary_settings({PREFECT_API_URL: prefect_url}):
         yield

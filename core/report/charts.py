@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpuflow.core.history import History
+from gpuflow.core.run.history import History
 from gpuflow.core.units import duration
 
 _TICKS = 4

@@ -7,10 +7,10 @@ from importlib.resources import files
 
 from gpuflow.core.errors import describe
 from gpuflow.core.progress import note
-from gpuflow.core.record import RunRecord
 from gpuflow.core.report import charts, words
-from gpuflow.core.run import Run
-from gpuflow.core.scores import MATRIX_CLASSES, commonest_mistakes
+from gpuflow.core.run.record import RunRecord
+from gpuflow.core.run.run import Run
+from gpuflow.core.run.scores import MATRIX_CLASSES, commonest_mistakes
 from gpuflow.core.units import dollars, duration
 
 REPORT = "report.html"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuflow.core.record import RunResult, Verdict
+from gpuflow.core.result import RunResult, Verdict
 
 
 def headline(result: RunResult) -> str:

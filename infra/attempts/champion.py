@@ -9,19 +9,19 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from gpuflow.core.gate import CannotScore
+from gpuflow.core.concurrency import on_all, to_the_end
 from gpuflow.core.home import scratch_folder
 from gpuflow.core.progress import note
-from gpuflow.core.run import Run, shard_key
-from gpuflow.core.versions import Version
+from gpuflow.core.registry.gate import CannotScore
+from gpuflow.core.registry.versions import Version
+from gpuflow.core.run.run import Run, shard_key
+from gpuflow.infra.attempts.cluster import Cluster, agent_archive, agent_path, fetched
 from gpuflow.infra.attempts.follow import Follower
 from gpuflow.infra.attempts.launch import attempt_dir, begin_attempt, launch
 from gpuflow.infra.attempts.programs import champion_dir, scoring_program, trainer_spec
-from gpuflow.infra.cluster import Cluster, agent_archive, agent_path, fetched
-from gpuflow.infra.commands import remove
-from gpuflow.infra.local.node import LocalNode
-from gpuflow.infra.loop import on_all, to_the_end
-from gpuflow.infra.node import BULK_SECONDS, Node, Role
+from gpuflow.infra.remote.commands import remove
+from gpuflow.infra.remote.local import LocalNode
+from gpuflow.infra.remote.node import BULK_SECONDS, Node, Role
 from gpuflow.training.formats.shards import SPLITS, Dataset, even_bounds
 from gpuflow.training.formats.spec import CHAMPION_SCORES, DATASET, SPEC
 

@@ -6,17 +6,17 @@ import asyncio
 from contextlib import suppress
 from typing import NoReturn
 
+from gpuflow.core.concurrency import on_all, to_the_end
 from gpuflow.core.errors import Displaced, GpuflowError
 from gpuflow.core.progress import note
-from gpuflow.core.record import Attempt
+from gpuflow.core.run.record import Attempt
 from gpuflow.core.units import size
-from gpuflow.infra.cluster import Cluster, fetched
-from gpuflow.infra.loop import on_all, to_the_end
-from gpuflow.infra.node import Node
+from gpuflow.infra.attempts.cluster import Cluster, fetched
+from gpuflow.infra.remote.node import Node
 from gpuflow.training.formats.checkpoints import CLAIM, SavedFile
+from gpuflow.training.formats.commits import Commit, ScriptSaves, TrainerSaves
 from gpuflow.training.formats.events import Event
 from gpuflow.training.formats.files import FormatError
-from gpuflow.training.formats.offers import Offer, ScriptSaves, TrainerSaves
 
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = 5.0
@@ -47,7 +47,7 @@ class Collector:
 
     async def collect(self, ended: bool = False, succeeded: bool = False) -> bool:
         """Store the newest checkpoint if it is new. A failure is told, and ends nothing."""
-        offer = self._saves.offer(
+        offer = self._saves.next_commit(
             self._stored.checkpoint if self._stored else None, ended, succeeded
         )
         if offer is None or self._has(offer):
@@ -65,10 +65,10 @@ class Collector:
             await on_all(held, lambda at: at[0].run(["rm", "-f", f"{at[1]}/{CLAIM}"]))
         return self._has(offer)
 
-    def _has(self, offer: Offer) -> bool:
+    def _has(self, offer: Commit) -> bool:
         return self._stored is not None and self._stored.checkpoint == offer.checkpoint
 
-    async def _store(self, offer: Offer) -> None:
+    async def _store(self, offer: Commit) -> None:
         checkpoints, previous = self._checkpoints, self._stored
         generation = await asyncio.to_thread(checkpoints.begin, offer.checkpoint)
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from gpuflow.core.concurrency import on_all
 from gpuflow.core.errors import GpuflowError
+from gpuflow.infra.attempts.cluster import Cluster
 from gpuflow.infra.attempts.follow import Follower
 from gpuflow.infra.attempts.launch import begin_attempt, launch
+from gpuflow.infra.attempts.model import list_files, send_model, store_file
 from gpuflow.infra.attempts.programs import evaluation_program, output_dir
 from gpuflow.infra.attempts.training import make_folders
-from gpuflow.infra.cluster import Cluster
-from gpuflow.infra.commands import remove
-from gpuflow.infra.loop import on_all
-from gpuflow.infra.model_folder import list_files, send_model, store_file
+from gpuflow.infra.remote.commands import remove
 from gpuflow.training.formats.model import METRICS
 
 

@@ -7,16 +7,16 @@ import math
 import time
 from collections.abc import Callable
 
+from gpuflow.core.concurrency import on_all
 from gpuflow.core.errors import NodeLost, TryAgain, Unreachable
 from gpuflow.core.progress import note
-from gpuflow.core.record import Attempt
+from gpuflow.core.run.record import Attempt
 from gpuflow.core.units import duration
+from gpuflow.infra.attempts.cluster import Cluster
 from gpuflow.infra.attempts.launch import attempt_dir, nodes_of
 from gpuflow.infra.attempts.relay import Relay
 from gpuflow.infra.attempts.verdict import Cause, NodeJournal, Weight, first_cause
-from gpuflow.infra.cluster import Cluster
-from gpuflow.infra.loop import on_all
-from gpuflow.infra.node import Node
+from gpuflow.infra.remote.node import Node
 from gpuflow.training.formats.events import JOURNAL, Event, JournalParser
 
 LOST_SECONDS = 60.0

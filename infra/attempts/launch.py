@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpuflow.core.record import Attempt
-from gpuflow.infra.cluster import Cluster, agent_path
-from gpuflow.infra.commands import put_bytes
-from gpuflow.infra.fabric import fabric_variables
-from gpuflow.infra.loop import on_all
-from gpuflow.infra.node import Node
+from gpuflow.core.concurrency import on_all
+from gpuflow.core.run.record import Attempt
+from gpuflow.infra.attempts.cluster import Cluster, agent_path
+from gpuflow.infra.remote.commands import put_bytes
+from gpuflow.infra.remote.node import Node
+from gpuflow.infra.setup.fabric import fabric_variables
 from gpuflow.training.formats.spec import torchrun_arguments
 
 

@@ -8,17 +8,17 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from gpuflow.core.gate import champion_for_nodes, needs_scoring
-from gpuflow.core.record import Attempt
-from gpuflow.core.rehearsal import REHEARSAL_STEPS
-from gpuflow.core.run import Run
-from gpuflow.core.trainer_setup import architecture_for, preprocessing_for, settings_for
+from gpuflow.core.job.rehearsal import REHEARSAL_STEPS
+from gpuflow.core.job.trainer import architecture_for, preprocessing_for, settings_for
+from gpuflow.core.registry.gate import champion_for_nodes, needs_scoring
+from gpuflow.core.run.record import Attempt
+from gpuflow.core.run.run import Run
+from gpuflow.infra.attempts.cluster import Cluster, agent_path
 from gpuflow.infra.attempts.launch import Program, ProgramFor, attempt_dir
-from gpuflow.infra.cluster import Cluster, agent_path
-from gpuflow.infra.dealing import bounds_of, data_dir, shard_dir
-from gpuflow.infra.environment import code_dir
-from gpuflow.infra.fabric import logging_variables
-from gpuflow.infra.node import Node
+from gpuflow.infra.attempts.shards import bounds_of, data_dir, shard_dir
+from gpuflow.infra.remote.node import Node
+from gpuflow.infra.setup.environment import code_dir
+from gpuflow.infra.setup.fabric import logging_variables
 from gpuflow.training.formats.shards import Dataset
 from gpuflow.training.formats.spec import CHAMPION, DATASET, SPEC, TrainerSpec
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import asyncio
 
+from gpuflow.core.concurrency import on_all
 from gpuflow.core.progress import note
-from gpuflow.core.record import Attempt
+from gpuflow.core.run.record import Attempt
+from gpuflow.infra.attempts.cluster import Cluster
 from gpuflow.infra.attempts.launch import attempt_dir
 from gpuflow.infra.attempts.programs import checkpoint_dir
-from gpuflow.infra.cluster import Cluster
-from gpuflow.infra.commands import remove
-from gpuflow.infra.loop import on_all
-from gpuflow.infra.node import Node
+from gpuflow.infra.remote.commands import remove
+from gpuflow.infra.remote.node import Node
+from gpuflow.training.formats.checkpoint_store import StoredCheckpoint
 from gpuflow.training.formats.checkpoints import SavedFile
-from gpuflow.training.formats.generations import Generation
-from gpuflow.training.formats.offers import files_for_ranks, files_for_script, heir_of
+from gpuflow.training.formats.commits import files_for_ranks, files_for_script, heir_of
 from gpuflow.training.formats.spec import RESTORE
 
 _TRANSFERS_PER_NODE = 4
@@ -50,8 +50,8 @@ async def restore_for_script(cluster: Cluster, attempt: Attempt) -> None:
     await on_all(cluster.nodes, restore)
 
 
-async def _newest_whole(cluster: Cluster) -> Generation | None:
-    generation = await asyncio.to_thread(cluster.run.checkpoints.newest_whole)
+async def _newest_whole(cluster: Cluster) -> StoredCheckpoint | None:
+    generation = await asyncio.to_thread(cluster.run.checkpoints.newest_complete)
     if generation is not None:
         note(f"Continuing from {generation}")
     elif cluster.run.record.trainings > 1:
@@ -60,7 +60,7 @@ async def _newest_whole(cluster: Cluster) -> Generation | None:
 
 
 async def _send(
-    cluster: Cluster, node: Node, generation: Generation, files: list[SavedFile], folder: str
+    cluster: Cluster, node: Node, generation: StoredCheckpoint, files: list[SavedFile], folder: str
 ) -> None:
     await on_all(
         files,

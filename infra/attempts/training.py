@@ -5,16 +5,19 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 
+from gpuflow.core.concurrency import alongside, on_all
 from gpuflow.core.errors import GpuflowError, NodeLost, Unreachable
-from gpuflow.core.gate import champion_for_nodes
+from gpuflow.core.job.rehearsal import REHEARSAL_SECONDS
 from gpuflow.core.job.schema import runs_own_program
 from gpuflow.core.progress import note
-from gpuflow.core.record import Attempt
-from gpuflow.core.rehearsal import REHEARSAL_SECONDS
+from gpuflow.core.registry.gate import champion_for_nodes
+from gpuflow.core.run.record import Attempt
 from gpuflow.infra.attempts.champion import send_champion
+from gpuflow.infra.attempts.cluster import Cluster
 from gpuflow.infra.attempts.collect import Collector
 from gpuflow.infra.attempts.follow import Follower
 from gpuflow.infra.attempts.launch import attempt_dir, begin_attempt, launch, nodes_of
+from gpuflow.infra.attempts.model import is_model_stored, store_model
 from gpuflow.infra.attempts.programs import (
     checkpoint_dir,
     output_dir,
@@ -23,12 +26,9 @@ from gpuflow.infra.attempts.programs import (
     users_program,
 )
 from gpuflow.infra.attempts.restore import restore_for_script, restore_for_trainer
-from gpuflow.infra.cluster import Cluster
-from gpuflow.infra.commands import remove, run_checked
-from gpuflow.infra.dealing import data_dir
-from gpuflow.infra.loop import alongside, on_all
-from gpuflow.infra.model_folder import is_model_stored, store_model
-from gpuflow.infra.node import BULK_SECONDS, Node
+from gpuflow.infra.attempts.shards import data_dir
+from gpuflow.infra.remote.commands import remove, run_checked
+from gpuflow.infra.remote.node import BULK_SECONDS, Node
 from gpuflow.training.formats.spec import SAVE_REQUEST
 
 
@@ -113,10 +113,10 @@ class Training:
             if not await self._follower.follow(REHEARSAL_SECONDS):
                 ran = f"ran {REHEARSAL_SECONDS}s with no failure"
                 note(f"Rehearsal: stopping the program, which {ran}")
-        elif not await self._follower.follow(until=run.allowance.is_last_save_due):
+        elif not await self._follower.follow(until=run.budget.is_last_save_due):
             note("A limit is near, so training ends with its last checkpoint stored")
             if self._is_script or not await self._save_now():
-                raise run.allowance.reached()
+                raise run.budget.reached()
 
     async def _save_now(self) -> bool:
         """Have the built-in trainer save. Returns whether training has finished meanwhile."""

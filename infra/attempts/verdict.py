@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from gpuflow.core.errors import GpuflowError, NodeLost, TryAgain
-from gpuflow.infra.commands import is_out_of_space
+from gpuflow.infra.remote.commands import is_out_of_space
 from gpuflow.training.formats.events import Event
 
 _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}

@@ -16,14 +16,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from gpuflow.core.concurrency import alongside, to_the_end
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.home import gpuflow_home
 from gpuflow.core.store import Store
-from gpuflow.infra.loop import alongside, to_the_end
-from gpuflow.infra.node import MARKER
-from gpuflow.infra.processes import end_marked
 from gpuflow.infra.pulumi.cli import pulumi_root
 from gpuflow.infra.pulumi.resources import Resource
+from gpuflow.infra.remote.node import MARKER
+from gpuflow.infra.remote.processes import end_marked
 
 PROJECT = "gpuflow"
 _COPY_SECONDS = 1.0

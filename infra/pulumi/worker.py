@@ -17,10 +17,10 @@ from typing import Any
 import pulumi
 from pulumi import automation
 
-from gpuflow.infra.node import MARKER
-from gpuflow.infra.processes import end_marked
 from gpuflow.infra.pulumi.resources import Resource, filled_in
 from gpuflow.infra.pulumi.stack import PROJECT, Request
+from gpuflow.infra.remote.node import MARKER
+from gpuflow.infra.remote.processes import end_marked
 
 
 def main() -> None:

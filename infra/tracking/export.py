@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from gpuflow.core.progress import note
-from gpuflow.core.run import MODEL, Run
+from gpuflow.core.run.run import MODEL, Run
 from gpuflow.training.formats.redaction import redactor
 
 # MLflow's own retries last minutes.

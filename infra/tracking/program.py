@@ -12,9 +12,9 @@ from typing import Any
 
 from gpuflow.core.home import scratch_folder
 from gpuflow.core.job.schema import job_from
-from gpuflow.core.record import RunRecord, load_record
 from gpuflow.core.report.page import REPORT
-from gpuflow.core.run import MODEL
+from gpuflow.core.run.record import RunRecord, load_record
+from gpuflow.core.run.run import MODEL
 from gpuflow.core.store import Store, open_store
 
 _PARAMETER_SECTIONS = ("target", "data", "model", "train", "evaluate", "gate")

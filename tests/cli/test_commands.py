@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from gpuflow.core import Job
-from gpuflow.infra.planning import plan_for
+from gpuflow.infra.targets.plan import plan_for
 from support.command import Command
 from support.data import write_idx
 

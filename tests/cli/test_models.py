@@ -2,7 +2,7 @@ import pytest
 
 from gpuflow.cli.models import find_version
 from gpuflow.core import BadInput
-from gpuflow.core.gate import pass_through_gate
+from gpuflow.core.registry.gate import pass_through_gate
 from support.runs import made_up_run
 
 

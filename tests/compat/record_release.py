@@ -35,6 +35,9 @@ def test_record(impatient, cloud, api):
     gpuflow, gpuflow.cwd, facts = impatient, PROJECT, {}
     shutil.rmtree(PROJECT, ignore_errors=True)
     shutil.copytree(EXAMPLES / "table/pumps", PROJECT / "pumps")
+    for file in (PROJECT / "pumps").iterdir():
+        # A file's time is part of the data's version, and tar keeps only whole seconds exactly.
+        os.utime(file, (1e9, 1e9))
     (PROJECT / "code").mkdir()
     (PROJECT / "code/train.sh").write_text(SCRIPT)
 

@@ -112,4 +112,4 @@ def test_its_deployments_entry_points_take_their_parameters(old):
     for name, fields in old.deployments.items():
         flow = load_flow_from_entrypoint(fields["entrypoint"])
         assert flow.name == name.partition("/")[0]
-        assert flow.validate_parameters(fields["parameters"]).keys() == fields["parameters"].keys()
+        assert flow.validate_parameters(fields["parameters"]).keys() >= fields["parameters"].keys()

@@ -2,9 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpuflow.core.gate import CannotScore, pass_through_gate
+from gpuflow.core.registry.gate import CannotScore, pass_through_gate
+from gpuflow.core.registry.versions import Versions
 from gpuflow.core.report.words import basis, failed_checks
-from gpuflow.core.versions import Versions
 from support.runs import made_up_run
 
 SCRIPT = {"train": {"command": "true"}}

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from gpuflow.core.errors import Displaced
-from gpuflow.core.lease import LEASE_SECONDS, Lease, LeaseHeld, current_claim, has_live_owner
-from gpuflow.core.process import ProcessId
+from gpuflow.core.run.lease import LEASE_SECONDS, Lease, LeaseHeld, current_claim, has_live_owner
+from gpuflow.core.run.process import ProcessId
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def clock(monkeypatch):
     real = time.time
 
     def skip_to(seconds):
-        monkeypatch.setattr("gpuflow.core.lease.time.time", lambda: real() + seconds)
+        monkeypatch.setattr("gpuflow.core.run.lease.time.time", lambda: real() + seconds)
 
     return skip_to
 
@@ -81,7 +81,7 @@ def test_a_taker_that_paused_cannot_win_with_a_pruned_number(store, clock, monke
         clock(turn * 100)
         owner.confirm()
     monkeypatch.setattr(
-        "gpuflow.core.lease.current_claim", lambda *at: next(stale, None) or current_claim(*at)
+        "gpuflow.core.run.lease.current_claim", lambda *at: next(stale, None) or current_claim(*at)
     )
     with pytest.raises(LeaseHeld):
         Lease.take(store, "r", "reap")
@@ -89,7 +89,7 @@ def test_a_taker_that_paused_cannot_win_with_a_pruned_number(store, clock, monke
 
 
 def test_a_dead_holders_lease_has_lapsed_at_once(store):
-    code = "from gpuflow.core.lease import *; from gpuflow.core.store import *; "
+    code = "from gpuflow.core.run.lease import *; from gpuflow.core.store import *; "
     code += "Lease.take(open_store(None), 'r', 'run')"
     subprocess.run([sys.executable, "-c", code], check=True)
     assert current_claim(store, "r")[1].expires_at > time.time()

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gpuflow.core.history import History
 from gpuflow.core.progress import GpusSampled, StageEnded, StepsTaken
-from gpuflow.core.record import Check, NodeSummary, Verdict
 from gpuflow.core.report.charts import loss_curve
 from gpuflow.core.report.page import render
-from gpuflow.core.scores import score
+from gpuflow.core.result import Check, NodeSummary, Verdict
+from gpuflow.core.run.history import History
+from gpuflow.core.run.scores import score
 from support.runs import made_up_record
 
 HOSTILE = '"><script>alert(1)</script>'

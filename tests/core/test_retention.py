@@ -1,7 +1,7 @@
 import pytest
 
-from gpuflow.core.gate import pass_through_gate
-from gpuflow.core.retention import apply_retention
+from gpuflow.core.registry.gate import pass_through_gate
+from gpuflow.core.registry.retention import apply_retention
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.shards import Dataset, Shard
 from support.runs import made_up_run

@@ -3,7 +3,7 @@ import pytest
 from sklearn import metrics
 
 from gpuflow.core import GpuflowError
-from gpuflow.core.scores import parse_metrics, score
+from gpuflow.core.run.scores import parse_metrics, score
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -1,7 +1,7 @@
 import pytest
 
 from gpuflow.core.job.schema import job_from
-from gpuflow.core.unchanged import fingerprint
+from gpuflow.core.registry.unchanged import fingerprint
 
 
 def of(overrides=None, folder="/a", data="1", weights=None, code=b"code"):

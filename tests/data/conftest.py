@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gpuflow.core.job.schema import job_from
-from gpuflow.data.cutting import cut_dataset
+from gpuflow.data.sharding import shard_dataset
 from gpuflow.data.source import Source
 from gpuflow.training.formats.shards import even_bounds
 from gpuflow.training.trainer.samples import Samples
@@ -36,7 +36,7 @@ class Cut:
 def cut(store):
     def cut(source, train=None, **data):
         job = job_from({"name": "x", "data": {"source": str(source), **data}, "train": train})
-        return Cut(cut_dataset(job, store), store)
+        return Cut(shard_dataset(job, store), store)
 
     return cut
 

@@ -7,7 +7,7 @@ import torchvision
 
 from gpuflow.core import BadInput
 from gpuflow.core.job.schema import job_from
-from gpuflow.core.trainer_setup import architecture_for, preprocessing_for
+from gpuflow.core.job.trainer import architecture_for, preprocessing_for
 from gpuflow.data.pretrained import check_model_name, store_pretrained
 from gpuflow.training.formats.shards import Dataset
 from gpuflow.training.trainer.models import build_model, logits_of

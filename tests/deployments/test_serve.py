@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from gpuflow.core.checkpoints import Checkpoints
-from gpuflow.core.record import load_record
+from gpuflow.core.run.checkpoints import Checkpoints
+from gpuflow.core.run.record import load_record
 from support.command import Command
 from support.prefect_api import Api
 from support.servers import free_port
@@ -76,4 +76,4 @@ def test_a_cancel_whose_deletes_outlast_prefects_30_seconds_leaves_nothing(
     wait_for(lambda: not gpuflow.processes(), seconds=240)
     record = load_record(store, run_id)
     assert (record.status, record.torn_down, cloud.left) == ("cancelled", True, [])
-    assert Checkpoints(store, run_id).newest_whole()
+    assert Checkpoints(store, run_id).newest_complete()

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from gpuflow.core import BadInput, Job
-from gpuflow.core.record import load_record, run_ids
+from gpuflow.core.run.record import load_record, run_ids
 from gpuflow.core.store import open_store, store_id
 from gpuflow.deployments.pools import deploy_jobs
 from support.command import EXAMPLES, ROOT

@@ -10,11 +10,11 @@ import pytest
 
 from gpuflow.core import BadInput, GpuflowError, Job
 from gpuflow.core.errors import MayBeRunning
-from gpuflow.core.record import load_record
-from gpuflow.core.versions import Versions
+from gpuflow.core.registry.versions import Versions
+from gpuflow.core.run.record import load_record
 from gpuflow.flows import train
 from gpuflow.flows.reaper import reap
-from gpuflow.infra.local.target import LocalMachine
+from gpuflow.infra.targets.local.target import LocalMachine
 from gpuflow.tasks import evaluate
 from support.servers import free_port
 from support.waiting import wait_for

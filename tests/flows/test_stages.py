@@ -9,11 +9,11 @@ import pytest
 
 from gpuflow.core import BadInput, GpuflowError, Job, RunResult
 from gpuflow.core.errors import MayBeRunning, TryAgain
-from gpuflow.core.record import load_record, run_ids
+from gpuflow.core.run.record import load_record, run_ids
 from gpuflow.flows import train
-from gpuflow.infra.ending import reap
-from gpuflow.infra.local.target import LocalMachine
-from gpuflow.infra.node import MARKER
+from gpuflow.infra.lifecycle.teardown import reap
+from gpuflow.infra.remote.node import MARKER
+from gpuflow.infra.targets.local.target import LocalMachine
 from support.servers import web_server
 from support.waiting import wait_for
 from support.wheels import write_wheel
@@ -25,8 +25,8 @@ STAGES = [
     *("shard", "train", "evaluate", "teardown"),
 ]
 WORK = {
-    "provision": "gpuflow.infra.provisioning.note",
-    "install_drivers": "gpuflow.infra.setting_up.install_software",
+    "provision": "gpuflow.infra.lifecycle.provision.note",
+    "install_drivers": "gpuflow.infra.setup.install.install_software",
     "reboot_and_verify": "gpuflow.tasks.reboot_and_verify.verify",
     "shard": "gpuflow.tasks.shard.deal_shards",
     "train": "gpuflow.infra.attempts.training.store_model",
@@ -115,7 +115,9 @@ def test_every_stage_is_retried_after_a_passing_fault(stage, job, monkeypatch):
 
 
 def test_a_fault_in_collecting_checkpoints_is_not_swallowed(job, monkeypatch):
-    monkeypatch.setattr("gpuflow.training.formats.offers.ScriptSaves.offer", lambda *_: 1 / 0)
+    monkeypatch.setattr(
+        "gpuflow.training.formats.commits.ScriptSaves.next_commit", lambda *_: 1 / 0
+    )
     with pytest.raises(ZeroDivisionError):
         train(job, {"train.command": "sleep 600"})
 
@@ -131,7 +133,7 @@ def test_a_store_outage_does_not_end_training(job, said, monkeypatch):
         until ls "$GPUFLOW_HOME"/store/runs/*/checkpoints/*/manifest.json; do sleep 0.2; done
     """
     with monkeypatch.context() as planted:
-        planted.setattr("gpuflow.core.checkpoints.Checkpoints.finish", fail_once)
+        planted.setattr("gpuflow.core.run.checkpoints.Checkpoints.finish", fail_once)
         assert train(job, {"train.command": command}).status == "completed"
     assert said.has("could not be stored: the store is away")
     assert not said.has("Trying again")
@@ -174,7 +176,7 @@ def test_teardown_needs_no_working_store(job, stray, home, monkeypatch):
     def lose_store(*_):
         started.append(stray())
         for method in ("read", "write", "create", "children"):
-            monkeypatch.setattr(f"gpuflow.core.store.FolderStore.{method}", unreachable)
+            monkeypatch.setattr(f"gpuflow.core.store.folder.FolderStore.{method}", unreachable)
         unreachable()
 
     monkeypatch.setattr(WORK["shard"], lose_store)

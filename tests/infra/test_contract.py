@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from gpuflow.core.job.schema import job_from
-from gpuflow.core.record import RunRecord, new_run_id
-from gpuflow.infra.registry import target_of
+from gpuflow.core.run.record import RunRecord, new_run_id
+from gpuflow.infra.targets.registry import target_of
 from support.hosts import L4
 
 pytestmark = pytest.mark.slow

@@ -7,8 +7,8 @@ import pytest
 
 from gpuflow.core import GpuflowError
 from gpuflow.core.errors import NoCapacity
-from gpuflow.core.record import run_ids
-from gpuflow.infra.node import MARKER
+from gpuflow.core.run.record import run_ids
+from gpuflow.infra.remote.node import MARKER
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow

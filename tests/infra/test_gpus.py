@@ -3,8 +3,8 @@ from typing import NamedTuple
 import pytest
 
 from gpuflow.core import GpuflowError
-from gpuflow.infra.node import Role
-from gpuflow.infra.verify import Finding, _divide_gpus
+from gpuflow.infra.remote.node import Role
+from gpuflow.infra.setup.verify import Finding, _divide_gpus
 from gpuflow.training.agent.machine import visible_gpus
 
 

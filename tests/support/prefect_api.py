@@ -12,7 +12,7 @@ class Api:
     def get(self, path):
         return self._client.get(path).raise_for_status().json()
 
-    def post(self, path, **body):
+    def post(self, path, /, **body):
         # 503 is a locked database, on which Prefect's own clients try again too.
         for _ in range(100):
             if (response := self._client.post(path, json=body)).status_code != 503:

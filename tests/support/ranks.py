@@ -15,12 +15,12 @@ from torch import nn
 
 from gpuflow.training.formats.events import JOURNAL, JournalParser
 from gpuflow.training.formats.holdout import Holdout
-from gpuflow.training.formats.parts import cut_arrays, join_array_features, join_parts
+from gpuflow.training.formats.parts import join_array_features, join_parts, shard_arrays
 from gpuflow.training.formats.shards import SPLITS, even_bounds
 from gpuflow.training.formats.spec import DATASET, RESTORE, SPEC, Settings, TrainerSpec
+from gpuflow.training.trainer.all_reduce import AllReduce
 from gpuflow.training.trainer.main import main
 from gpuflow.training.trainer.strategies import FlatDdp, OverlappedDdp
-from gpuflow.training.trainer.summing import Summer
 from gpuflow.training.trainer.weights import read_weights
 
 DEFAULTS = {
@@ -65,7 +65,7 @@ class Bench:
         def keep(shard, path):
             shutil.move(path, self.shards / shard.name)
 
-        part = cut_arrays("blobs", chunks, None, Holdout(0.2), folder, keep)
+        part = shard_arrays("blobs", chunks, None, Holdout(0.2), folder, keep)
         self.dataset = join_parts("arrays", "blobs", "1", [part], join_array_features([part]))
         statistics = {key: self.dataset.features[key] for key in ("shape", "mean", "std")}
         self.preprocessing = {"kind": "arrays", "scale": 1, **statistics}
@@ -173,11 +173,11 @@ def compare_sums(apart):
     dist.init_process_group("gloo")
     if apart and dist.get_rank() == 1:
         Path.readlink = lambda _: Path("/dev/null")
-    add_up = Summer(torch.device("cpu"))
-    assert (add_up._slots is None) == apart
+    all_reduce = AllReduce(torch.device("cpu"))
+    assert (all_reduce._slots is None) == apart
     torch.manual_seed(dist.get_rank())
     for size, dtype in [(2_500_000, torch.float32), (1, torch.int64), (7, torch.float64)] * 3:
         ours = torch.randint(1000, (size,), dtype=dtype)
         dist.all_reduce(expected := ours.clone())
-        add_up(ours)
+        all_reduce(ours)
         assert torch.equal(ours, expected)

@@ -3,9 +3,9 @@
 from datetime import UTC, datetime
 
 from gpuflow.core.job.schema import job_from
-from gpuflow.core.lease import Lease
-from gpuflow.core.record import RunRecord, new_run_id
-from gpuflow.core.run import Run
+from gpuflow.core.run.lease import Lease
+from gpuflow.core.run.record import RunRecord, new_run_id
+from gpuflow.core.run.run import Run
 
 
 def made_up_record(sections=None, **fields):

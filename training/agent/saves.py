@@ -13,7 +13,7 @@ from typing import Any
 from ..formats.checkpoints import prune_saves, save_folder
 from ..formats.events import Journal
 from ..formats.files import sha256_of, write_json
-from .wholeness import (
+from .completeness import (
     closes_properly,
     expected_parts,
     is_log,

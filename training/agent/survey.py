@@ -24,7 +24,7 @@ from ..formats.folders import (
     splits_by_role,
 )
 from ..formats.holdout import Holdout, hash_text
-from ..formats.parts import Part, cut_arrays
+from ..formats.parts import Part, shard_arrays
 from ..formats.shards import SPLITS, Shard, Split, write_shard
 from ..formats.tensorfile import RawTensor
 
@@ -77,7 +77,7 @@ def _arrays(
     splits = splits_by_role([role_of_file(path) for path in files])
     for path, chunks in files.items():
         if (role := role_of_file(path)) in splits:
-            yield cut_arrays(path, chunks, splits[role], holdout, folder, keep)
+            yield shard_arrays(path, chunks, splits[role], holdout, folder, keep)
 
 
 def _images(

@@ -84,7 +84,7 @@ def standard_layout(x: Array, where: str) -> Array:
     return x
 
 
-def cut_arrays(
+def shard_arrays(
     name: str,
     chunks: Iterable[Chunk],
     split: Split | None,

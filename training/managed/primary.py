@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ..formats.checkpoint_store import CheckpointStore, StoredCheckpoint
+from ..formats.commits import ScriptSaves, TrainerSaves
 from ..formats.events import Event
-from ..formats.generations import Generation, Generations
 from ..formats.launch import Launch
 from ..formats.model import DESCRIPTION, join_outputs
-from ..formats.offers import ScriptSaves, TrainerSaves
 from .exchange import Exchange
 from .failure import Failure
 from .meeting import GONE
@@ -20,10 +20,10 @@ from .staging import stage_workdir, staged_output, staged_save
 class Primary:
     def __init__(self, exchange: Exchange, launch: Launch, note: Callable[[str], None]) -> None:
         self._exchange, self._launch, self._note = exchange, launch, note
-        self._generations = Generations(exchange, exchange.run_id, note)
+        self._generations = CheckpointStore(exchange, exchange.run_id, note)
         replicas = len(launch.roles)
         self._saves = ScriptSaves(replicas) if launch.is_script else TrainerSaves(launch.world_size)
-        self.stored: Generation | None = None
+        self.stored: StoredCheckpoint | None = None
         self.step, self._active_at = 0, time.monotonic()
         # Each replica's output once it has succeeded, and those that have ended either way.
         self._outputs: dict[int, dict[str, str]] = {}
@@ -44,8 +44,8 @@ class Primary:
     def model_key(self, name: str) -> str:
         return self._exchange.of_run(f"model/{name}")
 
-    def choose_checkpoint(self) -> Generation | None:
-        self.stored = self._generations.newest_whole()
+    def choose_checkpoint(self) -> StoredCheckpoint | None:
+        self.stored = self._generations.newest_complete()
         if self.stored:
             self._note(f"Continuing from {self.stored}")
         return self.stored
@@ -69,7 +69,9 @@ class Primary:
 
     def collect(self, ended: bool = False) -> None:
         before = self.stored.checkpoint if self.stored else None
-        offer = self._saves.offer(before, ended, succeeded=self.is_over and not self.has_failed)
+        offer = self._saves.next_commit(
+            before, ended, succeeded=self.is_over and not self.has_failed
+        )
         if offer is None or offer.checkpoint == before:
             return
         generation = self._generations.begin(offer.checkpoint)

@@ -19,10 +19,10 @@ from ..agent.machine import free_port
 from ..agent.supervisor import is_alive
 from ..agent.unpack import list_files
 from ..formats import launch as words
+from ..formats.checkpoint_store import StoredCheckpoint
 from ..formats.checkpoints import Checkpoint
 from ..formats.events import Journal
 from ..formats.files import write_json
-from ..formats.generations import Generation
 from ..formats.launch import AGENT, LAUNCH, SEALED, Launch, sealed
 from ..formats.model import DESCRIPTION, METRICS
 from ..formats.redaction import redactor
@@ -110,7 +110,9 @@ class _Replica:
 
     def _train(self, chosen: list[str] | None) -> None:
         attempt, number = self._training, self._seat.number
-        generation = Generation(chosen[0], Checkpoint.load(chosen[1].encode())) if chosen else None
+        generation = (
+            StoredCheckpoint(chosen[0], Checkpoint.load(chosen[1].encode())) if chosen else None
+        )
         attempt.mkdir()
         restored = setting_up.restore(self._exchange, self._launch, number, generation, attempt)
         if spec := self._role.program["spec"]:

@@ -19,9 +19,9 @@ from ..agent.cache import lacking
 from ..agent.machine import visible_gpus
 from ..agent.saves import adopt
 from ..agent.unpack import unpack_code, unpack_files
-from ..formats.generations import Generation
+from ..formats.checkpoint_store import StoredCheckpoint
+from ..formats.commits import files_for_ranks, files_for_script, heir_of
 from ..formats.launch import AGENT, Launch, Role
-from ..formats.offers import files_for_ranks, files_for_script, heir_of
 from ..formats.spec import CHAMPION, REQUIREMENTS_POINTER, RESTORE
 from .exchange import Exchange
 from .failure import Failure
@@ -98,7 +98,11 @@ def fetch_champion(exchange: Exchange, launch: Launch, folder: Path) -> None:
 
 
 def restore(
-    exchange: Exchange, launch: Launch, number: int, generation: Generation | None, attempt: Path
+    exchange: Exchange,
+    launch: Launch,
+    number: int,
+    generation: StoredCheckpoint | None,
+    attempt: Path,
 ) -> dict[str, Any]:
     """Returns what the trainer's spec has to say of it."""
     folder, files = attempt.parent, generation.checkpoint.files if generation else []

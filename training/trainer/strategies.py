@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.sgd import sgd
 
+from .all_reduce import AllReduce
 from .layout import is_dense
-from .summing import Summer
 
 
 class Strategy:
@@ -57,7 +57,7 @@ class FlatDdp(Strategy):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self._buffers, self._sum = [], Summer(self._trained[0].device)
+        self._buffers, self._sum = [], AllReduce(self._trained[0].device)
         for group in _by_dtype(self._trained):
             flat = group[0].new_zeros(sum(each.numel() for each in group))
             for parameter, part in zip(group, _parts(flat, group), strict=True):
@@ -98,7 +98,7 @@ class Averaging(Strategy):
 
     def __init__(self, model: nn.Module, sync_every: int) -> None:
         super().__init__(model)
-        self._sync_every, self._sum = sync_every, Summer(self._trained[0].device)
+        self._sync_every, self._sum = sync_every, AllReduce(self._trained[0].device)
 
     def after_step(self, step: int) -> None:
         if step % self._sync_every == 0:

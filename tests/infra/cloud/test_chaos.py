@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from gpuflow.core.checkpoints import Checkpoints
-from gpuflow.core.record import find_record
-from gpuflow.infra.ending import reap
+from gpuflow.core.run.checkpoints import Checkpoints
+from gpuflow.core.run.record import find_record
+from gpuflow.infra.lifecycle.teardown import reap
 from support.cloud.impatient import WAYS
 
 pytestmark = pytest.mark.slow
@@ -77,7 +77,7 @@ def test_nothing_is_left_and_no_stored_checkpoint_is_lost(
     for run_id in store.children("runs"):
         assert find_record(store, run_id).torn_down
         announced = max(map(int, re.findall(r"Stored checkpoint (\d+)", run.stderr)), default=0)
-        newest = Checkpoints(store, run_id).newest_whole()
+        newest = Checkpoints(store, run_id).newest_complete()
         assert announced <= (int(newest.folder[-6:]) if newest else 0)
         assert bool(announced) == (list(MOMENTS).index(moment) >= list(MOMENTS).index("train"))
 

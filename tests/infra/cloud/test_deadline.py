@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from gpuflow.core import BadInput, GpuflowError
-from gpuflow.core.checkpoints import Checkpoints
 from gpuflow.core.job.schema import job_from
 from gpuflow.core.progress import Advance, listening
+from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.flows import train
 from gpuflow.flows.training import resume
-from gpuflow.infra.ending import reap
+from gpuflow.infra.lifecycle.teardown import reap
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -24,7 +24,7 @@ def clock(monkeypatch):
     """The controller's idea of the time, which can be put forward."""
     clock = SimpleNamespace(ahead=0)
     clock.time = lambda: time.time() + clock.ahead
-    monkeypatch.setattr("gpuflow.core.allowance.time", clock)
+    monkeypatch.setattr("gpuflow.core.run.budget.time", clock)
     return clock
 
 
@@ -97,7 +97,7 @@ def test_a_timer_that_was_not_set_up_ends_the_run(cloud, run_on):
 
 
 def test_the_timers_unit_is_one_that_systemd_accepts(tmp_path):
-    from gpuflow.infra.commands import script
+    from gpuflow.infra.remote.commands import script
 
     if not shutil.which("systemd-analyze"):
         pytest.skip("needs systemd-analyze")
@@ -115,7 +115,7 @@ def test_near_max_cost_the_checkpoint_is_stored_and_a_resume_needs_a_higher_limi
     def nearly_an_hour_passes():
         clock.ahead = 3100
 
-    monkeypatch.setattr("gpuflow.core.allowance.SHORTEST_RENTAL_SECONDS", 600)
+    monkeypatch.setattr("gpuflow.core.run.budget.SHORTEST_RENTAL_SECONDS", 600)
     command = (
         'cd "$GPUFLOW_CHECKPOINT_DIR"; [ -e state ] || { echo 1 >state; echo saved; sleep 600; }'
     )
@@ -124,7 +124,7 @@ def test_near_max_cost_the_checkpoint_is_stored_and_a_resume_needs_a_higher_limi
         run_on(cloud.target("aws", price=100), command, keep="1h", limits={"max_cost": 100})
     result = end.value.result
     assert 86 < result.cost < 100
-    assert Checkpoints(store, result.run_id).newest_whole()
+    assert Checkpoints(store, result.run_id).newest_complete()
     assert not cloud.left
 
     with pytest.raises(GpuflowError, match=r"--set limits\.max_cost"):
@@ -151,4 +151,4 @@ def test_near_max_duration_the_trainer_saves_out_of_turn(in_process, store, cloc
     with listening(stepping), pytest.raises(GpuflowError, match=r"max_duration \(1h00m\)") as end:
         train(job)
     assert end.value.result.torn_down
-    assert Checkpoints(store, end.value.result.run_id).newest_whole().checkpoint.step > 0
+    assert Checkpoints(store, end.value.result.run_id).newest_complete().checkpoint.step > 0

@@ -3,9 +3,9 @@
 import pytest
 
 from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
-from gpuflow.infra.cloud.errors import Denied, diagnostics
-from gpuflow.infra.fabric import networks_in
-from gpuflow.infra.registry import cloud_of
+from gpuflow.infra.setup.fabric import networks_in
+from gpuflow.infra.targets.cloud.errors import Denied, diagnostics
+from gpuflow.infra.targets.registry import cloud_of
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ from gpuflow.infra.registry import cloud_of
     ],
 )
 def test_an_error_says_what_to_do_next(kind, said, outcome):
-    error = cloud_of(kind).errors.judge("there", said, GpuflowError)
+    error = cloud_of(kind).errors.classify("there", said, GpuflowError)
     assert (type(error), said in str(error)) == (outcome, True)
 
 

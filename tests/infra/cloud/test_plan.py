@@ -10,7 +10,7 @@ from datetime import datetime
 import pytest
 
 from gpuflow.core import BadInput
-from gpuflow.infra.planning import plan_for
+from gpuflow.infra.targets.plan import plan_for
 from support.cloud.variants import AWS, GCP, OCI, VARIANTS, job_on, resources_of
 from support.command import EXAMPLES, offline
 

@@ -6,7 +6,7 @@ import pytest
 
 from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.errors import NoCapacity
-from gpuflow.core.record import load_record
+from gpuflow.core.run.record import load_record
 from support.cloud.ledger import Refusal
 from support.faults import FaultyJob, weights_of
 

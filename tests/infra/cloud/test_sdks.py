@@ -8,9 +8,9 @@ import pytest
 from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.store import open_store
 from gpuflow.data.source import Source
-from gpuflow.infra.cloud.accounts import Session
-from gpuflow.infra.cloud.sweep import sweep
 from gpuflow.infra.pulumi.cli import pulumi_root
+from gpuflow.infra.targets.cloud.accounts import Session
+from gpuflow.infra.targets.cloud.sweep import sweep
 from support.cloud.oci import COMPARTMENT
 from support.cloud.variants import AWS, job_on
 
@@ -21,7 +21,7 @@ def test_a_sweep_empties_moto(s3_endpoint, monkeypatch):
     import boto3
 
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
-    monkeypatch.setattr("gpuflow.infra.cloud.sweep.POLL_SECONDS", 0.1)
+    monkeypatch.setattr("gpuflow.infra.targets.cloud.sweep.POLL_SECONDS", 0.1)
     ec2, session = boto3.client("ec2"), Session({"kind": "aws", "region": "us-east-1"})
 
     def make(operation, kind, **arguments):
@@ -49,7 +49,7 @@ def test_a_sweep_empties_moto(s3_endpoint, monkeypatch):
     )
     make("run_instances", "instance", ImageId=image, MinCount=2, MaxCount=2, SubnetId=subnet)
     # moto has neither of these.
-    from gpuflow.infra.aws.account import _KINDS
+    from gpuflow.infra.targets.aws.account import _KINDS
 
     for kind in ("reservation", "placement group"):
         monkeypatch.delitem(_KINDS, kind)
@@ -96,7 +96,7 @@ def test_a_missing_or_old_pulumi_is_installed_once(tmp_path, home, monkeypatch):
 
 
 def test_nodes_get_a_token_that_reads_only_the_shards_of_a_gs_store(cloud):
-    from gpuflow.infra.gcp.bucket_access import token_urls
+    from gpuflow.core.store.gcs import token_urls
 
     assert token_urls("gs://b/our store/shards", ["a"]) == {
         "a": "https://storage.googleapis.com/storage/v1/b/b/o/our%20store%2Fshards%2Fa"

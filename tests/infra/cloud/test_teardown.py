@@ -7,11 +7,11 @@ import httpx
 import pytest
 
 from gpuflow.core.errors import MayBeRunning
-from gpuflow.core.record import load_record
+from gpuflow.core.run.record import load_record
 from gpuflow.core.store import open_store, store_id
-from gpuflow.infra.cloud.accounts import Session, remember_place
-from gpuflow.infra.ending import Reaped, reap
-from gpuflow.infra.registry import cloud_of
+from gpuflow.infra.lifecycle.teardown import Reaped, reap
+from gpuflow.infra.targets.cloud.accounts import Session, remember_place
+from gpuflow.infra.targets.registry import cloud_of
 from support.cloud.ledger import Refusal
 from support.cloud.variants import job_on
 from support.waiting import wait_for

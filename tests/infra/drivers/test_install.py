@@ -40,7 +40,7 @@ def test_each_system_gets_its_driver_and_a_fit_host_is_left_alone(network, on_ho
 def test_a_held_package_lock_is_waited_for_within_a_bound(network, on_hosts, monkeypatch, system):
     (host,) = network.add(system=system, gpus=[L4], faults={"lock": 1000})
     with monkeypatch.context() as patch, pytest.raises(GpuflowError, match="unattended-upgrades"):
-        patch.setattr("gpuflow.infra.drivers.install.LOCK_SECONDS", 1)
+        patch.setattr("gpuflow.infra.setup.drivers.install.LOCK_SECONDS", 1)
         on_hosts(**ALLOWED)
     (host.state / "lock").write_text("2")
     assert on_hosts(**ALLOWED).device == "cuda"
@@ -77,7 +77,7 @@ def test_only_a_new_boot_id_counts_as_rebooted(network, on_hosts):
 
 def test_a_host_that_never_goes_down_has_a_deadline(network, on_hosts, monkeypatch):
     network.add(gpus=[L4], faults={"reboot-seconds": 999})
-    monkeypatch.setattr("gpuflow.infra.ssh.node.REBOOT_SECONDS", 1)
+    monkeypatch.setattr("gpuflow.infra.remote.ssh.REBOOT_SECONDS", 1)
     with pytest.raises(GpuflowError, match="it has not gone down"):
         on_hosts(recovery="manual", **ALLOWED)
 
@@ -106,7 +106,7 @@ def test_a_host_is_changed_and_rebooted_only_as_far_as_the_job_allows(network, o
 def test_the_machine_that_runs_gpuflow_is_never_rebooted(network, on_hosts, monkeypatch):
     (host,) = network.add(gpus=[L4])
     boot_id = host.run("cat /proc/sys/kernel/random/boot_id").strip()
-    monkeypatch.setattr("gpuflow.infra.ssh.node.own_boot_id", lambda: boot_id)
+    monkeypatch.setattr("gpuflow.infra.remote.ssh.own_boot_id", lambda: boot_id)
     with pytest.raises(GpuflowError, match="is the machine that runs gpuflow"):
         on_hosts(**ALLOWED)
     assert not count(host, "reboot")

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from gpuflow.core import GpuflowError
-from gpuflow.infra.drivers.facts import Facts
-from gpuflow.infra.drivers.plan import package_manager, plan_for, torch_backend
+from gpuflow.infra.setup.drivers.facts import Facts
+from gpuflow.infra.setup.drivers.plan import package_manager, plan_for, torch_backend
 
 SYSTEMS = {
     ("ubuntu", "22.04"): ("ubuntu2204", "apt"),

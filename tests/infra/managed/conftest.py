@@ -29,7 +29,7 @@ class Platform:
 
 @pytest.fixture
 def platforms(cloud, in_process, tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuflow.core.bucket.BucketStore.poll_seconds", 0.5)
+    monkeypatch.setattr("gpuflow.core.store.bucket.BucketStore.poll_seconds", 0.5)
     (tmp_path / "code").mkdir()
     return lambda kind: Platform(kind, cloud, tmp_path / "code")
 

@@ -7,12 +7,12 @@ import time
 import pytest
 
 from gpuflow.core import GpuflowError
-from gpuflow.core.bucket import BucketStore
-from gpuflow.core.checkpoints import Checkpoints
 from gpuflow.core.errors import MayBeRunning
-from gpuflow.core.record import find_record
-from gpuflow.infra.cloud.accounts import Session
-from gpuflow.infra.ending import reap
+from gpuflow.core.run.checkpoints import Checkpoints
+from gpuflow.core.run.record import find_record
+from gpuflow.core.store.bucket import BucketStore
+from gpuflow.infra.lifecycle.teardown import reap
+from gpuflow.infra.targets.cloud.accounts import Session
 from support.cloud.impatient import WAYS
 from support.cloud.ledger import Refusal
 
@@ -193,7 +193,7 @@ def test_however_the_controller_is_stopped_no_job_runs_and_no_cluster_remains(
     (run_id,) = platform.store.children("runs")
     assert find_record(platform.store, run_id).torn_down
     if re.search("Stored checkpoint", run.stderr):
-        assert Checkpoints(platform.store, run_id).newest_whole()
+        assert Checkpoints(platform.store, run_id).newest_complete()
 
 
 @pytest.mark.chaos

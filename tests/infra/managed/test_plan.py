@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpuflow.core import BadInput
-from gpuflow.infra.planning import plan_for
+from gpuflow.infra.targets.plan import plan_for
 from support.cloud.variants import job_on
 from support.command import EXAMPLES, offline
 

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from gpuflow.core import GpuflowError, Job
-from gpuflow.core.checkpoints import Checkpoints
 from gpuflow.core.job.schema import job_from
-from gpuflow.core.versions import Versions
+from gpuflow.core.registry.versions import Versions
+from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.flows.training import resume, train
 from support.command import EXAMPLES
 from support.faults import FaultyJob
@@ -48,7 +48,7 @@ def test_two_spark_executors_train_on_a_cluster_that_pulumi_makes(databricks, cl
     assert (cluster.inputs["autoterminationMinutes"], cluster.state) == (10, "gone")
     assert result.links["cluster"].endswith(cluster.id)
     assert databricks.stored(result, "model/model.safetensors")
-    assert Checkpoints(databricks.store, result.run_id).newest_whole().checkpoint.step > 0
+    assert Checkpoints(databricks.store, result.run_id).newest_complete().checkpoint.step > 0
     assert not list(databricks.shared.glob("Volumes/*/*/*/gpuflow-*/runs/*"))
     assert not said.has("destroy failed")
 
@@ -142,11 +142,11 @@ def test_a_script_runs_under_torchrun_with_one_replica(vertex, cloud):
 
 @pytest.mark.chaos
 def test_near_its_deadline_a_job_saves_and_stops_with_no_help(vertex, cloud, monkeypatch):
-    monkeypatch.setattr("gpuflow.core.allowance.Allowance.last_moments", lambda _: (0, 2**40))
+    monkeypatch.setattr("gpuflow.core.run.budget.Budget.last_moments", lambda _: (0, 2**40))
     endless = {"epochs": 10**6, "lr": 0.001, "checkpoint": {"every": "1h"}}
     with pytest.raises(GpuflowError, match="max_duration") as end:
         vertex.run(**DIGITS | {"train": endless})
-    assert Checkpoints(vertex.store, end.value.result.run_id).newest_whole()
+    assert Checkpoints(vertex.store, end.value.result.run_id).newest_complete()
 
 
 @pytest.mark.chaos

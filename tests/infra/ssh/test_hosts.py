@@ -9,8 +9,8 @@ import pytest
 
 from gpuflow.core import GpuflowError
 from gpuflow.core.errors import MayBeRunning
-from gpuflow.core.record import load_record
-from gpuflow.infra.ending import down, reap
+from gpuflow.core.run.record import load_record
+from gpuflow.infra.lifecycle.teardown import down, reap
 from support.command import Command
 from support.hosts import V100
 from support.servers import new_bucket, s3_server
@@ -121,7 +121,7 @@ def test_kept_nodes_take_commands_until_their_time_is_up(
         assert "exit 4" in gpuflow("exec", run_id, "--", "exit 4", code=1).stderr
         assert "no abandoned runs" in gpuflow("reap").stdout
         later = time.time() + 1801
-        monkeypatch.setattr("gpuflow.core.lease.time.time", lambda: later)
+        monkeypatch.setattr("gpuflow.core.run.lease.time.time", lambda: later)
         assert [each.error for each in reap(store)] == [None]
         assert not any(any((host.ours / "runs").iterdir()) for host in hosts)
         assert "has no nodes" in gpuflow("exec", run_id, "--", "true", code=2).stderr
@@ -136,7 +136,7 @@ SAVE_AND_WAIT = """
 
 @pytest.fixture
 def after_each_checkpoint(monkeypatch):
-    from gpuflow.core.checkpoints import Checkpoints
+    from gpuflow.core.run.checkpoints import Checkpoints
 
     monkeypatch.setattr("gpuflow.infra.attempts.follow.LOST_SECONDS", 1)
     finish = Checkpoints.finish
@@ -202,8 +202,8 @@ def test_training_that_outlasts_a_long_break_of_our_link_is_joined_again(
     network, on_hosts, after_each_checkpoint, said, monkeypatch
 ):
     (host,) = network.add()
-    monkeypatch.setattr("gpuflow.infra.ssh.connect._KEEPALIVE_SECONDS", 0.5)
-    monkeypatch.setattr("gpuflow.infra.ssh.connect._CONNECT_SECONDS", 2)
+    monkeypatch.setattr("gpuflow.infra.remote.connect._KEEPALIVE_SECONDS", 0.5)
+    monkeypatch.setattr("gpuflow.infra.remote.connect._CONNECT_SECONDS", 2)
     after_each_checkpoint(lambda: host.cut_off(network.address))
 
     def mend():

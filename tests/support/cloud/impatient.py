@@ -10,15 +10,15 @@ import signal
 import sys
 
 WAITS = {
-    "gpuflow.core.allowance.SHORTEST_RENTAL_SECONDS": 1,
-    "gpuflow.infra.cloud.sweep.POLL_SECONDS": 0.2,
-    "gpuflow.infra.cloud.sweep.SETTLE_SECONDS": 2,
-    "gpuflow.infra.cloud.sweep._PATIENCE_SECONDS": 1,
-    "gpuflow.infra.cloud.machines._PREEMPTION_LAG_SECONDS": 0.5,
-    "gpuflow.infra.managed.job._POLL_SECONDS": 0.3,
-    "gpuflow.infra.managed.job._REASON_SECONDS": 2,
-    "gpuflow.infra.cluster._WATCH_SECONDS": 2,
-    "gpuflow.infra.ssh.node._REBOOT_POLL_SECONDS": 0.2,
+    "gpuflow.core.run.budget.SHORTEST_RENTAL_SECONDS": 1,
+    "gpuflow.infra.targets.cloud.sweep.POLL_SECONDS": 0.2,
+    "gpuflow.infra.targets.cloud.sweep.SETTLE_SECONDS": 2,
+    "gpuflow.infra.targets.cloud.sweep._PATIENCE_SECONDS": 1,
+    "gpuflow.infra.targets.cloud.machines._PREEMPTION_LAG_SECONDS": 0.5,
+    "gpuflow.infra.targets.managed.job._POLL_SECONDS": 0.3,
+    "gpuflow.infra.targets.managed.job._REASON_SECONDS": 2,
+    "gpuflow.infra.attempts.cluster._WATCH_SECONDS": 2,
+    "gpuflow.infra.remote.ssh._REBOOT_POLL_SECONDS": 0.2,
 }
 WAYS = {
     "exception": signal.SIGUSR1,
@@ -30,12 +30,12 @@ WAYS = {
 
 class Stopper:
     def __init__(self):
-        from gpuflow.core.runlog import Narrator
+        from gpuflow.core.run.log import LineFormatter
 
-        self._narrator, self._pattern = Narrator(0), os.environ.get("STOP_AT")
+        self._formatter, self._pattern = LineFormatter(0), os.environ.get("STOP_AT")
 
     def hear(self, update):
-        line = self._narrator.line(update) or ""
+        line = self._formatter.line(update) or ""
         if self._pattern and re.search(self._pattern, line):
             self._pattern = None
             print(f"Stopping at: {line}", flush=True, file=sys.stderr)

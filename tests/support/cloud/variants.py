@@ -1,7 +1,7 @@
 """Targets that between them use every option of every cloud."""
 
 from gpuflow.core.job.schema import job_from
-from gpuflow.infra.planning import plan_for
+from gpuflow.infra.targets.plan import plan_for
 
 _OPEN = {"allow_from": ["203.0.113.7", "198.51.100.0/24"], "tags": {"team": "vision"}}
 GCP = {"kind": "gcp", "project": "a-project", "zones": ["us-east1-b"], "machine": "g2-standard-8"}

@@ -3,7 +3,7 @@ import pytest
 
 from gpuflow.core import GpuflowError
 from gpuflow.core.job.data import Data
-from gpuflow.infra.resident_data import _joined, _shards_by_node
+from gpuflow.infra.attempts.on_nodes import _joined, _shards_by_node
 from gpuflow.training.agent.survey import survey
 from gpuflow.training.formats.parts import Part
 from gpuflow.training.trainer.samples import Samples

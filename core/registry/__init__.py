@@ -1,0 +1,1 @@
+"""Model versions, the gate that promotes them, and retention."""

@@ -1,0 +1,57 @@
+"""Removes the checkpoints and shards of a job's old runs. Models, records and logs stay."""
+
+from __future__ import annotations
+
+from gpuflow.core.progress import note
+from gpuflow.core.registry.versions import Versions
+from gpuflow.core.run.lease import has_live_owner
+from gpuflow.core.run.record import RunRecord, find_record, run_ids
+from gpuflow.core.run.run import DATASET, shard_key
+from gpuflow.core.store import Store
+from gpuflow.core.units import count, size
+from gpuflow.training.formats.shards import Dataset
+
+
+def apply_retention(store: Store, name: str, kept_runs: int) -> None:
+    """Whatever cannot be read raises before anything is deleted, since it may need any shard."""
+    expired = _expired(store, name, kept_runs)
+    manifests = {run_id: _shards_of(store, run_id) for run_id in run_ids(store)}
+    needed = {s for run_id, shards in manifests.items() if run_id not in expired for s in shards}
+    unneeded = {s for run_id in expired for s in manifests.get(run_id, ())} - needed
+    stored = store.sizes(shard_key(""))
+    shards = unneeded & stored.keys()
+    freed, emptied = sum(stored[shard] for shard in shards), 0
+    for shard in shards:
+        store.delete(shard_key(shard))
+    for run_id in expired:
+        if files := store.sizes(f"runs/{run_id}/checkpoints"):
+            store.delete(f"runs/{run_id}/checkpoints")
+            freed, emptied = freed + sum(files.values()), emptied + 1
+        # Last, so that a removal that was cut short is finished by the next.
+        if manifests.get(run_id):
+            store.delete(f"runs/{run_id}/{DATASET}")
+    if freed:
+        note(
+            f"Retention: removed {count(len(shards), 'shard')} and the checkpoints of "
+            f"{count(emptied, 'old run')} ({size(freed)})"
+        )
+
+
+def _expired(store: Store, name: str, kept_runs: int) -> set[str]:
+    records = filter(None, (find_record(store, run_id) for run_id in run_ids(store)))
+    finished: list[RunRecord] = sorted(
+        (r for r in records if r.name == name and r.status in ("completed", "rejected")),
+        key=lambda record: record.started_at,
+    )
+    spared = {each.run_id for each in [r for r in finished if not r.rehearsal][-kept_runs:]}
+    if champion := Versions(store, name).champion():
+        spared.add(champion.run_id)
+    old = (record.run_id for record in finished if record.torn_down)
+    return {run_id for run_id in old if run_id not in spared and not has_live_owner(store, run_id)}
+
+
+def _shards_of(store: Store, run_id: str) -> set[str]:
+    if (manifest := store.read(f"runs/{run_id}/{DATASET}")) is None:
+        return set()
+    dataset = Dataset.load(manifest)
+    return {shard.name for shard in (*dataset.train, *dataset.test)}

@@ -1,0 +1,1 @@
+"""A run: its record, lease, log, budget and cluster."""

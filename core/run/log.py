@@ -1,0 +1,109 @@
+"""A run's log in the store. Buckets cannot append, so it is a series of small pages."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+
+from gpuflow.core.errors import GpuflowError
+from gpuflow.core.progress import Advance, Note, Output, StageBegan, StageEnded, Update
+from gpuflow.core.store import Store
+from gpuflow.core.units import duration
+
+_PAGE_BYTES = 256_000
+
+
+class LineFormatter:
+    """Puts updates into plain lines, leaving out progress that follows other progress closely."""
+
+    def __init__(self, progress_seconds: float) -> None:
+        self._progress_seconds = progress_seconds
+        self._progress_at = float("-inf")
+        self._stage = "gpuflow"
+
+    def line(self, update: Update) -> str | None:
+        match update:
+            case StageBegan(stage):
+                self._stage, self._progress_at = stage, float("-inf")
+                return f"[{stage}] started"
+            case StageEnded(stage, seconds, succeeded):
+                self._stage = "gpuflow"
+                return (
+                    f"[{stage}] {'done in' if succeeded else 'stopped after'} {duration(seconds)}"
+                )
+            case Note(text):
+                return f"[{self._stage}] {text}"
+            case Output(source, text):
+                return f"[{source}] {text}"
+            case Advance(fraction, text):
+                if fraction >= 1 or time.monotonic() - self._progress_at >= self._progress_seconds:
+                    self._progress_at = time.monotonic()
+                    return f"[{self._stage}] {fraction:.0%} {text}"
+        return None
+
+
+class RunLog:
+    """Gathers lines from the start, and stores them once there is a run to store them under."""
+
+    def __init__(self) -> None:
+        self._formatter = LineFormatter(progress_seconds=10)
+        self._lock = threading.Lock()
+        self._unstored: list[str] = []
+
+    def hear(self, update: Update) -> None:
+        with self._lock:
+            if (line := self._formatter.line(update)) is not None:
+                self._unstored.append(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {line}\n")
+
+    @contextmanager
+    def storing(self, store: Store, run_id: str) -> Iterator[None]:
+        done = threading.Event()
+        writer = threading.Thread(
+            target=self._write_pages, args=(store, run_id, done), name="gpuflow-log", daemon=True
+        )
+        writer.start()
+        try:
+            yield
+        finally:
+            done.set()
+            writer.join(timeout=30)
+
+    def _write_pages(self, store: Store, run_id: str, done: threading.Event) -> None:
+        page, name, stored, finished = b"", _page_name(), 0, False
+        while not finished:
+            finished = done.wait(store.poll_seconds)
+            with self._lock:
+                lines, self._unstored = self._unstored, []
+            page += "".join(lines).encode(errors="replace")
+            # A log that cannot be stored must not end a run. The lines wait for the next turn.
+            with suppress(GpuflowError, OSError):
+                if len(page) > stored:
+                    store.write(f"{_folder(run_id)}/{name}", page)
+                    stored = len(page)
+                if stored >= _PAGE_BYTES:
+                    page, name, stored = b"", _page_name(), 0
+
+
+class LogReader:
+    def __init__(self, store: Store, run_id: str) -> None:
+        self._store, self._folder = store, _folder(run_id)
+        self._read: dict[str, int] = {}
+
+    def new_text(self) -> Iterator[str]:
+        for name, size in sorted(self._store.sizes(self._folder).items()):
+            if size > (start := self._read.get(name, 0)):
+                page = self._store.read(f"{self._folder}/{name}") or b""
+                self._read[name] = len(page)
+                yield page[start:].decode(errors="replace")
+
+
+def _page_name() -> str:
+    # By time, so that an owner and its successor never write the same page.
+    return f"{time.time_ns()}.log"
+
+
+def _folder(run_id: str) -> str:
+    return f"runs/{run_id}/log"

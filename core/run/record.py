@@ -1,0 +1,130 @@
+"""The run record: all that another process needs to show, resume or tear down a run."""
+
+from __future__ import annotations
+
+import math
+import re
+import secrets
+import time
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from gpuflow.core.errors import BadInput
+from gpuflow.core.job.problems import suggestion
+from gpuflow.core.result import RunResult
+from gpuflow.core.run.history import History
+from gpuflow.core.store import Store
+from gpuflow.training.formats.files import FormatError, dump_versioned, load_versioned
+
+FORMAT = 1
+
+
+class Attempt(BaseModel):
+    """One launch of processes on all nodes."""
+
+    number: int
+    purpose: Literal["check", "train", "evaluate"]
+    nodes: list[str]
+    ranks: int
+    # Until it is closed, its processes may be running and its saves may be uncollected.
+    closed: bool = False
+
+
+class Rental(BaseModel):
+    """A stretch of time for which the run held nodes. Times are seconds since 1970."""
+
+    began_at: float
+    ended_at: float | None = None
+    deadline: float | None
+    hourly_cost: float | None
+    # The field of `limits` that the deadline comes from.
+    bound_by: str | None
+
+    @property
+    def seconds(self) -> float:
+        end = min(self.ended_at or time.time(), self.deadline or math.inf)
+        return max(0, end - self.began_at)
+
+
+class RunRecord(RunResult):
+    # Fields that a later release adds survive a rewrite by this one.
+    model_config = ConfigDict(extra="allow")
+
+    job: dict[str, Any]
+    # The key of the pretrained weights in the store.
+    pretrained: str | None = None
+    fingerprint: str | None = None
+    # The version that was champion when the run began, if the run has a use for its model.
+    champion: int | None = None
+    flow_run_id: str | None = None
+    history: History = Field(default_factory=History)
+    # Which of the job's targets is in use: 0 for `target`, then the fallbacks.
+    choice: int = 0
+    rentals: list[Rental] = Field(default_factory=list)
+    # The target's own note of what it is about to create, or has created, and where.
+    placement: dict[str, Any] = Field(default_factory=dict)
+    # How each node runs its processes, by the node's name.
+    setups: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    # With data.on_nodes: how many samples of each split each node holds.
+    resident_samples: dict[str, dict[str, int]] = Field(default_factory=dict)
+    attempt: Attempt | None = None
+    # How often training has been launched.
+    trainings: int = 0
+
+    def result(self) -> RunResult:
+        known = {name: getattr(self, name) for name in RunResult.model_fields}
+        return RunResult(**{**known, "cost": self.cost_so_far()})
+
+    @property
+    def paid_seconds(self) -> float:
+        """For how long it has held nodes."""
+        return sum(rental.seconds for rental in self.rentals)
+
+    def cost_so_far(self) -> float | None:
+        if any(rental.hourly_cost is None for rental in self.rentals):
+            return None
+        return round(sum((r.hourly_cost or 0) * r.seconds for r in self.rentals) / 3600, 4)
+
+
+def new_run_id(job_name: str) -> str:
+    """Short, and in the characters that every cloud accepts in a label."""
+    slug = re.sub(r"[^a-z0-9]+", "-", job_name.lower())[:24].strip("-")
+    return f"{slug}-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+def save_record(store: Store, record: RunRecord) -> None:
+    record.cost = record.cost_so_far()
+    store.write(_key(record.run_id), dump_versioned(record.model_dump(mode="json"), FORMAT))
+
+
+def find_record(store: Store, run_id: str) -> RunRecord | None:
+    data = store.read(_key(run_id)) if re.fullmatch(r"[a-z0-9-]+", run_id) else None
+    if data is None:
+        return None
+    what = f"The run record {store.url(_key(run_id))}"
+    try:
+        return RunRecord.model_validate(load_versioned(data, FORMAT, what))
+    except ValidationError as error:
+        raise FormatError(f"{what} is damaged: {error}") from None
+
+
+def load_record(store: Store, run_id: str) -> RunRecord:
+    if record := find_record(store, run_id):
+        return record
+    hint = suggestion(run_id, run_ids(store)) or " If its job names a store, pass --store."
+    raise BadInput(f"There is no run {run_id} in {store.location}.{hint}")
+
+
+def require_resumable(record: RunRecord) -> None:
+    if record.status not in ("running", "failed", "cancelled"):
+        raise BadInput(f"{record.run_id} is {record.status}, so there is nothing to resume")
+
+
+def run_ids(store: Store) -> list[str]:
+    return store.children("runs")
+
+
+def _key(run_id: str) -> str:
+    return f"runs/{run_id}/record.json"

@@ -1,0 +1,77 @@
+"""Scores, from a confusion matrix or from a script's metrics.json."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gpuflow.core.errors import GpuflowError
+from gpuflow.core.result import ClassScores
+
+# Beyond this a confusion matrix is unreadable as a table, and the commonest mistakes are shown.
+MATRIX_CLASSES = 20
+
+
+def score(
+    confusion: Sequence[Sequence[int]], classes: Sequence[str]
+) -> tuple[dict[str, float], list[ClassScores]]:
+    """By scikit-learn's definitions, which is not imported for them as that takes seconds.
+
+    Macro means go over the classes that occur or are predicted, and 0/0 counts as 0.
+    """
+    import numpy as np
+
+    counts = np.array(confusion)
+    right, actual, predicted = counts.diagonal(), counts.sum(axis=1), counts.sum(axis=0)
+    each = {
+        "precision": right / predicted.clip(min=1),
+        "recall": right / actual.clip(min=1),
+        "f1": 2 * right / (actual + predicted).clip(min=1),
+    }
+    metrics = {"accuracy": float(right.sum() / counts.sum())}
+    metrics |= {name: float(of[actual + predicted > 0].mean()) for name, of in each.items()}
+    per_class = [
+        ClassScores(name=name, precision=precision, recall=recall, f1=f1, samples=int(samples))
+        for name, precision, recall, f1, samples in zip(
+            classes, *each.values(), actual, strict=True
+        )
+    ]
+    return metrics, per_class
+
+
+def commonest_mistakes(
+    confusion: Sequence[Sequence[int]], classes: Sequence[str], limit: int
+) -> list[tuple[str, str, int]]:
+    """True class, predicted class and count."""
+    mistakes = [
+        (classes[true], classes[predicted], count)
+        for true, row in enumerate(confusion)
+        for predicted, count in enumerate(row)
+        if count and true != predicted
+    ]
+    return sorted(mistakes, key=lambda mistake: -mistake[2])[:limit]
+
+
+def parse_metrics(data: bytes, where: str) -> dict[str, float]:
+    """The numbers in a JSON object. Those in inner objects get dotted names."""
+    try:
+        document = json.loads(data)
+    except ValueError as error:
+        raise GpuflowError(f"{where} is not valid JSON: {error}") from None
+    metrics = dict(_numbers(document, "")) if isinstance(document, dict) else {}
+    if not metrics:
+        raise GpuflowError(f'{where} should hold names and numbers, such as {{"accuracy": 0.9}}')
+    for name, value in metrics.items():
+        if not math.isfinite(value):
+            raise GpuflowError(f"{where}: {name} is {value}, which is not a finite number")
+    return metrics
+
+
+def _numbers(document: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+    for name, value in document.items():
+        if isinstance(value, dict):
+            yield from _numbers(value, f"{prefix}{name}.")
+        elif isinstance(value, int | float) and not isinstance(value, bool):
+            yield prefix + name, float(value)

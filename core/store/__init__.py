@@ -1,0 +1,57 @@
+"""The store: a folder or bucket that holds runs, shards, checkpoints and models."""
+
+from __future__ import annotations
+
+import uuid
+from pathlib import Path
+
+from gpuflow.core.errors import BadInput, GpuflowError
+from gpuflow.core.home import gpuflow_home
+from gpuflow.core.job.fields import is_url
+from gpuflow.core.store.base import Store
+from gpuflow.core.store.bucket import BucketStore
+from gpuflow.core.store.folder import FolderStore
+from gpuflow.training.formats.files import dump_versioned, load_versioned
+
+__all__ = ["Store", "known_store_id", "open_store", "require_writable", "store_id"]
+
+_ID_KEY, _ID_FORMAT = "store.json", 1
+# The file systems whose create mode is a conditional write, which leases depend on.
+_SCHEMES = ("gs", "gcs", "s3", "oci")
+
+
+def open_store(location: str | None) -> Store:
+    if location and is_url(location) and not location.startswith("file://"):
+        if location.partition("://")[0] not in _SCHEMES:
+            kinds = "a folder or a gs://, s3:// or oci:// URL"
+            raise BadInput(f"store: should be {kinds}, not {location}")
+        return BucketStore(location.rstrip("/"))
+    folder = Path(location.removeprefix("file://")) if location else gpuflow_home() / "store"
+    return FolderStore(folder.expanduser().absolute())
+
+
+def store_id(store: Store) -> str:
+    """What marks cloud resources as this store's. It is drawn when it is first needed."""
+    if known_store_id(store) is None:
+        store.create(_ID_KEY, dump_versioned({"id": uuid.uuid4().hex[:16]}, _ID_FORMAT))
+    if (known := known_store_id(store)) is None:
+        raise GpuflowError(f"{store.url(_ID_KEY)} was written, and cannot be read back")
+    return known
+
+
+def known_store_id(store: Store) -> str | None:
+    if (data := store.read(_ID_KEY)) is None:
+        return None
+    return str(load_versioned(data, _ID_FORMAT, store.url(_ID_KEY))["id"])
+
+
+def require_writable(store: Store) -> None:
+    """Try what a run depends on, above all that a second exclusive create is refused."""
+    key = f"probes/{uuid.uuid4().hex}"
+    try:
+        exclusive = store.create(key, b"first") and not store.create(key, b"second")
+        store.delete(key)
+    except (OSError, GpuflowError) as error:
+        raise BadInput(f"store: {store.location} cannot be written to: {error}") from None
+    if not exclusive:
+        raise BadInput(f"store: {store.location} has no conditional writes, which leases need")

@@ -1,0 +1,106 @@
+"""A store in a bucket. A Databricks volume is read and written so too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gpuflow.core.errors import GpuflowError, TryAgain, describe, is_disk_full
+from gpuflow.core.home import scratch_folder
+from gpuflow.core.store.base import Store
+from gpuflow.core.store.filesystems import open_filesystem
+
+_SIGNED_SECONDS = 6 * 3600
+
+
+class BucketStore(Store):
+    poll_seconds = 5.0
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._fs, self._root = open_filesystem(location, "store")
+
+    def read(self, key: str) -> bytes | None:
+        with self._reaching(), suppress(FileNotFoundError):
+            return bytes(self._fs.cat_file(self._path(key)))
+        return None
+
+    def write(self, key: str, data: bytes) -> None:
+        with self._reaching():
+            self._fs.pipe_file(self._path(key), data)
+
+    def create(self, key: str, data: bytes) -> bool:
+        try:
+            with self._reaching():
+                self._fs.pipe_file(self._path(key), data, mode="create")
+        except TryAgain:
+            # The refusal takes many forms, and may be of our own write, sent twice.
+            if (found := self.read(key)) is None:
+                raise
+            return found == data
+        return True
+
+    def upload(self, path: Path, key: str) -> None:
+        with self._reaching():
+            self._fs.put_file(str(path), self._path(key))
+
+    @contextmanager
+    def fetched(self, key: str) -> Iterator[Path]:
+        with scratch_folder() as folder:
+            path = folder / "file"
+            with self._reaching():
+                try:
+                    self._fs.get_file(self._path(key), str(path))
+                except FileNotFoundError:
+                    path.unlink(missing_ok=True)
+            yield path
+
+    def copy(self, source: str, key: str) -> None:
+        with self._reaching():
+            self._fs.cp_file(self._path(source), self._path(key))
+
+    def children(self, prefix: str) -> list[str]:
+        top = self._path(prefix)
+        with self._reaching(), suppress(FileNotFoundError):
+            names = {name.removeprefix(top).strip("/") for name in self._fs.ls(top, detail=False)}
+            return sorted(names - {""})
+        return []
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        top = self._path(prefix) + "/"
+        with self._reaching():
+            found = self._fs.find(top, detail=True)
+        # Asked for what is below a file, s3fs answers with that file. A mount of the bucket makes
+        # an empty object for each folder.
+        below = {n: info for n, info in found.items() if n.startswith(top) and n[-1] != "/"}
+        return {name.removeprefix(top): info["size"] for name, info in below.items()}
+
+    def delete(self, key: str) -> None:
+        # Not rm(), which would read brackets and stars in a user's file name as a pattern.
+        below = [f"{key}/{name}" for name in self.sizes(key)]
+        # The key itself last: a file, or in a volume the folders that are now empty.
+        for each in [*below, key]:
+            with self._reaching(), suppress(FileNotFoundError):
+                self._fs.rm_file(self._path(each))
+
+    def signed_url(self, key: str) -> str | None:
+        with self._reaching():
+            return str(self._fs.sign(self._path(key), expiration=_SIGNED_SECONDS))
+
+    def _path(self, key: str) -> str:
+        return f"{self._root}/{key}"
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError as error:
+            raise GpuflowError(
+                f"The store {self.location} refused access ({error}). Check your credentials."
+            ) from error
+        except Exception as error:
+            # Each SDK has its own errors for a network fault or an expired sign-in.
+            if is_disk_full(error):
+                raise
+            raise TryAgain(f"The store {self.location} failed: {describe(error)}") from error

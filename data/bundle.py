@@ -1,0 +1,102 @@
+"""A job's own files, packed: by the run itself, or beforehand for workers that cannot see them."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import zipfile
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from gpuflow.core.errors import BadInput
+from gpuflow.core.home import gpuflow_home
+from gpuflow.core.job.fields import is_url
+from gpuflow.core.job.schema import Job, code_files, runs_own_program
+from gpuflow.core.job.targets import all_recipes
+from gpuflow.core.job.training import is_weights_name
+from gpuflow.core.progress import note
+from gpuflow.core.run.run import CODE, REQUIREMENTS, recipe_name
+from gpuflow.core.store import Store
+from gpuflow.core.units import size
+from gpuflow.data.pretrained import store_pretrained
+from gpuflow.data.recipes import read_recipe
+from gpuflow.data.requirements import pack_requirements
+from gpuflow.data.workdir import pack_workdir
+from gpuflow.training.formats.files import dump_versioned, load_versioned
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class CodeBundle:
+    """Keys in the store, by the paths that they were packed from."""
+
+    files: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, store: Store, key: str) -> CodeBundle:
+        return cls(**load_versioned(_read(store, key), FORMAT, store.url(key)))
+
+
+def store_bundle(job: Job, store: Store) -> str:
+    """Returns the bundle's key. What a URL names is left for each run to fetch."""
+    files = {
+        origin: _keep(store, _pack(name, origin, job, store))
+        for name, origin in _origins(job).items()
+        if not is_url(origin)
+    }
+    weights = job.model.pretrained
+    is_file = isinstance(weights, str) and not (is_url(weights) or is_weights_name(weights))
+    if is_file and not runs_own_program(job):
+        files[str(weights)] = str(store_pretrained(job, store)[1])
+    return _keep(store, dump_versioned(asdict(CodeBundle(files)), FORMAT))
+
+
+def packed_inputs(job: Job, store: Store, bundle: CodeBundle) -> dict[str, bytes]:
+    """By the names under which a run keeps them."""
+    inputs = {
+        name: _read(store, key)
+        if (key := bundle.files.get(origin))
+        else _pack(name, origin, job, store)
+        for name, origin in _origins(job).items()
+    }
+    if job.train.workdir in bundle.files:
+        members = zipfile.ZipFile(io.BytesIO(inputs[CODE])).namelist()
+        for name, file in code_files(job).items():
+            if Path(file).relative_to(job.train.workdir or "").as_posix() not in members:
+                raise BadInput(f"{name}: {file} is not among the deployed files. Deploy again.")
+    return inputs
+
+
+def _origins(job: Job) -> dict[str, str]:
+    recipes = (each.script for target in job.targets().values() for each in all_recipes(target))
+    named = {CODE: job.train.workdir, REQUIREMENTS: job.environment.requirements}
+    named |= {recipe_name(script): script for script in recipes}
+    return {name: origin for name, origin in named.items() if origin}
+
+
+def _pack(name: str, origin: str, job: Job, store: Store) -> bytes:
+    elsewhere = (store.location, gpuflow_home(), job.data.source, job.model.pretrained)
+    leave_out = [Path(each) for each in elsewhere if isinstance(each, str | Path)]
+    if name == REQUIREMENTS:
+        return pack_requirements(Path(origin), leave_out)
+    if name != CODE:
+        return read_recipe(origin)
+    archive = pack_workdir(Path(origin), [Path(f) for f in code_files(job).values()], leave_out)
+    note(f"Packed {origin} ({size(len(archive))})")
+    return archive
+
+
+def _keep(store: Store, content: bytes) -> str:
+    key = f"shipments/{hashlib.sha256(content).hexdigest()}"
+    store.write(key, content)
+    return key
+
+
+def _read(store: Store, key: str) -> bytes:
+    if (content := store.read(key)) is None:
+        raise BadInput(
+            f"{store.url(key)}, which `gpuflow deploy` wrote, is not there. Give this worker "
+            "access to the same store, or deploy again."
+        )
+    return content

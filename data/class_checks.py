@@ -1,0 +1,19 @@
+"""Warns of held-out classes that training never sees, as `Cat` beside `cat` would be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gpuflow.core.progress import note
+from gpuflow.training.formats.shards import Split
+
+_NAMED = 10
+
+
+def warn_of_test_only_classes(classes: Iterable[tuple[str, Split | None]]) -> None:
+    """Takes each class with each split that the source gives it, None standing for either."""
+    pairs = set(classes)
+    unseen = sorted({name for name, _ in pairs} - {name for name, at in pairs if at != "test"})
+    if unseen:
+        names = ", ".join(map(repr, unseen[:_NAMED])) + ", ..." * (len(unseen) > _NAMED)
+        note(f"Warning: these classes are only in the held-out data, and cannot be learnt: {names}")

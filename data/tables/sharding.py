@@ -1,0 +1,156 @@
+"""Cuts a table into shards of float32 rows, in which a category is stored by its number."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuflow.core.job.data import Data
+from gpuflow.core.progress import note
+from gpuflow.data.shard_store import ShardStore
+from gpuflow.data.source import Source
+from gpuflow.data.tables.columns import (
+    CategoryColumn,
+    DecimalHints,
+    NumberColumn,
+    feature_column,
+    label_column,
+)
+from gpuflow.data.tables.files import Table, folded, open_table
+from gpuflow.data.tables.survey import find_column, survey
+from gpuflow.training.formats.array_shards import ArrayShardWriter
+from gpuflow.training.formats.arrays import Array
+from gpuflow.training.formats.files import FormatError
+from gpuflow.training.formats.holdout import Holdout, hash_text, scramble
+from gpuflow.training.formats.parts import (
+    Part,
+    finish_part,
+    join_moments,
+    mean_and_std,
+    moments_of,
+)
+from gpuflow.training.formats.shards import SPLITS, Split
+
+_DEFAULT_LABEL = "label"
+# pandas writes its row numbers under these names. In sorted data they give the label away.
+_ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
+
+
+def shard_table(
+    source: Source, data: Data, shard_store: ShardStore, paths: Sequence[str], split: Split | None
+) -> Part:
+    label_name = data.label or _DEFAULT_LABEL
+    table = open_table(source.open, paths[0], [label_name, *(data.features or data.drop)])
+    label = find_column(table, label_name, "data.label")
+    by = [find_column(table, data.split.by, "data.split.by")] if data.split.by and not split else []
+    names = _feature_names(table, data, label)
+    as_text = {find_column(table, name, "data.categorical") for name in data.categorical}
+    surveys, rows = survey(table, [label, *names], data, label)
+    decimal = DecimalHints.of(table, surveys.values(), data.decimal)
+    labels = label_column(surveys[label], rows, decimal, label in as_text)
+    features = [_Feature(feature_column(surveys[n], rows, decimal, n in as_text)) for n in names]
+
+    holdout = Holdout(data.split.fraction)
+    writers = {each: ArrayShardWriter(shard_store.scratch) for each in SPLITS}
+    for batch in table.batches(list(dict.fromkeys([label, *names, *by]))):
+        x = np.column_stack([feature.column.read(batch) for feature in features]).astype(np.float32)
+        y = labels.read(batch)
+        if split:
+            held_out = np.full(len(y), split == "test")
+        elif by:
+            groups = map(hash_text, batch.cells[by[0]].to_pylist())
+            held_out = holdout.held_out(np.fromiter(groups, np.uint64))
+        else:
+            hashes = [feature.hashes(x[:, at]) for at, feature in enumerate(features)]
+            held_out = holdout.held_out(scramble(np.add.reduce(hashes)))
+        writers["test"].add(x[held_out], y[held_out])
+        writers["train"].add(x[~held_out], y[~held_out])
+        for feature, values in zip(features, x[~held_out].T, strict=True):
+            feature.learn(values)
+    categories = {each.name: each.categories for each in features if each.categories is not None}
+    metadata = {"classes": labels.categories, "categories": categories}
+    learnt = {feature.name: feature.learnt() for feature in features}
+    return finish_part(table.path, writers, metadata, learnt, shard_store.keep)
+
+
+def join_columns(parts: Sequence[Part]) -> dict[str, Any]:
+    """Each column's preprocessing, from the training rows of all files."""
+    first = parts[0]
+    for part in parts:
+        if odd := first.features.keys() ^ part.features.keys():
+            raise FormatError(
+                f"column {min(odd)} is in only one of {first.name} and {part.name}. "
+                "Name the columns to use in data.features."
+            )
+    columns = [_join_column(name, parts) for name in first.features]
+    kinds = [f"{each['name']}{' (categories)' * ('categories' in each)}" for each in columns]
+    note(f"Features: {', '.join(kinds[:30])}{', ...' * (len(kinds) > 30)}")
+    return {"columns": columns}
+
+
+class _Feature:
+    def __init__(self, column: NumberColumn | CategoryColumn) -> None:
+        self.column, self.name = column, column.survey.name
+        self.categories = column.categories if isinstance(column, CategoryColumn) else None
+        self._category_hashes = np.fromiter(map(hash_text, self.categories or ()), np.uint64)
+        self._seen: set[int] = set()
+        self._moments, self._missing = [0.0, 0.0, 0.0], False
+
+    def hashes(self, values: Array) -> Array:
+        """Of the values as read, so that a file's spelling and column order change nothing."""
+        bits: Array
+        if self.categories is None:
+            bits = np.ascontiguousarray(np.nan_to_num(values, nan=np.inf)).view(np.uint32)
+        else:
+            bits = self._category_hashes[values.astype(np.int64)]
+        return scramble(bits.astype(np.uint64) ^ np.uint64(hash_text(folded(self.name))))
+
+    def learn(self, values: Array) -> None:
+        if self.categories is None:
+            present = values[~np.isnan(values)]
+            self._moments = join_moments([self._moments, moments_of(present)])
+            self._missing |= len(present) < len(values)
+        else:
+            self._seen.update(np.unique(values).astype(int).tolist())
+
+    def learnt(self) -> dict[str, Any]:
+        if self.categories is None:
+            return {"moments": self._moments, "missing": self._missing}
+        return {"categories": [self.categories[position] for position in sorted(self._seen)]}
+
+
+def _feature_names(table: Table, data: Data, label: str) -> list[str]:
+    """Sorted, so that files may order their columns differently."""
+    if data.features is not None:
+        names = [find_column(table, name, "data.features") for name in data.features]
+    else:
+        unused = {label, *(find_column(table, name, "data.drop") for name in data.drop)}
+        grouping = folded(data.split.by or "")
+        names = [
+            find_column(table, name, "the table")
+            for name in table.columns
+            if name not in unused and folded(name) != grouping and not _ROW_NUMBERS.fullmatch(name)
+        ]
+    if not set(names) - {label}:
+        raise FormatError(f"{table.path} has no column to learn from beside the label")
+    return sorted(set(names) - {label})
+
+
+def _join_column(name: str, parts: Sequence[Part]) -> dict[str, Any]:
+    of_text = [part for part in parts if "categories" in part.features[name]]
+    of_numbers = [part for part in parts if "moments" in part.features[name]]
+    if of_text and of_numbers:
+        raise FormatError(
+            f"column {name} holds text in {of_text[0].name} and numbers or nothing in "
+            f"{of_numbers[0].name}. Correct it, or add it to data.categorical."
+        )
+    learnt = [part.features[name] for part in parts]
+    if of_text:
+        categories = {category for each in learnt for category in each["categories"]}
+        return {"name": name, "categories": sorted(categories)}
+    mean, std = mean_and_std(join_moments([each["moments"] for each in learnt]))
+    missing = any(each["missing"] for each in learnt)
+    return {"name": name, "mean": mean, "std": std, "flag_missing": missing}

@@ -1,0 +1,100 @@
+"""`data.on_nodes`: data that already lies partitioned on the hosts, and stays there."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import replace
+from typing import Any
+
+from gpuflow.core.concurrency import on_all
+from gpuflow.core.errors import GpuflowError
+from gpuflow.core.job.schema import runs_own_program
+from gpuflow.core.job.trainer import check_trainable, preprocessing_for
+from gpuflow.core.progress import note
+from gpuflow.core.run.run import DATASET
+from gpuflow.core.units import count
+from gpuflow.infra.attempts.cluster import Cluster
+from gpuflow.infra.attempts.shards import data_dir, shard_dir
+from gpuflow.infra.remote.node import BULK_SECONDS, Node
+from gpuflow.training.formats.files import FormatError, digest_of
+from gpuflow.training.formats.parts import Part, join_array_features, join_parts
+from gpuflow.training.formats.shards import SPLITS, Dataset, Kind, Shard, interleaved
+
+
+async def survey_nodes(cluster: Cluster) -> None:
+    run, nodes = cluster.run, cluster.nodes
+    await on_all(nodes, lambda node: _require_data(cluster, node))
+    if runs_own_program(run.job):
+        note(f"Nothing to send: every node has {run.job.data.on_nodes}")
+        return
+    surveys = await on_all(nodes, lambda node: _survey(cluster, node))
+    parts = {
+        node.name: [Part.from_dict(part) for part in found["parts"]]
+        for node, found in zip(nodes, surveys, strict=True)
+    }
+    if len({found["kind"] for found in surveys}) > 1:
+        raise GpuflowError("data.on_nodes: some nodes hold images, and others arrays")
+    shards = _shards_by_node(parts)
+    dataset = _joined(surveys[0]["kind"], run.job.data.on_nodes or "", parts, shards)
+    check_trainable(dataset)
+    preprocessing_for(run.job, dataset)
+    if run.checkpoints.newest() and dataset.version != run.record.data_version:
+        raise GpuflowError(f"{dataset.source} has changed since the run began. Start a new run.")
+    await asyncio.to_thread(run.store.write, run.key(DATASET), dataset.dump())
+    run.record.data_version = dataset.version
+    for name, own in shards.items():
+        samples = {split: sum(shard.samples for shard in held) for split, held in own.items()}
+        run.record.resident_samples[name] = samples
+        note(f"{name}: {samples['train']:,} samples to train on, {samples['test']:,} held out")
+
+
+async def _require_data(cluster: Cluster, node: Node) -> None:
+    path = data_dir(cluster, node)
+    if (await node.run(["test", "-r", path])).code:
+        raise GpuflowError(f"{node.name}: data.on_nodes, {path}, is absent or unreadable there")
+
+
+async def _survey(cluster: Cluster, node: Node) -> dict[str, Any]:
+    source = data_dir(cluster, node)
+    request = {"folder": shard_dir(cluster, node), "data": cluster.run.job.data.model_dump()}
+    found: dict[str, Any] = await cluster.ask(
+        node, "survey", BULK_SECONDS, source=source, **request
+    )
+    if "problem" in found:
+        raise GpuflowError(f"{node.name}: data.on_nodes {source}: {found['problem']}")
+    if skipped := found["skipped"]:
+        note(
+            f"{node.name}: skipped {count(len(skipped), 'unreadable image')}, such as {skipped[0]}"
+        )
+    return found
+
+
+def _shards_by_node(parts: dict[str, list[Part]]) -> dict[str, dict[str, list[Shard]]]:
+    holders: dict[Shard, str] = {}
+    shards = {}
+    for name, own in parts.items():
+        train = interleaved(shard for part in own for shard in part.train)
+        test = interleaved(shard for part in own for shard in part.test)
+        if twin := next((holders[shard] for shard in train if shard in holders), None):
+            raise GpuflowError(
+                f"data.on_nodes: {twin} and {name} hold the same training data, where each should "
+                "hold its own part. Partition it, or give it as data.source."
+            )
+        # A test file that several nodes have a copy of counts once.
+        shards[name] = {"train": train, "test": [shard for shard in test if shard not in holders]}
+        holders |= dict.fromkeys([*train, *test], name)
+    return shards
+
+
+def _joined(
+    kind: Kind, source: str, parts: dict[str, list[Part]], shards: dict[str, dict[str, list[Shard]]]
+) -> Dataset:
+    """The nodes' shards in the nodes' order, so that each node's samples are one range."""
+    every = [part for own in parts.values() for part in own]
+    try:
+        features = join_array_features(every) if kind == "arrays" else {}
+    except FormatError as error:
+        raise GpuflowError(f"data.on_nodes: {error}") from None
+    train, test = ([shard for own in shards.values() for shard in own[split]] for split in SPLITS)
+    version = digest_of([shard.sha256 for shard in (*train, *test)])
+    return replace(join_parts(kind, source, version, every, features), train=train, test=test)

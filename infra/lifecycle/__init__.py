@@ -1,0 +1,1 @@
+"""Creates clusters and removes them, also when their owner is gone."""

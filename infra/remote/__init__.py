@@ -1,0 +1,1 @@
+"""Nodes: running commands and copying files, on this machine or over SSH."""

@@ -1,0 +1,99 @@
+"""Runs commands on a node, and words their failures."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.resources import files
+from pathlib import Path
+
+from gpuflow.core.errors import GpuflowError, TryAgain
+from gpuflow.infra.remote.node import BULK_SECONDS, COMMAND_SECONDS, MARKER, Completed, Node
+
+# The line that it prints tells a failure of the command from one of sudo.
+_IS_ROOT = "gpuflow is root\n"
+_AS_ROOT = """
+set -- sh -c 'echo gpuflow is root >&2; PATH=$PATH:/usr/sbin:/sbin; exec "$@"' sh "$@"
+[ "$(id -u)" = 0 ] && exec "$@"
+exec sudo -n "$@"
+"""
+
+
+async def run_checked(
+    node: Node,
+    argv: Sequence[str],
+    doing: str,
+    *,
+    stdin: bytes = b"",
+    timeout: float = COMMAND_SECONDS,
+) -> str:
+    result = await node.run(argv, stdin=stdin, timeout=timeout)
+    if result.code:
+        raise failure_of(node, doing, result)
+    return result.stdout
+
+
+def failure_of(node: Node, doing: str, result: Completed) -> GpuflowError:
+    if is_out_of_space(result.stdout + result.stderr):
+        return disk_full(node)
+    if result.code < 0:
+        return TryAgain(f"{node.name}: {doing} was ended by signal {-result.code}")
+    return GpuflowError(f"{node.name}: {doing} failed (exit {result.code}):\n{result.last_lines()}")
+
+
+def is_out_of_space(text: str) -> bool:
+    return "No space left on device" in text or "Disk quota exceeded" in text
+
+
+def disk_full(node: Node, holding: str | None = None) -> GpuflowError:
+    remedy = "" if holding or node.is_controller else ", or point target.folder at a larger disk"
+    return GpuflowError(
+        f"{node.name}: the disk that holds {holding or node.folder} is full. "
+        f"Free some space{remedy}."
+    )
+
+
+def script(name: str) -> bytes:
+    return files("gpuflow.infra").joinpath("scripts", name).read_bytes()
+
+
+def parse_facts(printed: str) -> dict[str, str]:
+    pairs = (line.partition("=") for line in printed.splitlines())
+    return {key: value.strip() for key, _, value in pairs}
+
+
+def unmarked(argv: Sequence[str]) -> list[str]:
+    """For a command that `end_processes` must spare."""
+    return ["env", "-u", MARKER, *argv]
+
+
+async def run_as_root(
+    node: Node,
+    argv: Sequence[str],
+    purpose: str,
+    *,
+    stdin: bytes = b"",
+    timeout: float = COMMAND_SECONDS,
+) -> Completed:
+    """With sudo, if that is needed. `end_processes` spares it: an install must not be cut off."""
+    result = await node.run(
+        unmarked(["sh", "-c", _AS_ROOT, "sh", *argv]), stdin=stdin, timeout=timeout
+    )
+    if result.code > 0 and _IS_ROOT not in result.stderr:
+        raise GpuflowError(
+            f"{node.name}: gpuflow needs root to {purpose}, and has no sudo there "
+            f"({result.last_lines(1)}). Give the user sudo with no password, or log in as root."
+        )
+    return replace(result, stderr=result.stderr.partition(_IS_ROOT)[2])
+
+
+async def put_bytes(node: Node, content: bytes, remote: str) -> None:
+    with tempfile.NamedTemporaryFile(prefix="gpuflow-") as file:
+        file.write(content)
+        file.flush()
+        await node.put(Path(file.name), remote)
+
+
+async def remove(node: Node, *paths: str) -> None:
+    await run_checked(node, ["rm", "-rf", "--", *paths], "removing files", timeout=BULK_SECONDS)

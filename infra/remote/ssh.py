@@ -1,0 +1,239 @@
+"""A node behind one SSH connection, which is opened again when it breaks."""
+
+from __future__ import annotations
+
+import asyncio
+import posixpath
+import shlex
+import time
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import asyncssh
+
+from gpuflow.core.errors import GpuflowError, NodeLost, TryAgain, Unreachable
+from gpuflow.core.run.process import own_boot_id
+from gpuflow.core.units import duration
+from gpuflow.infra.remote.commands import (
+    disk_full,
+    parse_facts,
+    run_as_root,
+    run_checked,
+    script,
+    unmarked,
+)
+from gpuflow.infra.remote.connect import Route, connect
+from gpuflow.infra.remote.node import (
+    BULK_SECONDS,
+    COMMAND_SECONDS,
+    MARKER,
+    READ_BYTES,
+    Completed,
+    Role,
+)
+from gpuflow.training.formats.files import PARTIAL_SUFFIX
+
+REBOOT_SECONDS = 1200
+_REBOOT_POLL_SECONDS = 1.0
+# sshd allows ten sessions on a connection, and takes a moment to forget a closed one.
+_SESSIONS = 5
+_LINK_ERRORS = (
+    *(asyncssh.DisconnectError, asyncssh.ChannelOpenError, ConnectionError),
+    *(asyncssh.SFTPConnectionLost, asyncssh.SFTPNoConnection),
+)
+_FULL_KILOBYTES = 10_000
+
+
+class SshNode:
+    is_controller = False
+    cloud_id: str | None = None
+    public_address: str | None = None
+
+    def __init__(
+        self, name: str, role: Role, route: Route, base: str, run_id: str, root: str = ""
+    ) -> None:
+        self.name, self.role = name, role
+        self._route, self._base, self._run_id = route, base, run_id
+        # Our folder there. Once known it stays, even if a reboot changes the host's name.
+        self.root = root
+        # Known once it has been reached.
+        self.address = self.interface = self.machine = ""
+        self.folder = self.shard_cache = self.tool_cache = ""
+        self.facts: dict[str, str] = {}
+        self._connection: asyncssh.SSHClientConnection | None = None
+        self._sftp: asyncssh.SFTPClient | None = None
+        self._connecting = asyncio.Lock()
+        self._sessions = asyncio.Semaphore(_SESSIONS)
+
+    async def reach(self) -> None:
+        """Connect anew, and accept the host as it now is, rebooted or not."""
+        async with self._connecting:
+            await self._connect()
+        root = self.root = self.root or self.facts["root"]
+        self.folder = f"{root}/runs/{self._run_id}"
+        self.shard_cache, self.tool_cache = f"{root}/cache/shards", f"{root}/cache"
+        self.machine = self.facts["system"]
+
+    async def make_folder(self) -> None:
+        make = 'umask 077 && mkdir -p "$1" "$2" && { [ -e "$1/began" ] || echo >"$1/began"; }'
+        argv = ["sh", "-c", make, "sh", self.folder, self.shard_cache]
+        await run_checked(self, argv, "making the run's folder")
+
+    async def run(
+        self, argv: Sequence[str], *, stdin: bytes = b"", timeout: float = COMMAND_SECONDS
+    ) -> Completed:
+        async with self._sessions, self._link() as connection:
+            marked = ["env", f"{MARKER}={self.folder}", *argv]
+            return await self._execute(connection, marked, stdin, timeout)
+
+    async def put(self, local: Path, remote: str) -> None:
+        folder = posixpath.dirname(remote)
+        scratch = f"{folder}/.{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+        try:
+            async with self._files() as sftp:
+                if not await sftp.isdir(folder):
+                    await run_checked(self, ["mkdir", "-p", folder], "making a folder")
+                await sftp.put(local, scratch, follow_symlinks=True, sparse=False)
+                await sftp.posix_rename(scratch, remote)
+        except asyncssh.SFTPError as error:
+            # SFTP reports a full disk as a mere "Failure".
+            space = await self.run(["df", "-Pk", self.root])
+            await self.run(["rm", "-f", scratch])
+            if not space.code and int(space.stdout.split()[-3]) < _FULL_KILOBYTES:
+                raise disk_full(self) from None
+            raise GpuflowError(f"{self.name}: {remote} cannot be written: {error}") from None
+
+    async def get(self, remote: str, local: Path) -> None:
+        try:
+            async with self._files() as sftp:
+                await sftp.get(remote, local, follow_symlinks=True, sparse=False)
+        except asyncssh.SFTPNoSuchFile:
+            raise FileNotFoundError(f"{self.name} has no {remote}") from None
+        except asyncssh.SFTPError as error:
+            raise GpuflowError(f"{self.name}: {remote} cannot be read: {error}") from None
+
+    async def read(self, remote: str, offset: int) -> bytes:
+        try:
+            async with self._files() as sftp:
+                # One round trip, in the usual case that nothing is new.
+                new = ((await sftp.stat(remote)).size or 0) - offset
+                if new <= 0:
+                    return b""
+                async with sftp.open(remote, "rb", encoding=None) as file:
+                    content: bytes = await file.read(min(new, READ_BYTES), offset)
+                    return content
+        except asyncssh.SFTPNoSuchFile:
+            return b""
+
+    async def end_processes(self) -> None:
+        argv = unmarked(["sh", "-s", "--", f"{MARKER}={self.folder}"])
+        await run_checked(self, argv, "ending its processes", stdin=script("end_processes.sh"))
+
+    async def reboot(self) -> None:
+        before = self.facts["boot_id"]
+        if before == own_boot_id():
+            raise GpuflowError(f"{self.name} is the machine that runs gpuflow. Reboot it yourself.")
+        with suppress(Unreachable):
+            result = await run_as_root(self, ["reboot"], "reboot it")
+            # The shutdown may end the command before it returns.
+            if result.code > 0 and result.stderr.strip():
+                raise GpuflowError(f"{self.name}: reboot failed:\n{result.last_lines()}")
+        deadline, problem = time.monotonic() + REBOOT_SECONDS, "it has not gone down"
+        # SSH may answer a few more times before the host goes down, so only a new boot id counts.
+        while self.facts["boot_id"] == before:
+            if time.monotonic() > deadline:
+                waited = duration(REBOOT_SECONDS)
+                raise NodeLost(f"{self.name} is not back {waited} after its reboot: {problem}")
+            await asyncio.sleep(_REBOOT_POLL_SECONDS)
+            try:
+                await self.reach()
+            except TryAgain as error:
+                problem = str(error)
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.abort()
+        self._connection = self._sftp = None
+
+    async def _connect(self) -> asyncssh.SSHClientConnection:
+        self.close()
+        connection = await connect(self.name, self._route)
+        try:
+            argv = ["sh", "-s", "--", self._base]
+            result = await self._execute(connection, argv, script("identify.sh"), COMMAND_SECONDS)
+            if result.code:
+                # As while a host boots or shuts down, and admits no logins.
+                raise Unreachable(f"{self.name} runs no commands: {result.last_lines(3)}")
+        except BaseException:
+            connection.abort()
+            raise
+        self._connection, self.facts = connection, parse_facts(result.stdout)
+        return connection
+
+    @asynccontextmanager
+    async def _link(self) -> AsyncIterator[asyncssh.SSHClientConnection]:
+        async with self._connecting:
+            connection = self._connection
+            if connection is None or connection.is_closed():
+                connection = await self._connect()
+        if self.facts["system"] != self.machine:
+            raise NodeLost(f"{self.name} has been rebooted or replaced")
+        try:
+            yield connection
+        except _LINK_ERRORS as error:
+            connection.abort()
+            raise self._broken(error) from None
+
+    @asynccontextmanager
+    async def _files(self) -> AsyncIterator[asyncssh.SFTPClient]:
+        async with self._link() as connection:
+            try:
+                async with self._connecting:
+                    sftp = self._sftp = self._sftp or await connection.start_sftp_client()
+                async with asyncio.timeout(BULK_SECONDS):
+                    yield sftp
+            except (asyncssh.SFTPError, TimeoutError) as error:
+                if connection.is_closed() or isinstance(error, TimeoutError):
+                    raise self._broken(error) from None
+                raise
+
+    async def _execute(
+        self,
+        connection: asyncssh.SSHClientConnection,
+        argv: Sequence[str],
+        stdin: bytes,
+        timeout: float,
+    ) -> Completed:
+        process = None
+        try:
+            async with asyncio.timeout(timeout):
+                process = await connection.create_process(f"exec {shlex.join(argv)}", encoding=None)
+                with suppress(BrokenPipeError):
+                    process.stdin.write(stdin)
+                    process.stdin.write_eof()
+                result = await process.wait()
+        except TimeoutError:
+            raise TryAgain(f"{self.name}: a command took over {duration(timeout)}") from None
+        except _LINK_ERRORS as error:
+            connection.abort()
+            raise self._broken(error) from None
+        finally:
+            if process is not None and process.returncode is None:
+                with suppress(OSError):
+                    process.terminate()
+                process.close()
+        if result.returncode is None:
+            connection.abort()
+            raise self._broken(None)
+        out, err = (
+            each if isinstance(each, bytes) else b"" for each in (result.stdout, result.stderr)
+        )
+        return Completed(
+            result.returncode, out.decode(errors="replace"), err.decode(errors="replace")
+        )
+
+    def _broken(self, error: Exception | None) -> Unreachable:
+        reason = f" ({error})" if error and str(error) else ""
+        return Unreachable(f"{self.name}: the SSH connection broke{reason}")

@@ -1,0 +1,1 @@
+"""Makes nodes ready to train: drivers, recipes, Python, and the checks."""

@@ -1,0 +1,21 @@
+"""Amazon EC2."""
+
+from gpuflow.infra.targets.aws import catalog
+from gpuflow.infra.targets.aws.errors import ERRORS
+from gpuflow.infra.targets.aws.program import program
+from gpuflow.infra.targets.cloud.contract import Cloud
+
+CLOUD = Cloud(
+    check=catalog.check,
+    offer=catalog.offer,
+    program=program,
+    errors=ERRORS,
+    place=lambda _target, zone: {"kind": "aws", "region": catalog.region_of(zone)},
+    account_module="gpuflow.infra.targets.aws.account",
+    needs=("pulumi", "pulumi_aws", "boto3"),
+    keeps_deadline=False,
+    deadline_terms="a timer on each machine powers it off, and EC2 then terminates it. A machine "
+    "that hangs or never boots bills until it is reaped, and so does an Elastic IP. A reservation "
+    "may outlast them by an hour.",
+    price_terms=catalog.PRICE_TERMS,
+)

@@ -1,0 +1,158 @@
+"""An AWS account's region, through boto3."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import boto3
+import jmespath
+from botocore.config import Config
+from botocore.exceptions import ClientError
+
+from gpuflow.core.errors import GpuflowError, NoCapacity
+from gpuflow.core.job.clouds import AwsTarget
+from gpuflow.infra.targets.aws.catalog import IMAGES
+from gpuflow.infra.targets.cloud.contract import CloudResource, Place, State
+from gpuflow.infra.targets.cloud.errors import Denied
+
+_CONFIG = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard"})
+
+
+class _Kind(NamedTuple):
+    # EC2's plural for it: describe_NAME lists it.
+    name: str
+    items: str
+    id: str
+    delete: str
+    bills: bool = False
+
+
+# In the order of deletion.
+_KINDS = {
+    "instance": _Kind(
+        "instances", "Reservations[].Instances[]", "InstanceId", "terminate_instances", True
+    ),
+    "volume": _Kind("volumes", "Volumes", "VolumeId", "delete_volume", True),
+    "address": _Kind("addresses", "Addresses", "AllocationId", "release_address", True),
+    "reservation": _Kind(
+        *("capacity_reservations", "CapacityReservations", "CapacityReservationId"),
+        *("cancel_capacity_reservation", True),
+    ),
+    "network interface": _Kind(
+        "network_interfaces", "NetworkInterfaces", "NetworkInterfaceId", "delete_network_interface"
+    ),
+    "launch template": _Kind(
+        "launch_templates", "LaunchTemplates", "LaunchTemplateId", "delete_launch_template"
+    ),
+    "placement group": _Kind(
+        "placement_groups", "PlacementGroups", "GroupName", "delete_placement_group"
+    ),
+    "security group": _Kind(
+        "security_groups", "SecurityGroups", "GroupId", "delete_security_group"
+    ),
+    "subnet": _Kind("subnets", "Subnets", "SubnetId", "delete_subnet"),
+    "route table": _Kind("route_tables", "RouteTables", "RouteTableId", "delete_route_table"),
+    "internet gateway": _Kind(
+        "internet_gateways", "InternetGateways", "InternetGatewayId", "delete_internet_gateway"
+    ),
+    "vpc": _Kind("vpcs", "Vpcs", "VpcId", "delete_vpc"),
+}
+# EC2 lists these for an hour or more.
+_GONE = ("terminated", "deleted", "cancelled", "expired", "failed")
+_STATES: dict[str, State] = {
+    "pending": "starting",
+    **dict.fromkeys(("stopping", "stopped"), "stopped"),
+    **dict.fromkeys(("shutting-down", "deleting"), "going"),
+}
+
+
+class CloudAccount:
+    def __init__(self, place: Place) -> None:
+        self._session = boto3.Session(region_name=place["region"])
+        account = self._client("sts").get_caller_identity()["Account"]
+        if place.get("account", account) != account:
+            # Its empty listing would pass for proof that the machines are gone.
+            raise Denied(
+                f"The run's machines are in the AWS account {place['account']}, and these "
+                f"credentials are for {account}. Set AWS_PROFILE."
+            )
+        self.place, self._ec2 = place | {"account": account}, self._client("ec2")
+
+    def look_up(self, target: AwsTarget, zone: str) -> dict[str, str]:
+        known = self._subnet(target.network.subnet, zone) if target.network.subnet else {}
+        for group in target.node_groups():
+            image = self._image(group.image)
+            known[f"image {group.image}"] = image["ImageId"]
+            known[f"root {group.image}"] = image["RootDeviceName"]
+        return known
+
+    def find(self, tag: str, value: str, only_instances: bool = False) -> list[CloudResource]:
+        found = []
+        for title in ["instance"] if only_instances else _KINDS:
+            kind = _KINDS[title]
+            for item in self._describe(kind, {"Name": f"tag:{tag}", "Values": [value]}):
+                tags = {
+                    each["Key"]: each["Value"]
+                    for each in item.get("Tags") or item.get("TagSet", ())
+                }
+                state = item["State"]["Name"] if title == "instance" else item.get("State", "")
+                # A filter's value is a pattern, and so is no proof.
+                if state not in _GONE and tags.get(tag) == value:
+                    known_state = _STATES.get(state, "ready")
+                    found.append(
+                        CloudResource(title, item[kind.id], tags, kind.bills, known_state, item)
+                    )
+        return found
+
+    def addresses(self, instance: CloudResource) -> tuple[str | None, str | None]:
+        return instance.detail.get("PrivateIpAddress"), instance.detail.get("PublicIpAddress")
+
+    def delete(self, found: CloudResource) -> None:
+        kind = _KINDS[found.kind]
+        if found.kind == "internet gateway":
+            for each in found.detail.get("Attachments", ()):
+                self._ec2.detach_internet_gateway(InternetGatewayId=found.id, VpcId=each["VpcId"])
+        which = {"InstanceIds": [found.id]} if found.kind == "instance" else {kind.id: found.id}
+        getattr(self._ec2, kind.delete)(**which)
+
+    def _client(self, service: str) -> Any:
+        return self._session.client(service, config=_CONFIG)
+
+    def _describe(self, kind: _Kind, wanted: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        operation = f"describe_{kind.name}"
+        if self._ec2.can_paginate(operation):
+            pages = self._ec2.get_paginator(operation).paginate(Filters=[wanted])
+        else:
+            pages = [getattr(self._ec2, operation)(Filters=[wanted])]
+        for page in pages:
+            yield from jmespath.search(kind.items, page) or ()
+
+    def _subnet(self, ids: list[str], zone: str) -> dict[str, str]:
+        for subnet in self._describe(_KINDS["subnet"], {"Name": "subnet-id", "Values": ids}):
+            if subnet["AvailabilityZone"] == zone:
+                known = {"subnet": subnet["SubnetId"], "vpc": subnet["VpcId"]}
+                return known | {"subnet range": subnet["CidrBlock"]}
+        raise NoCapacity(f"aws {zone} cannot be used: it has none of network.subnet")
+
+    def _image(self, name: str) -> dict[str, Any]:
+        missing = GpuflowError(f"image: {name} is not in {self.place['region']}. Name one that is.")
+        with _raising_if_absent(missing):
+            image = IMAGES.get(name, name)
+            if image.startswith("/"):
+                image = self._client("ssm").get_parameter(Name=image)["Parameter"]["Value"]
+            images: list[dict[str, Any]] = self._ec2.describe_images(ImageIds=[image])["Images"]
+        if not images:
+            raise missing
+        return images[0]
+
+
+@contextmanager
+def _raising_if_absent(missing: GpuflowError) -> Iterator[None]:
+    try:
+        yield
+    except ClientError as error:
+        if error.response["Error"]["Code"].startswith(("InvalidAMIID", "ParameterNotFound")):
+            raise missing from None
+        raise

@@ -1,0 +1,129 @@
+"""EC2's GPU machines and images, and what they cost."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from gpuflow.core.job.clouds import AwsTarget, NodeGroup
+from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH, Offer, Unsupported, built_in_gpus
+
+
+class _Type(NamedTuple):
+    gpu: str
+    gpus: int
+    price: float
+    efa_cards: int
+
+
+def _g_family(family: str, gpu: str, prices: tuple[float, ...]) -> dict[str, _Type]:
+    sizes = (1, 1), (2, 1), (4, 1), (8, 1), (12, 4), (16, 1), (24, 4), (48, 8)
+    return {
+        f"{family}.{size if size > 1 else ''}xlarge": _Type(gpu, gpus, price, int(size >= 8))
+        for (size, gpus), price in zip(sizes, prices, strict=False)
+    }
+
+
+PRICE_TERMS = "on demand in us-east-1, collected in December 2026."
+_TYPES = {
+    **_g_family("g4dn", "t4", (0.526, 0.752, 1.204, 2.176, 3.912, 4.352)),
+    **_g_family("g5", "a10g", (1.006, 1.212, 1.624, 2.448, 5.672, 4.096, 8.144, 16.288)),
+    **_g_family("g6", "l4", (0.805, 0.978, 1.323, 2.014, 4.602, 3.397, 6.675, 13.35)),
+    **_g_family("g6e", "l40s", (1.861, 2.242, 3.004, 4.529, 10.493, 7.577, 15.066, 30.131)),
+    "p4d.24xlarge": _Type("a100", 8, 21.96, 4),
+    "p4de.24xlarge": _Type("a100", 8, 27.45, 4),
+    "p5.48xlarge": _Type("h100", 8, 55.04, 32),
+    "p5en.48xlarge": _Type("h200", 8, 63.30, 16),
+    "p6-b200.48xlarge": _Type("b200", 8, 113.93, 8),
+}
+_CPU_PRICES = {"c6i.large": 0.085, "c6i.xlarge": 0.17, "c6i.2xlarge": 0.34, "c6i.4xlarge": 0.68}
+_WITHOUT_GPUS = re.compile(r"[cimrt]\d[\w-]*\..+")
+_RETIRED = re.compile(r"(g2|g3s?|p2|p3|p3dn)\..+")
+_DISK_GB_MONTH, _DISK_MBPS_MONTH, _FREE_MBPS = 0.08, 0.04, 125
+_ADDRESS_HOUR = 0.005
+# The public SSM parameters that name each system's current image.
+IMAGES = {
+    "ubuntu-24.04": "/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id",  # noqa: E501
+    "ubuntu-22.04": "/aws/service/canonical/ubuntu/server/22.04/stable/current/amd64/hvm/ebs-gp2/ami-id",  # noqa: E501
+    "debian-12": "/aws/service/debian/release/12/latest/amd64",
+}
+_MOST_TAGS = 45
+
+
+def check(target: AwsTarget) -> None:
+    for key, value in target.tags.items():
+        if key.lower().startswith("aws:") or not 0 < len(key) <= 128 or len(value) > 256:
+            raise Unsupported(
+                f"tags: AWS refuses {key}. A key has up to 128 characters and does not begin with "
+                "aws:, and a value has up to 256."
+            )
+    if len(target.tags) > _MOST_TAGS:
+        raise Unsupported(f"tags: beside gpuflow's own, AWS has room for {_MOST_TAGS}")
+    if wrong := [each for each in target.network.subnet if not each.startswith("subnet-")]:
+        raise Unsupported(f"network.subnet should be an id such as subnet-0a1b2c, not {wrong[0]}")
+    if target.efa and target.node_count == 1:
+        raise Unsupported("efa is for traffic between nodes. Add nodes, or remove efa.")
+
+
+def offer(target: AwsTarget, group: NodeGroup) -> Offer:
+    if _RETIRED.fullmatch(group.machine):
+        raise Unsupported(f"{group.machine} is retired. Choose a g4dn, g5, g6 or p4d machine.")
+    if group.image not in IMAGES and not group.image.startswith(("ami-", "/")):
+        raise Unsupported(
+            f"image should be one of {', '.join(IMAGES)}, an AMI's id, or the path of an SSM "
+            f"parameter that holds one, not {group.image}"
+        )
+    if isinstance(group.reservation, str) and not group.reservation.startswith("cr-"):
+        raise Unsupported(
+            f"reservation should be true or an id such as cr-0a1b2c, not {group.reservation}"
+        )
+    known, gpus = _TYPES.get(group.machine), group.gpus
+    if known or _WITHOUT_GPUS.fullmatch(group.machine):
+        remedy = "choose a machine that has them, as EC2 attaches none"
+        gpus = built_in_gpus(group, known[:2] if known else None, remedy)
+    if target.efa and (gpus == 0 or (known and not known.efa_cards)):
+        raise Unsupported(
+            f"efa needs GPUs and a machine that has it, unlike {group.machine}. Choose a g4dn, g5, "
+            "g6 or g6e of 8xlarge or more, or a p4d or p5, or remove efa."
+        )
+    disk = group.disk_gb * _DISK_GB_MONTH + (target.disk_mbps - _FREE_MBPS) * _DISK_MBPS_MONTH
+    return Offer(
+        gpus,
+        known.price if known else _CPU_PRICES.get(group.machine),
+        disk / HOURS_A_MONTH + _ADDRESS_HOUR * (not target.network.private),
+        fabric="EFA" if efa_cards(target, group) else None,
+        needs_fabric=bool(target.efa),
+        has_scratch=target.instance_store,
+    )
+
+
+def efa_cards(target: AwsTarget, group: NodeGroup) -> int:
+    """Unless the job says, EFA is used if there are several nodes and all can have it."""
+
+    def cards(each: NodeGroup) -> int:
+        known = _TYPES.get(each.machine)
+        return known.efa_cards if known and each.gpus != 0 else 0
+
+    if target.efa is None:
+        return (
+            cards(group) if target.node_count > 1 and all(map(cards, target.node_groups())) else 0
+        )
+    return (cards(group) or 1) if target.efa else 0
+
+
+def has_placement_group(target: AwsTarget) -> bool:
+    """By default only with EFA, since a placement group makes a lack of capacity likelier."""
+    groups = target.node_groups()
+    # An existing reservation lies outside a group that is made later.
+    is_reserved = any(isinstance(group.reservation, str) for group in groups)
+    by_default = bool(efa_cards(target, groups[0])) and not is_reserved
+    return by_default if target.placement_group is None else target.placement_group
+
+
+def gpus_of(machine: str) -> int | None:
+    known = _TYPES.get(machine)
+    return known.gpus if known else 0 if _WITHOUT_GPUS.fullmatch(machine) else None
+
+
+def region_of(zone: str) -> str:
+    return zone[:-1]

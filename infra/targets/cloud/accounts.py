@@ -1,0 +1,93 @@
+"""Calls a cloud's account without blocking, and turns its SDK's errors into ours."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+from gpuflow.core.concurrency import to_the_end
+from gpuflow.core.errors import BadInput, GpuflowError, TryAgain
+from gpuflow.core.store import Store
+from gpuflow.infra.targets.cloud.contract import RUN_TAG, STORE_TAG, Account, CloudResource, Place
+from gpuflow.infra.targets.registry import vendor_of
+from gpuflow.training.formats.files import digest_of, dump_versioned, load_versioned
+
+_Result = TypeVar("_Result")
+_PLACES = "places"
+_PLACE_FORMAT = 1
+
+
+def require_sdk(kind: str) -> None:
+    for module in vendor_of(kind).needs:
+        try:
+            is_there = find_spec(module) is not None
+        except ModuleNotFoundError:
+            is_there = False
+        if not is_there:
+            raise BadInput(
+                f"The {kind} target needs {module}, which is not installed. "
+                f"Install gpuflow with its {kind} extra, gpuflow[{kind}]."
+            )
+
+
+class Session:
+    """Signs in at the first call, and again after any failure, as a sign-in may have expired."""
+
+    def __init__(self, place: Place) -> None:
+        self._place, self._cloud = place, vendor_of(place["kind"])
+        self._account: Account | None = None
+
+    def __str__(self) -> str:
+        return " ".join(
+            self._place[key]
+            for key in ("kind", "project", "region", "host")
+            if self._place.get(key)
+        )
+
+    def call_now(self, call: Callable[[Any], _Result]) -> _Result:
+        require_sdk(self._place["kind"])
+        try:
+            module = import_module(self._cloud.account_module)
+            account = self._account = self._account or module.CloudAccount(self._place)
+            return call(account)
+        except GpuflowError:
+            raise
+        except Exception as error:
+            self._account = None
+            # Each SDK has its own errors for a network fault, so what is unknown may pass.
+            said = f"{type(error).__name__}: {error}"
+            raise self._cloud.errors.classify(str(self), said, TryAgain) from error
+
+    async def call(self, call: Callable[[Any], _Result]) -> _Result:
+        return await asyncio.to_thread(self.call_now, call)
+
+    async def find(
+        self, store_id: str, run_id: str, only_instances: bool = False
+    ) -> list[CloudResource]:
+        found: list[CloudResource] = await self.call(
+            lambda account: account.find(RUN_TAG, run_id, only_instances)
+        )
+        return [each for each in found if each.tags.get(STORE_TAG) == store_id]
+
+    async def delete(self, found: CloudResource) -> None:
+        # To the end, so that an owner who has stopped deletes nothing of its successor's.
+        await to_the_end(self.call_now, lambda account: account.delete(found))
+
+
+def remember_place(store: Store, place: Place) -> None:
+    """So that the reaper looks there, even if a run's record is lost."""
+    name = f"{place['kind']}-{digest_of(json.dumps(place, sort_keys=True))}.json"
+    store.write(f"{_PLACES}/{name}", dump_versioned({"place": place}, _PLACE_FORMAT))
+
+
+def place_keys(store: Store) -> list[str]:
+    return [f"{_PLACES}/{name}" for name in store.children(_PLACES) if name.endswith(".json")]
+
+
+def read_place(store: Store, key: str) -> Place:
+    place: Place = load_versioned(store.read(key) or b"", _PLACE_FORMAT, store.url(key))["place"]
+    return place

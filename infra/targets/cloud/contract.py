@@ -1,0 +1,158 @@
+"""What a cloud's own folder supplies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Generic, Literal, Protocol, TypeVar
+
+from gpuflow.core.job.clouds import OWN_TAG_PREFIX, CloudTarget, NodeGroup
+from gpuflow.infra.pulumi.resources import Resource
+from gpuflow.infra.remote.node import Fabric
+from gpuflow.infra.targets.cloud.errors import ErrorTable
+
+STORE_TAG = f"{OWN_TAG_PREFIX}store"
+RUN_TAG = f"{OWN_TAG_PREFIX}run"
+DEADLINE_TAG = f"{OWN_TAG_PREFIX}deadline"
+NODE_TAG = f"{OWN_TAG_PREFIX}node"
+# A reservation that is in use cannot be deleted, so it expires after its machines.
+RESERVATION_LAG_SECONDS = 300
+
+HOURS_A_MONTH = 730
+# The addresses of a network that a run makes for itself.
+OWN_RANGE = "10.90.0.0/20"
+
+_Target = TypeVar("_Target", bound=CloudTarget)
+
+# All that is needed, beside credentials, to list a part of an account. It has a `kind`.
+Place = dict[str, str]
+State = Literal["starting", "ready", "stopped", "going"]
+
+
+class Unsupported(Exception):
+    """No zone could give what a target or group asks for. The message has the remedy."""
+
+
+def own_tags(store_id: str, run_id: str, deadline: int) -> dict[str, str]:
+    return {STORE_TAG: store_id, RUN_TAG: run_id, DEADLINE_TAG: str(deadline)}
+
+
+def built_in_gpus(group: NodeGroup, own: tuple[str, int] | None, remedy: str) -> int:
+    """For a machine whose GPUs are fixed. A job may name them, or leave them unused."""
+    model, gpus = own or (None, 0)
+    has = f"{gpus} x {model}" if gpus else "no GPU"
+    wrong_model = group.gpu is not None and short_name(group.gpu) != short_name(model or "")
+    if wrong_model or group.gpus not in (None, 0, gpus):
+        asked = f"{group.gpus or gpus or 1} x {group.gpu or model or 'a GPU'}"
+        raise Unsupported(
+            f"{group.machine} has {has}, and cannot take {asked}. Remove gpu and gpus, or {remedy}."
+        )
+    return gpus if group.gpus is None else group.gpus
+
+
+def short_name(gpu: str) -> str:
+    return gpu.lower().replace("_", "-").removeprefix("nvidia-").removeprefix("tesla-")
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One node of a group, as the catalog knows it."""
+
+    # None for a machine that it does not know.
+    gpus: int | None
+    # US dollars an hour: for the machine with its GPUs, and for its disk and address.
+    machine_price: float | None
+    other_prices: float
+    fabric: Fabric | None = None
+    needs_fabric: bool = False
+    has_scratch: bool = False
+
+
+@dataclass(frozen=True)
+class StackSpec:
+    """One try at a cluster, in one zone."""
+
+    # The names of its resources begin with this.
+    prefix: str
+    zone: str
+    deadline: int
+    tags: Mapping[str, str]
+    nodes: Mapping[str, NodeGroup]
+    # What `Account.look_up` has answered.
+    known: Mapping[str, str]
+    # Takes the program that ends a machine at the deadline, if any, then further scripts.
+    boot_script: Callable[..., str]
+
+    @property
+    def groups(self) -> list[NodeGroup]:
+        return list({group.name: group for group in self.nodes.values()}.values())
+
+    def name(self, part: str) -> str:
+        return f"{self.prefix}-{part}"
+
+    def time(self, later_by: int = 0) -> str:
+        return f"{datetime.fromtimestamp(self.deadline + later_by, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+@dataclass(frozen=True)
+class CloudResource:
+    """A resource that a cloud lists, and that has not finished going."""
+
+    kind: str
+    id: str
+    tags: Mapping[str, str]
+    bills: bool = False
+    # A stopped machine is of no use to a run, and has yet to be deleted.
+    state: State = "ready"
+    # The account's own.
+    detail: Any = field(default=None, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.id}"
+
+
+class Account(Protocol):
+    """A place, through the cloud's own SDK. Calls block, and raise the SDK's errors."""
+
+    # Made exact: with the id of the account that the credentials belong to, say.
+    place: Place
+
+    def look_up(self, target: Any, zone: str) -> dict[str, str]:
+        """The ids of images and existing networks, which the program reads as `StackSpec.known`."""
+
+    def find(self, tag: str, value: str, only_instances: bool = False) -> list[CloudResource]:
+        """In an order in which they can be deleted. A machine's kind is `instance`."""
+
+    def delete(self, found: CloudResource) -> None:
+        """Begin to delete it. Whether it is gone is for the next listing to say."""
+
+
+class MachineAccount(Account, Protocol):
+    def addresses(self, instance: CloudResource) -> tuple[str | None, str | None]:
+        """Private and public, as far as it has them yet."""
+
+
+@dataclass(frozen=True)
+class Vendor:
+    """What a cloud and a managed platform both supply."""
+
+    errors: ErrorTable
+    # Takes a target and one of its zones.
+    place: Callable[[Any, str], Place]
+    # The module with its `CloudAccount`, and those that its extra installs.
+    account_module: str
+    needs: tuple[str, ...]
+    # For `plan`: how the deadline works, and where the prices come from.
+    deadline_terms: str
+    price_terms: str
+
+
+@dataclass(frozen=True)
+class Cloud(Vendor, Generic[_Target]):
+    # These three need neither the SDK nor a network. The first two raise Unsupported.
+    check: Callable[[_Target], None]
+    offer: Callable[[_Target, NodeGroup], Offer]
+    program: Callable[[_Target, StackSpec], list[Resource]]
+    # Whether the cloud itself ends a machine at its deadline. Else a timer on the machine does.
+    keeps_deadline: bool

@@ -1,0 +1,58 @@
+"""Reads a cloud's errors for what to do next."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
+
+_NETWORK = (
+    "connection reset|connection refused|i/o timeout|TLS handshake timeout|no such host"
+    "|unexpected EOF|error reading from server"
+)
+_SHOWN_LINES = 8
+
+
+class Denied(GpuflowError):
+    """The credentials are missing, have expired, or do not allow it."""
+
+
+@dataclass(frozen=True)
+class ErrorTable:
+    """Regular expressions. Each matches whole codes, since one code may contain another."""
+
+    denied: str
+    no_capacity: str
+    over_quota: str
+    transient: str
+    # What to do about `denied`.
+    remedy: str
+
+    def classify(self, where: str, said: str, otherwise: type[GpuflowError]) -> GpuflowError:
+        def has(pattern: str) -> bool:
+            return re.search(rf"(?<![A-Za-z_])(?:{pattern})(?![A-Za-z_])", said) is not None
+
+        shown = "\n".join(said.splitlines()[:_SHOWN_LINES])
+        if has(self.denied):
+            return Denied(f"{where} refused access: {shown}\n{self.remedy}")
+        # Before `transient`, as OCI reports a lack of capacity as a server error.
+        if has(self.no_capacity):
+            return NoCapacity(f"{where} has no capacity: {shown}")
+        if has(self.over_quota):
+            return NoCapacity(f"{where} is over your quota: {shown}")
+        kind = TryAgain if has(f"{self.transient}|{_NETWORK}") else otherwise
+        return kind(f"{where} failed: {shown}")
+
+
+def diagnostics(output: str) -> str:
+    """Of all that Pulumi has printed, the errors, each once."""
+    section = output.partition("\nDiagnostics:\n")[2].partition("\nResources:")[0]
+    lines = [line.strip() for line in (section or output).splitlines()]
+    if not section:
+        errors = [index for index, line in enumerate(lines) if "error:" in line.lower()]
+        lines = lines[errors[0] :] if errors else lines[-_SHOWN_LINES:]
+    noise = re.compile(
+        r"|[\w:/]+ \(.*\):|warning: .*|error: (update failed|1 error occurred:)|Duration: .*"
+    )
+    return "\n".join(dict.fromkeys(line for line in lines if not noise.fullmatch(line)))

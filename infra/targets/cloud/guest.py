@@ -1,0 +1,46 @@
+"""The script with which a rented machine boots, and the proof that its timer will end it."""
+
+from __future__ import annotations
+
+import shlex
+
+from gpuflow.core.errors import MustEnd
+from gpuflow.infra.remote.commands import run_as_root, script
+from gpuflow.infra.remote.node import Node
+
+USER = "gpuflow"
+# Where a machine's own fast disks are mounted.
+SCRATCH = "/scratch"
+_CHECK_SECONDS = 300
+
+
+def boot_script(
+    login_public: str, host_private: str, deadline: int, ender: str | None, *extras: str
+) -> str:
+    """The login comes last, so that a machine that admits us has been through all the rest."""
+    parts = [
+        *extras,
+        with_variables("guest_login.sh", LOGIN_KEY=login_public, HOST_KEY=host_private),
+    ]
+    if ender:
+        parts.insert(0, with_variables("guest_timer.sh", DEADLINE=str(deadline), ENDER=ender))
+    # Each in a shell of its own: after a failure we must still get in, to see it and say why.
+    body = "".join(f"(\n{part})\n" for part in parts)
+    return f"#!/bin/sh\nexec >>/var/log/gpuflow-boot.log 2>&1\nPATH=$PATH:/usr/sbin:/sbin\n{body}"
+
+
+def with_variables(name: str, **variables: str) -> str:
+    settings = "".join(f"{key}={shlex.quote(value)}\n" for key, value in variables.items())
+    return settings + script(name).decode().partition("\n")[2]
+
+
+async def prove_timer(node: Node) -> None:
+    if node.role.timer is None:
+        return
+    argv, stdin = ["sh", "-s", "--", str(node.role.timer)], script("guest_timer_check.sh")
+    result = await run_as_root(node, argv, "check its timer", stdin=stdin, timeout=_CHECK_SECONDS)
+    if result.code:
+        raise MustEnd(
+            f"{node.name} could not end itself at its deadline, so the run is torn down:\n"
+            f"{result.last_lines()}"
+        )

@@ -1,0 +1,135 @@
+"""A workspace's runs and clusters, through databricks-sdk."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from databricks.sdk import errors
+from databricks.sdk.service import compute, jobs
+
+from gpuflow.core.errors import GpuflowError
+from gpuflow.core.job.managed import DatabricksTarget
+from gpuflow.core.store.databricks import workspace
+from gpuflow.infra.targets.cloud.contract import CloudResource, Place, State
+from gpuflow.infra.targets.databricks import ERRORS
+from gpuflow.infra.targets.databricks.request import run_name, tags_in
+from gpuflow.infra.targets.managed.contract import Status
+
+_ENDED = ("TERMINATED", "SKIPPED", "INTERNAL_ERROR")
+# Longer than any run's life.
+_LOOK_BACK_SECONDS = 101 * 86400
+_SHOWN_CHARACTERS = 2000
+
+
+class CloudAccount:
+    def __init__(self, place: Place) -> None:
+        self._client = workspace(place["host"], place["profile"])
+        self.place = place | {"host": self._client.config.host}
+
+    def look_up(self, target: DatabricksTarget, zone: str) -> dict[str, str]:
+        try:
+            self._client.files.get_directory_metadata("/".join(target.volume.split("/")[:5]))
+        except errors.NotFound:
+            raise GpuflowError(
+                f"target.volume: {target.volume} does not exist. Create it."
+            ) from None
+        if not target.has_own_cluster:
+            self._check_cluster(target)
+        return {"host": self.place["host"], "user": self._client.current_user.me().user_name}
+
+    def submit(self, request: dict[str, Any]) -> str:
+        tasks = [jobs.SubmitTask.from_dict(task) for task in request["tasks"]]
+        try:
+            return str(self._client.jobs.submit(**request | {"tasks": tasks}).run_id)
+        except (errors.BadRequest, errors.NotFound) as error:
+            raise ERRORS.classify("databricks", str(error), GpuflowError) from None
+
+    def submitted(self, tags: Mapping[str, str]) -> str | None:
+        since = int((time.time() - _LOOK_BACK_SECONDS) * 1000)
+        runs = self._client.jobs.list_runs(run_type=jobs.RunType.SUBMIT_RUN, start_time_from=since)
+        return next((str(run.run_id) for run in runs if run.run_name == run_name(tags)), None)
+
+    def status(self, job_id: str) -> Status:
+        run = self._client.jobs.get_run(int(job_id))
+        state, result = _name(run.state.life_cycle_state), _name(run.state.result_state)
+        links = {"run page": run.run_page_url}
+        for task in run.tasks or ():
+            if cluster := task.cluster_instance and task.cluster_instance.cluster_id:
+                links["cluster"] = f"{self.place['host']}/compute/clusters/{cluster}"
+        if state not in _ENDED:
+            # The run as a whole is RUNNING while its task still waits for the cluster.
+            states = [_name(task.state.life_cycle_state) for task in run.tasks or () if task.state]
+            shown = next(iter(states), state) if state == "RUNNING" else state
+            return Status("running" if shown == "RUNNING" else "waiting", shown, links=links)
+        if result == "SUCCESS":
+            return Status("succeeded", result, links=links)
+        if result == "CANCELED":
+            return Status("cancelled", result, links=links)
+        return Status("failed", result or state, self._reason(run), links)
+
+    def find(self, tag: str, value: str, only_instances: bool = False) -> list[CloudResource]:
+        found = []
+        for run in self._client.jobs.list_runs(active_only=True, run_type=jobs.RunType.SUBMIT_RUN):
+            is_going = _name(run.state.life_cycle_state) == "TERMINATING"
+            tags = tags_in(run.run_name or "")
+            found.append(
+                CloudResource("job", str(run.run_id), tags, True, "going" if is_going else "ready")
+            )
+        for cluster in self._client.clusters.list(page_size=100):
+            state, is_jobs = (
+                _name(cluster.state),
+                cluster.cluster_source == compute.ClusterSource.JOB,
+            )
+            # A job's cluster cannot be deleted or started again, and stays listed for a month.
+            if not (is_jobs and state == "TERMINATED"):
+                phase: State = "going" if is_jobs and state == "TERMINATING" else "ready"
+                tags = cluster.custom_tags or {}
+                found.append(
+                    CloudResource(
+                        "cluster", cluster.cluster_id, tags, state != "TERMINATED", phase, is_jobs
+                    )
+                )
+        return [each for each in found if each.tags.get(tag) == value]
+
+    def delete(self, found: CloudResource) -> None:
+        if found.kind == "job":
+            self._client.jobs.cancel_run(int(found.id))
+        elif found.detail:
+            self._client.clusters.delete(found.id)
+        else:
+            self._client.clusters.permanent_delete(found.id)
+
+    def _check_cluster(self, target: DatabricksTarget) -> None:
+        try:
+            cluster = self._client.clusters.get(target.cluster)
+        except (errors.NotFound, errors.BadRequest):
+            raise GpuflowError(
+                f"target.cluster: there is no cluster {target.cluster}. Give an id, or job or "
+                "all_purpose."
+            ) from None
+        workers = (cluster.autoscale.min_workers if cluster.autoscale else cluster.num_workers) or 0
+        if not target.single_node and workers < target.nodes:
+            raise GpuflowError(
+                f"target.nodes is {target.nodes}, and the cluster {target.cluster} is sure to have "
+                f"{workers} workers. Lower it, or set target.single_node to train on its driver."
+            )
+
+    def _reason(self, run: Any) -> str:
+        details = run.status and run.status.termination_details
+        said = [
+            details and _name(details.code),
+            details and details.message,
+            run.state.state_message,
+        ]
+        for task in run.tasks or ():
+            with suppress(errors.DatabricksError):
+                # It takes the task's id, and not the run's.
+                said.append(self._client.jobs.get_run_output(task.run_id).error)
+        return " ".join(dict.fromkeys(filter(None, said)))[:_SHOWN_CHARACTERS]
+
+
+def _name(state: Any) -> str:
+    return str(state.value) if state else ""

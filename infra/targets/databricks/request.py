@@ -1,0 +1,99 @@
+"""The cluster and the run that a target comes to."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from gpuflow.core.job.managed import DatabricksTarget, Library
+from gpuflow.core.run.run import MODEL
+from gpuflow.infra.pulumi.resources import Resource, filled_in
+from gpuflow.infra.targets.databricks.catalog import runtime_of
+from gpuflow.infra.targets.managed.contract import Submission
+from gpuflow.training.formats.files import digest_of
+from gpuflow.training.formats.launch import AGENT, STARTER
+
+_SINGLE_NODE = {"spark.databricks.cluster.profile": "singleNode", "spark.master": "local[*]"}
+
+
+def program(target: DatabricksTarget, submission: Submission) -> list[Resource]:
+    if target.cluster != "all_purpose":
+        return []
+    provider = {"host": submission.known["host"], "profile": target.profile}
+    cluster = _cluster(target, submission) | {
+        "cluster_name": f"gpuflow-{submission.run_id}",
+        "autotermination_minutes": round(target.autotermination / 60),
+        "libraries": list(map(_library, target.libraries)) or None,
+    }
+    return [
+        Resource("pulumi:providers:databricks", "databricks", provider),
+        Resource("databricks:index/cluster:Cluster", "cluster", cluster),
+    ]
+
+
+def submit_run(target: DatabricksTarget, submission: Submission) -> dict[str, Any]:
+    task = {"task_key": "train", **_work(target, submission)}
+    if target.cluster == "all_purpose":
+        task["existing_cluster_id"] = submission.known["cluster"]
+    else:
+        task["libraries"] = list(map(_library, target.libraries)) or None
+        task["new_cluster"] = _cluster(target, submission) if target.cluster == "job" else None
+        task["existing_cluster_id"] = None if target.cluster == "job" else target.cluster
+    return {
+        "run_name": run_name(submission.tags),
+        # The SDK sends a submit again by itself after a 503.
+        "idempotency_token": digest_of(submission.tags),
+        "timeout_seconds": max(1, submission.deadline - int(time.time())),
+        "tasks": [filled_in(task, str, str)],
+    }
+
+
+def run_name(tags: Mapping[str, str]) -> str:
+    """A run that is submitted takes no tags, so its name holds ours."""
+    return " ".join(f"{key}={value}" for key, value in tags.items())
+
+
+def tags_in(name: str) -> dict[str, str]:
+    return dict(re.findall(r"(\S+)=(\S+)", name))
+
+
+def _work(target: DatabricksTarget, submission: Submission) -> dict[str, Any]:
+    train, folder = submission.job.train, submission.folder
+    output = f"{submission.mount}/runs/{submission.run_id}/{MODEL}"
+    args = [re.sub(r"\$\{?GPUFLOW_OUTPUT_DIR\b\}?", lambda _: output, arg) for arg in train.args]
+    if train.notebook:
+        parameters = {"GPUFLOW_OUTPUT_DIR": output, **dict(arg.split("=", 1) for arg in args)}
+        return {"notebook_task": {"notebook_path": train.notebook, "base_parameters": parameters}}
+    if train.main_class:
+        return {"spark_jar_task": {"main_class_name": train.main_class, "parameters": args}}
+    where = "driver" if target.single_node else "workers"
+    argv = [f"{folder}/{AGENT}", "databricks", folder, where, *filter(None, [submission.pad])]
+    return {"spark_python_task": {"python_file": f"{folder}/{STARTER}", "parameters": argv}}
+
+
+def _cluster(target: DatabricksTarget, submission: Submission) -> dict[str, Any]:
+    single, scale = target.single_node, target.autoscale
+    tags = target.tags | submission.tags | ({"ResourceClass": "SingleNode"} if single else {})
+    return {
+        "spark_version": runtime_of(target),
+        "node_type_id": target.machine,
+        "driver_node_type_id": target.driver_machine,
+        "num_workers": None if scale else 0 if single else target.nodes,
+        "autoscale": scale and scale.model_dump(),
+        # The only mode that has both Unity Catalog and the ML runtimes.
+        "data_security_mode": "SINGLE_USER",
+        "single_user_name": submission.known["user"],
+        "spark_conf": (_SINGLE_NODE if single else {}) | target.spark_conf or None,
+        "custom_tags": tags,
+        f"{target.cloud}_attributes": getattr(target, f"{target.cloud}_attributes") or None,
+        "policy_id": target.policy,
+        "apply_policy_default_values": True if target.policy else None,
+    }
+
+
+def _library(library: Library) -> dict[str, Any]:
+    pypi, maven = library.pypi, library.maven
+    nested = {"pypi": pypi and {"package": pypi}, "maven": maven and {"coordinates": maven}}
+    return library.model_dump() | nested

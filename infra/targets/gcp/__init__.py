@@ -1,0 +1,20 @@
+"""Google Compute Engine."""
+
+from gpuflow.infra.targets.cloud.contract import Cloud
+from gpuflow.infra.targets.gcp import catalog
+from gpuflow.infra.targets.gcp.errors import ERRORS
+from gpuflow.infra.targets.gcp.program import program
+
+CLOUD = Cloud(
+    check=catalog.check,
+    offer=catalog.offer,
+    program=program,
+    errors=ERRORS,
+    place=lambda target, _zone: {"kind": "gcp", "project": target.project},
+    account_module="gpuflow.infra.targets.gcp.account",
+    needs=("pulumi", "pulumi_gcp", "google.cloud.compute_v1"),
+    keeps_deadline=True,
+    deadline_terms="GCP itself deletes the machines, even hung ones. One that was powered off "
+    "stays, and its disk bills until it is reaped. A reservation may outlast them by two hours.",
+    price_terms=catalog.PRICE_TERMS,
+)

@@ -1,0 +1,106 @@
+"""A GCP project, through google-cloud-compute."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import google.auth
+from google.api_core.exceptions import NotFound
+from google.cloud import compute_v1
+
+from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
+from gpuflow.core.job.clouds import OWN_TAG_PREFIX, GcpTarget
+from gpuflow.infra.targets.cloud.contract import CloudResource, Place, State
+from gpuflow.infra.targets.gcp.catalog import region_of
+
+_SECONDS = 60
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+# Each kind's scope, in the order of deletion.
+_KINDS = {
+    "instance": "zone",
+    "disk": "zone",
+    "reservation": "zone",
+    "firewall": None,
+    "subnetwork": "region",
+    "network": None,
+}
+_BILLING = ("instance", "disk", "reservation")
+_STATES: dict[str, State] = {
+    **dict.fromkeys(("PENDING", "PROVISIONING", "STAGING", "CREATING", "REPAIRING"), "starting"),
+    **dict.fromkeys(("", "RUNNING", "READY"), "ready"),
+    "DELETING": "going",
+}
+
+
+class CloudAccount:
+    def __init__(self, place: Place) -> None:
+        self.place, self._project = place, place["project"]
+        self._credentials = google.auth.default(scopes=_SCOPES)[0]
+
+    def look_up(self, target: GcpTarget, zone: str) -> dict[str, str]:
+        region = region_of(zone)
+        for given in target.network.subnet:
+            path = re.search(r"projects/([^/]+)/regions/([^/]+)/subnetworks/([^/]+)$", given)
+            project, its_region, name = path.groups() if path else (self._project, region, given)
+            with suppress(NotFound):
+                if its_region == region:
+                    subnet = self._clients["subnetwork"].get(
+                        project=project, region=region, subnetwork=name, timeout=_SECONDS
+                    )
+                    if project != self._project:
+                        raise GpuflowError(
+                            f"network.subnet: {given} is shared from another project, where "
+                            "gpuflow cannot keep firewall rules. Name one of this project's."
+                        )
+                    links = {"subnet": subnet.self_link, "network": subnet.network}
+                    return links | {"subnet range": subnet.ip_cidr_range}
+        if target.network.subnet:
+            raise NoCapacity(f"gcp {zone} cannot be used: {region} has none of network.subnet")
+        return {}
+
+    def find(self, tag: str, value: str, only_instances: bool = False) -> list[CloudResource]:
+        kinds = ["instance"] if only_instances else _KINDS
+        found = [_found(kind, item) for kind in kinds for item in self._list(kind)]
+        return [each for each in found if each.tags.get(tag) == value]
+
+    def addresses(self, instance: CloudResource) -> tuple[str | None, str | None]:
+        interface = instance.detail.network_interfaces[0]
+        public = next((config.nat_i_p for config in interface.access_configs), None)
+        return interface.network_i_p or None, public or None
+
+    def delete(self, found: CloudResource) -> None:
+        where = {"project": self._project, found.kind: found.id}
+        if scope := _KINDS[found.kind]:
+            where[scope] = getattr(found.detail, scope).rpartition("/")[2]
+        self._clients[found.kind].delete_unary(**where, timeout=_SECONDS)
+
+    @cached_property
+    def _clients(self) -> dict[str, Any]:
+        classes = {kind: getattr(compute_v1, f"{kind.title()}sClient") for kind in _KINDS}
+        return {kind: client(credentials=self._credentials) for kind, client in classes.items()}
+
+    def _list(self, kind: str) -> Iterator[Any]:
+        # By name, since half of the kinds have no labels to filter by.
+        request = {"project": self._project, "filter": f"name eq '{OWN_TAG_PREFIX}.*'"}
+        if _KINDS[kind] is None:
+            yield from self._clients[kind].list(request, timeout=_SECONDS)
+            return
+        for page in self._clients[kind].aggregated_list(request, timeout=_SECONDS).pages:
+            if page.unreachables:
+                raise TryAgain(f"GCP cannot list {', '.join(page.unreachables)} now")
+            for scoped in page.items.values():
+                yield from getattr(scoped, f"{kind}s")
+
+
+def _found(kind: str, item: Any) -> CloudResource:
+    tags = dict(item.labels) if kind in ("instance", "disk") else {}
+    with suppress(ValueError, TypeError):
+        tags = tags or dict(json.loads(item.description))
+    # To GCP a TERMINATED instance is one that is stopped, and still has its disk.
+    state = _STATES.get(getattr(item, "status", ""), "stopped")
+    return CloudResource(kind, item.name, tags, kind in _BILLING, state, item)

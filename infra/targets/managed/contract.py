@@ -1,0 +1,86 @@
+"""What a platform's own folder supplies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, Protocol, TypeVar
+
+from gpuflow.core.job.clouds import OWN_TAG_PREFIX
+from gpuflow.core.job.managed import ManagedTarget
+from gpuflow.core.job.schema import Job
+from gpuflow.infra.pulumi.resources import Resource
+from gpuflow.infra.targets.cloud.contract import Account, Vendor, own_tags
+
+TRY_TAG = f"{OWN_TAG_PREFIX}try"
+
+_Target = TypeVar("_Target", bound=ManagedTarget)
+
+
+@dataclass(frozen=True)
+class Submission:
+    job: Job
+    store_id: str
+    run_id: str
+    number: int
+    zone: str
+    deadline: int
+    # What `Account.look_up` has answered, and the id of a `cluster` that the program has made.
+    known: Mapping[str, str]
+    # The exchange, as the job sees it.
+    mount: str
+    # What opens the job's secrets, if it has any.
+    pad: str
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return own_tags(self.store_id, self.run_id, self.deadline) | {TRY_TAG: str(self.number)}
+
+    @property
+    def folder(self) -> str:
+        return f"{self.mount}/{job_folder(self.run_id, self.number)}"
+
+
+def job_folder(run_id: str, number: int) -> str:
+    return f"runs/{run_id}/jobs/{number}"
+
+
+@dataclass(frozen=True)
+class Status:
+    phase: Literal["waiting", "running", "succeeded", "failed", "cancelled"]
+    # In the platform's words: its state, and why it has ended.
+    state: str
+    reason: str = ""
+    links: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase not in ("waiting", "running")
+
+
+class PlatformAccount(Account, Protocol):
+    """It finds a `job` for as long as that may run, and deletes one by cancelling it."""
+
+    def submit(self, request: dict[str, Any]) -> str:
+        """Returns the job's id."""
+
+    def submitted(self, tags: Mapping[str, str]) -> str | None:
+        """The job with just these tags of ours, even if it has ended."""
+
+    def status(self, job_id: str) -> Status: ...
+
+
+@dataclass(frozen=True)
+class Platform(Vendor, Generic[_Target]):
+    """None of these needs the SDK or a network."""
+
+    # Raises Unsupported.
+    check: Callable[[Job, _Target], None]
+    # Each replica's GPUs, by its name.
+    replicas: Callable[[_Target], dict[str, int]]
+    hourly_cost: Callable[[_Target], float | None]
+    # From the store's location and id: the exchange as a URL, and as the job sees it.
+    exchange: Callable[[_Target, str, str], tuple[str, str]]
+    # What must exist before the request is sent, if anything.
+    program: Callable[[_Target, Submission], list[Resource]]
+    request: Callable[[_Target, Submission], dict[str, Any]]

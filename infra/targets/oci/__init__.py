@@ -1,0 +1,27 @@
+"""Oracle Cloud Infrastructure."""
+
+from gpuflow.core.job.clouds import OciTarget
+from gpuflow.infra.targets.cloud.contract import Cloud, Place
+from gpuflow.infra.targets.oci import catalog
+from gpuflow.infra.targets.oci.errors import ERRORS
+from gpuflow.infra.targets.oci.program import program
+
+
+def _place(target: OciTarget, _zone: str) -> Place:
+    return target.model_dump(include={"kind", "region", "compartment", "profile", "auth"})
+
+
+CLOUD = Cloud(
+    check=catalog.check,
+    offer=catalog.offer,
+    program=program,
+    errors=ERRORS,
+    place=_place,
+    account_module="gpuflow.infra.targets.oci.account",
+    needs=("pulumi", "pulumi_oci", "oci"),
+    keeps_deadline=False,
+    deadline_terms="a timer on each machine terminates it through the API, which needs a dynamic "
+    "group and a policy of yours. A run without them is torn down at once. A machine that hangs, "
+    "never boots or is shut down bills until it is reaped.",
+    price_terms=catalog.PRICE_TERMS,
+)

@@ -1,0 +1,83 @@
+"""A project's custom jobs in one region, through google-cloud-aiplatform."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from google.api_core.exceptions import BadRequest, NotFound
+from google.cloud import aiplatform_v1
+
+from gpuflow.core.errors import GpuflowError
+from gpuflow.infra.targets.cloud.contract import CloudResource, Place
+from gpuflow.infra.targets.managed.contract import Status
+from gpuflow.infra.targets.vertex import ERRORS
+
+_SECONDS = 60
+# Any other state is waited out, and so is a paused job, which may run again.
+_PHASES: dict[str, Literal["running", "succeeded", "failed", "cancelled"]] = {
+    **dict.fromkeys(("RUNNING", "UPDATING"), "running"),
+    **dict.fromkeys(("FAILED", "EXPIRED", "PARTIALLY_SUCCEEDED"), "failed"),
+    "SUCCEEDED": "succeeded",
+    "CANCELLED": "cancelled",
+}
+
+
+class CloudAccount:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self._parent = f"projects/{place['project']}/locations/{place['region']}"
+        options = {"api_endpoint": f"{place['region']}-aiplatform.googleapis.com"}
+        self._jobs = aiplatform_v1.JobServiceClient(transport="rest", client_options=options)
+
+    def look_up(self, target: Any, zone: str) -> dict[str, str]:
+        return {}
+
+    def submit(self, request: dict[str, Any]) -> str:
+        message = aiplatform_v1.CreateCustomJobRequest.from_json(json.dumps(request))
+        try:
+            return str(self._jobs.create_custom_job(message, timeout=_SECONDS).name)
+        except (BadRequest, NotFound) as error:
+            raise ERRORS.classify(
+                f"vertex {self.place['region']}", str(error), GpuflowError
+            ) from None
+
+    def submitted(self, tags: Mapping[str, str]) -> str | None:
+        return next((str(job.name) for job in self._list(tags)), None)
+
+    def status(self, job_id: str) -> Status:
+        try:
+            return self._status(self._jobs.get_custom_job(name=job_id, timeout=_SECONDS))
+        except NotFound:
+            return Status("cancelled", "deleted")
+
+    def find(self, tag: str, value: str, only_instances: bool = False) -> list[CloudResource]:
+        jobs = ((job, self._status(job)) for job in self._list({tag: value}))
+        return [
+            CloudResource("job", job.name, dict(job.labels), True, _going(status))
+            for job, status in jobs
+            if not status.has_ended
+        ]
+
+    def delete(self, found: CloudResource) -> None:
+        self._jobs.cancel_custom_job(name=found.id, timeout=_SECONDS)
+
+    def _list(self, tags: Mapping[str, str]) -> list[Any]:
+        wanted = " AND ".join(f'labels.{key}="{value}"' for key, value in tags.items())
+        request = {"parent": self._parent, "filter": wanted, "page_size": 100}
+        jobs = self._jobs.list_custom_jobs(request, timeout=_SECONDS)
+        return [job for job in jobs if tags.items() <= dict(job.labels).items()]
+
+    def _status(self, job: Any) -> Status:
+        # A state that is newer than the SDK comes as a bare number.
+        state = getattr(job.state, "name", str(job.state)).removeprefix("JOB_STATE_")
+        page = f"locations/{self.place['region']}/training/{job.name.rpartition('/')[2]}"
+        link = (
+            f"https://console.cloud.google.com/ai/platform/{page}?project={self.place['project']}"
+        )
+        return Status(_PHASES.get(state, "waiting"), state, job.error.message, {"console": link})
+
+
+def _going(status: Status) -> Literal["going", "ready"]:
+    return "going" if status.state == "CANCELLING" else "ready"

@@ -1,0 +1,103 @@
+"""Tells from what nodes announce when their saves add up to a whole checkpoint."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+
+from .checkpoints import Checkpoint, SavedFile, pattern_of
+from .events import Event
+
+# How long one node's save waits for other nodes to begin theirs: any, and those that did before.
+_PEER_SECONDS = 0.5
+_LAGGARD_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Commit:
+    checkpoint: Checkpoint
+    # The number of the node that holds each owner's files, and their folder there. The rest are
+    # in the store already.
+    sources: dict[int, tuple[int, str]] = field(default_factory=dict)
+
+
+class TrainerSaves:
+    """The built-in trainer's checkpoint is whole when every rank has saved the same step."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._parts: dict[int, dict[int, tuple[int, Event]]] = {}
+        self._whole: Commit | None = None
+
+    def hear(self, node: int, event: Event) -> None:
+        if event["kind"] != "saved":
+            return
+        parts = self._parts.setdefault(event["step"], {})
+        parts[event["rank"]] = node, event
+        if len(parts) == self._ranks:
+            del self._parts[event["step"]]
+            files = [SavedFile(**parts[rank][1]["files"][0]) for rank in sorted(parts)]
+            sources = {rank: (holder, saved["folder"]) for rank, (holder, saved) in parts.items()}
+            self._whole = Commit(Checkpoint(files, event["step"]), sources)
+
+    def next_commit(self, stored: Checkpoint | None, ended: bool, succeeded: bool) -> Commit | None:
+        # A journal that a power cut shortened ends before what is already in the store.
+        stored_step = (stored.step or 0) if stored else 0
+        is_newer = self._whole and (self._whole.checkpoint.step or 0) > stored_step
+        return self._whole if is_newer else None
+
+
+class ScriptSaves:
+    """A script's checkpoint is the latest snapshot of each node, when none is behind."""
+
+    def __init__(self, nodes: int) -> None:
+        self._nodes = nodes
+        self._snapshots: dict[int, tuple[str, list[SavedFile]]] = {}
+        self._saving: set[int] = set()
+        self._saved_at = 0.0
+
+    def hear(self, node: int, event: Event) -> None:
+        if event["kind"] == "saving":
+            self._saving.add(node)
+        elif event["kind"] == "saved":
+            self._saving.discard(node)
+            files = [SavedFile(owner=node, **file) for file in event["files"]]
+            self._snapshots[node] = event["folder"], files
+            self._saved_at = time.monotonic()
+
+    def next_commit(self, stored: Checkpoint | None, ended: bool, succeeded: bool) -> Commit | None:
+        nodes, waited = self._nodes, time.monotonic() - self._saved_at
+        if not self._snapshots or (nodes > 1 and not ended and waited < _PEER_SECONDS):
+            return None
+        before = stored.files if stored else []
+        files = [file for file in before if heir_of(file, nodes) not in self._snapshots]
+        files += [file for _, saved in self._snapshots.values() for file in saved]
+        new = set(files) - set(before)
+        fresh = {file.owner for file in new}
+        # A node that is saving again has a whole snapshot, which may still be the newest.
+        unfinished = self._saving - fresh
+        patterns = {pattern_of(file.path) for file in new}
+        behind = any(
+            file.owner not in fresh and pattern_of(file.path) in patterns for file in files
+        )
+        patient = not succeeded and (ended or waited < _LAGGARD_SECONDS)
+        if (unfinished or behind) and patient:
+            return None
+        sources = {node: (node, folder) for node, (folder, _) in self._snapshots.items()}
+        return Commit(Checkpoint(sorted(files, key=lambda file: (file.owner, file.path))), sources)
+
+
+def heir_of(file: SavedFile, nodes: int) -> int:
+    """Node 0 takes over a script's files from nodes that no longer exist."""
+    return file.owner if file.owner < nodes else 0
+
+
+def files_for_ranks(checkpoint: Checkpoint, own: range, world_size: int) -> list[SavedFile]:
+    is_resized = len(checkpoint.files) != world_size
+    return [file for file in checkpoint.files if is_resized or file.owner == 0 or file.owner in own]
+
+
+def files_for_script(files: list[SavedFile], node: int) -> list[SavedFile]:
+    """Every node gets every node's files, as on a shared disk. Where names clash, its own wins."""
+    ranked = sorted(files, key=lambda file: (file.owner == node, -file.owner))
+    return list({file.path: file for file in ranked}.values())
