@@ -45,9 +45,9 @@ class Task:
 
 
 def torchrun(processes):
-    meeting = "--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    rendezvous = "--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
     where = f"--nproc-per-node={processes}", "--local-addr=127.0.0.1"
-    return sys.executable, "-m", "torch.distributed.run", *meeting, *where
+    return sys.executable, "-m", "torch.distributed.run", *rendezvous, *where
 
 
 def run_ranks(task, argv):

@@ -17,10 +17,10 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 from peers.workload import IMAGENET, MNIST
 
-from gpuflow.training.agent.survey import survey
 from gpuflow.training.formats.parts import Part, join_array_features, join_parts
 from gpuflow.training.formats.shards import SPLITS
 from gpuflow.training.formats.spec import DATASET, SPEC, Settings, TrainerSpec
+from gpuflow.training.runner.survey import survey
 from support.data import write_idx_pair
 from support.ranks import DEFAULTS, Outcome, blobs
 

@@ -20,7 +20,7 @@ from PIL import Image
 
 SMALL = {"images": 5_000, "npz": 50_000, "csv": 100_000}
 REPEATS = 3
-CUT = """
+SHARD = """
 import sys, time
 from gpuflow.core import Job
 from gpuflow.core.store import open_store
@@ -76,10 +76,12 @@ def peak_while(process, pids):
     return peak
 
 
-def cut(job):
-    # Or this cut would pay for writing out what came before it.
+def shard(job):
+    # Or this run would pay for writing out what came before it.
     os.sync()
-    process = subprocess.Popen([sys.executable, "-c", CUT, job], stdout=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        [sys.executable, "-c", SHARD, job], stdout=subprocess.PIPE, text=True
+    )
     peak = peak_while(process, lambda: [process.pid])
     seconds, opened = process.stdout.read().split()
     return float(seconds), peak, int(opened)
@@ -110,20 +112,20 @@ def measure(kind, samples, folder):
     document = {"name": "bench", "store": "store", "data": {"source": "data"}}
     document |= {"model": {"args": {"hidden": [16]}}, "train": {"epochs": 1, "lr": 0.001}}
     job.write_text(json.dumps(document))
-    cuts = []
+    shardings = []
     for _ in range(REPEATS):
         shutil.rmtree(store, ignore_errors=True)
-        cuts.append(cut(job))
-    seconds, memory = min(each[0] for each in cuts), max(each[1] for each in cuts)
-    unchanged, rank, growths = cut(job)[2], rank_memory(job), []
+        shardings.append(shard(job))
+    seconds, memory = min(each[0] for each in shardings), max(each[1] for each in shardings)
+    unchanged, rank, growths = shard(job)[2], rank_memory(job), []
     for turn in range(REPEATS):
         write_data(kind, data, samples // 100, first=samples * (turn + 1))
-        growths.append(cut(job)[0])
+        growths.append(shard(job)[0])
     return seconds, memory, rank, unchanged, min(growths) / seconds
 
 
 def main():
-    print("| Data | Samples | Cut, s | Cut, MB | Rank, MB | Files read again | 1% more |")
+    print("| Data | Samples | Sharding, s | Sharding, MB | Rank, MB | Files read again | 1% more |")
     print("|---|---|---|---|---|---|---|")
     for kind in sys.argv[1:] or SMALL:
         figures = []

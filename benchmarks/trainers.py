@@ -16,7 +16,7 @@ SPEED = "samples_per_second"
 
 
 def ours(task, prefect_url, save_every="5s", **train):
-    """The whole command, with a store of its own, so that it also cuts the data."""
+    """The whole command, with a store of its own, so that it also shards the data."""
 
     def contender():
         with (

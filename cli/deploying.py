@@ -35,12 +35,12 @@ def serve(
 ) -> None:
     """Run jobs on their schedules and on request, from this process."""
     from gpuflow.data.checks import check_inputs
-    from gpuflow.infra.targets.access import require_sdks
+    from gpuflow.infra.targets.preflight import check_installed
 
     jobs, reap_seconds = _load(job_files, assignments), _reap_seconds(reap_every)
     for job in jobs:
         check_inputs(job)
-        require_sdks(job)
+        check_installed(job)
     from gpuflow.deployments.serving import serve_jobs
 
     serve_jobs(jobs, port, reap_seconds, tell)

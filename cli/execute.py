@@ -21,10 +21,10 @@ def execute(
     store: StoreOption = None,
 ) -> None:
     """Run a command on all of a live or kept run's nodes."""
-    from gpuflow.infra.lifecycle import execute as executing
+    from gpuflow.infra.lifecycle.execute import execute_on_nodes
 
     opened, seconds = open_store(store), seconds_of(timeout, "--timeout")
-    outcomes = asyncio.run(executing.execute(opened, load_record(opened, run_id), command, seconds))
+    outcomes = asyncio.run(execute_on_nodes(opened, load_record(opened, run_id), command, seconds))
     for name, outcome in outcomes.items():
         for line in outcome.stdout.splitlines():
             print(printable(f"[{name}] {line}"), flush=True)

@@ -17,7 +17,7 @@ from gpuflow.core.job.schema import Job
 from gpuflow.core.units import count, dollars, duration
 
 if TYPE_CHECKING:
-    from gpuflow.infra.targets.plan import TargetPlan
+    from gpuflow.infra.targets.base import TargetPlan
 
 
 def plan(

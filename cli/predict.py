@@ -22,8 +22,7 @@ from gpuflow.core.job.fields import is_url
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.registry.versions import Versions
 from gpuflow.core.run.record import find_record
-from gpuflow.core.run.run import MODEL
-from gpuflow.core.store import Store, open_store
+from gpuflow.core.store import Store, keys, open_store
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.model import DESCRIPTION, ModelDescription
 
@@ -34,7 +33,7 @@ def predict(
     model: Annotated[
         str,
         typer.Argument(
-            metavar="MODEL", help="A job's name, NAME@VERSION, a run, a folder or a URL."
+            metavar="keys.MODEL", help="A job's name, NAME@VERSION, a run, a folder or a URL."
         ),
     ],
     inputs: Annotated[
@@ -82,12 +81,12 @@ def _model_folder(model: str, store: str | None) -> Iterator[Path]:
         return
     from gpuflow.data.source import Source
 
-    source = Source(location, "MODEL")
+    source = Source(location, "keys.MODEL")
     with tempfile.TemporaryDirectory(prefix="gpuflow-") as folder:
         for file in source.files():
             target = Path(folder, file.path)
             if not target.resolve().is_relative_to(Path(folder).resolve()):
-                raise BadInput(f"MODEL: {file.path} lies outside {location}")
+                raise BadInput(f"keys.MODEL: {file.path} lies outside {location}")
             target.parent.mkdir(parents=True, exist_ok=True)
             with source.open(file.path) as stream, target.open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
@@ -100,12 +99,12 @@ def _locate(model: str, store: Store) -> str:
         return store.url(find_version(store, model)[1].folder)
     if record := find_record(store, model):
         if record.model is None:
-            raise BadInput(f"MODEL: the run {model} is {record.status}, and has no model")
+            raise BadInput(f"keys.MODEL: the run {model} is {record.status}, and has no model")
         # Not the recorded location, since the store may have moved.
-        return store.url(f"runs/{model}/{MODEL}")
+        return store.url(keys.of_run(model, keys.MODEL))
     if not Path(model).exists():
         raise BadInput(
-            f"MODEL: {model} is neither a folder nor a job or run in {store.location}."
-            f"{suggestion(model, store.children('models'))}"
+            f"keys.MODEL: {model} is neither a folder nor a job or run in {store.location}."
+            f"{suggestion(model, store.children(keys.MODELS))}"
         )
     return model

@@ -8,8 +8,8 @@ import typer
 
 from gpuflow.cli.options import RunId, StoreOption
 from gpuflow.cli.terminal import tell
-from gpuflow.core.errors import GpuflowError, MayBeRunning
-from gpuflow.core.run.record import load_record
+from gpuflow.core.errors import MayBeRunning, describe
+from gpuflow.core.run.record import find_record
 from gpuflow.core.store import open_store
 
 
@@ -22,33 +22,33 @@ def down(
 ) -> None:
     """End a run now, and remove all that it has created. Its checkpoints stay."""
     from gpuflow.cli.live import showing_progress
-    from gpuflow.infra.lifecycle import teardown as ending
+    from gpuflow.infra.lifecycle import reaper
 
     opened = open_store(store)
-    if ending.needs_ending(load_record(opened, run_id)):
-        with showing_progress():
-            ending.down(opened, run_id, forget)
-    print(f"{run_id} is {load_record(opened, run_id).status}, and is torn down")
+    with showing_progress():
+        reaper.down(opened, run_id, forget)
+    record = find_record(opened, run_id)
+    print(f"{run_id} is {f'{record.status}, and is ' if record else ''}torn down")
 
 
 def reap(store: StoreOption = None) -> None:
     """End every run whose owner is gone."""
     from gpuflow.cli.live import showing_progress
-    from gpuflow.infra.lifecycle import teardown as ending
+    from gpuflow.infra.lifecycle import reaper
 
-    opened = open_store(store)
+    opened, reaped = open_store(store), []
     try:
         with showing_progress():
-            reaped = list(ending.reap(opened))
-    except (GpuflowError, OSError) as error:
+            for each in reaper.reap(opened):
+                reaped.append(each)
+                if each.error:
+                    tell(f"Error: {each.run_id}: {each.error}")
+                else:
+                    print(f"Ended {each.run_id}")
+    except Exception as error:
         raise MayBeRunning(
-            f"The store's runs cannot be listed, so none was ended: {error}"
+            f"The store cannot be listed, so runs may be left: {describe(error)}"
         ) from None
-    for each in reaped:
-        if each.error:
-            tell(f"Error: {each.run_id}: {each.error}")
-        else:
-            print(f"Ended {each.run_id}")
     if not reaped:
         print(f"There are no abandoned runs in {opened.location}")
     if any(each.error for each in reaped):

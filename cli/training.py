@@ -52,15 +52,14 @@ def run(
 ) -> None:
     """Run a job, from provisioning to teardown."""
     from gpuflow.data.checks import check_inputs
-    from gpuflow.infra.targets.access import require_sdks
-    from gpuflow.infra.targets.preflight import check_targets
+    from gpuflow.infra.targets.preflight import check_installed, check_targets
 
     overrides = parse_assignments(assignments or [])
     job = Job.load(job_file, overrides) if job_file else job_from(DIGITS_JOB, overrides)
     check_inputs(rehearsal_job(job) if rehearse else job)
     check_targets(job)
     if not rehearse:
-        require_sdks(job)
+        check_installed(job)
     if keep is not None:
         seconds_of(keep, "--keep")
 

@@ -1,1 +1,1 @@
-"""Reads what users bring: data, which is cut into shards, code and pretrained weights."""
+"""Reads what users bring: data, which becomes shards, code and pretrained weights."""

@@ -15,8 +15,7 @@ from gpuflow.core.job.schema import Job, code_files, runs_own_program
 from gpuflow.core.job.targets import all_recipes
 from gpuflow.core.job.training import is_weights_name
 from gpuflow.core.progress import note
-from gpuflow.core.run.run import CODE, REQUIREMENTS, recipe_name
-from gpuflow.core.store import Store
+from gpuflow.core.store import Store, keys
 from gpuflow.core.units import size
 from gpuflow.data.pretrained import store_pretrained
 from gpuflow.data.recipes import read_recipe
@@ -61,7 +60,7 @@ def packed_inputs(job: Job, store: Store, bundle: CodeBundle) -> dict[str, bytes
         for name, origin in _origins(job).items()
     }
     if job.train.workdir in bundle.files:
-        members = zipfile.ZipFile(io.BytesIO(inputs[CODE])).namelist()
+        members = zipfile.ZipFile(io.BytesIO(inputs[keys.CODE])).namelist()
         for name, file in code_files(job).items():
             if Path(file).relative_to(job.train.workdir or "").as_posix() not in members:
                 raise BadInput(f"{name}: {file} is not among the deployed files. Deploy again.")
@@ -70,17 +69,17 @@ def packed_inputs(job: Job, store: Store, bundle: CodeBundle) -> dict[str, bytes
 
 def _origins(job: Job) -> dict[str, str]:
     recipes = (each.script for target in job.targets().values() for each in all_recipes(target))
-    named = {CODE: job.train.workdir, REQUIREMENTS: job.environment.requirements}
-    named |= {recipe_name(script): script for script in recipes}
+    named = {keys.CODE: job.train.workdir, keys.REQUIREMENTS: job.environment.requirements}
+    named |= {keys.recipe_name(script): script for script in recipes}
     return {name: origin for name, origin in named.items() if origin}
 
 
 def _pack(name: str, origin: str, job: Job, store: Store) -> bytes:
     elsewhere = (store.location, gpuflow_home(), job.data.source, job.model.pretrained)
     leave_out = [Path(each) for each in elsewhere if isinstance(each, str | Path)]
-    if name == REQUIREMENTS:
+    if name == keys.REQUIREMENTS:
         return pack_requirements(Path(origin), leave_out)
-    if name != CODE:
+    if name != keys.CODE:
         return read_recipe(origin)
     archive = pack_workdir(Path(origin), [Path(f) for f in code_files(job).values()], leave_out)
     note(f"Packed {origin} ({size(len(archive))})")
@@ -88,7 +87,7 @@ def _pack(name: str, origin: str, job: Job, store: Store) -> bytes:
 
 
 def _keep(store: Store, content: bytes) -> str:
-    key = f"shipments/{hashlib.sha256(content).hexdigest()}"
+    key = keys.code_bundle(hashlib.sha256(content).hexdigest())
     store.write(key, content)
     return key
 

@@ -49,7 +49,7 @@ class Catalog:
 
     def with_keys(self, keys: Array) -> Iterator[Entry]:
         if len(keys) > _KEYS_PER_QUERY:
-            # Or each query would go through the whole listing.
+            # Without an index, each query would scan the whole listing.
             self._db.execute("CREATE INDEX IF NOT EXISTS by_key ON files (key)")
         for start in range(0, len(keys), _KEYS_PER_QUERY):
             listed = json.dumps(keys[start : start + _KEYS_PER_QUERY].tolist())
@@ -70,7 +70,7 @@ class Catalog:
     def piles(
         self, how_many: Callable[[int, int], int]
     ) -> Iterator[tuple[Split | None, float, list[Entry]]]:
-        """Deal the chosen files like cards, so that each pile has its share of every folder.
+        """Spread the chosen files round-robin, so that each pile has a share of every folder.
 
         `how_many` takes bytes and files. Yields a pile's split, its place from 0 to 1, and its
         files in a shuffled order.

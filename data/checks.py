@@ -12,7 +12,7 @@ from gpuflow.core.errors import BadInput
 from gpuflow.core.job.fields import is_url
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job, code_files, runs_own_program
-from gpuflow.core.job.targets import SshTarget, all_recipes
+from gpuflow.core.job.targets import all_recipes
 from gpuflow.core.job.training import is_weights_name
 from gpuflow.core.store.filesystems import require_extra
 
@@ -51,7 +51,7 @@ def check_surroundings(job: Job) -> None:
     for field, location in outside_locations(job).items():
         _check_location(field, location)
     python = job.environment.python
-    if python and job.target.kind == "local" and not shutil.which(Path(python).expanduser()):
+    if python and job.target.is_this_machine and not shutil.which(Path(python).expanduser()):
         raise BadInput(f"environment.python: there is no program {python}")
     references = {f"environment.secrets.{k}": v for k, v in job.environment.secrets.items()}
     if job.mlflow:
@@ -65,10 +65,7 @@ def check_surroundings(job: Job) -> None:
 
 def outside_locations(job: Job) -> dict[str, str]:
     """The files and URLs that a run reads where they lie, by field."""
-    locations = {}
-    if isinstance(job.target, SshTarget):
-        for name in ("key", "known_hosts", "ssh_config"):
-            locations[f"target.{name}"] = getattr(job.target, name)
+    locations = {f"target.{name}": file for name, file in job.target.files.items()}
     if job.data.source is not None:
         from gpuflow.data.named import check_name, is_named
 

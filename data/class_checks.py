@@ -13,7 +13,7 @@ _NAMED = 10
 def warn_of_test_only_classes(classes: Iterable[tuple[str, Split | None]]) -> None:
     """Takes each class with each split that the source gives it, None standing for either."""
     pairs = set(classes)
-    unseen = sorted({name for name, _ in pairs} - {name for name, at in pairs if at != "test"})
-    if unseen:
-        names = ", ".join(map(repr, unseen[:_NAMED])) + ", ..." * (len(unseen) > _NAMED)
+    test_only = sorted({name for name, _ in pairs} - {name for name, at in pairs if at != "test"})
+    if test_only:
+        names = ", ".join(map(repr, test_only[:_NAMED])) + ", ..." * (len(test_only) > _NAMED)
         note(f"Warning: these classes are only in the held-out data, and cannot be learnt: {names}")

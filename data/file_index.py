@@ -60,7 +60,7 @@ class FileIndex:
         return np.concatenate([unreadable, *(each.keys for each in self.packed)])
 
     def limited_to(self, wanted: Array, shard_store: ShardStore) -> FileIndex:
-        """What still holds, given the sorted keys of the files as they are now."""
+        """The entries that are still valid, given the sorted keys of the files as they are now."""
 
         def is_wanted(keys: Array) -> Array:
             found: Array = wanted[np.searchsorted(wanted, keys).clip(max=len(wanted) - 1)] == keys

@@ -55,7 +55,7 @@ def shard_images(source: Source, catalog: Catalog, shard_store: ShardStore, data
         return splits[label.role] if label else None
 
     holdout = Holdout(data.split.fraction, data.split.by)
-    # With a given split the holdout settings play no part, so changing them must not recut.
+    # With a given split the holdout settings play no part, so changing them must not reshard.
     settings = digest_of("images", list(splits.items()), None in splits.values() and vars(holdout))
     series = digest_of(settings, source.location)
     index = Packer(source, shard_store, holdout).update(catalog, wanted, split_of, series)

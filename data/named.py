@@ -44,7 +44,7 @@ def check_name(source: str) -> None:
 def shard_named(source: str, shard_store: ShardStore, holdout: Holdout) -> Dataset:
     identity = [source, vars(holdout) if source == DIGITS else None]
 
-    def cut() -> Part:
+    def make_part() -> Part:
         if source == DIGITS:
             return shard_arrays(
                 source, _digits(), None, holdout, shard_store.scratch, shard_store.keep
@@ -56,7 +56,7 @@ def shard_named(source: str, shard_store: ShardStore, holdout: Holdout) -> Datas
         )
         return replace(part, classes=names)
 
-    part = shard_store.part(identity, cut)
+    part = shard_store.part(identity, make_part)
     dataset = join_parts("arrays", source, digest_of(identity), [part], join_array_features([part]))
     # In their publishers' order, which everybody's confusion matrices use.
     return dataset if source == DIGITS else replace(dataset, classes=part.classes)

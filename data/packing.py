@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from gpuflow.core.progress import Advance, announce
+from gpuflow.core.store.keys import shard_index
 from gpuflow.data.catalog import Catalog, Entry
 from gpuflow.data.file_index import FileIndex, Packed
 from gpuflow.data.shard_store import ShardStore
@@ -47,7 +48,7 @@ class Packer:
         self, catalog: Catalog, wanted: Array, split_of: Callable[[str], Split | None], series: str
     ) -> FileIndex:
         """Bring the shards of a series up to the files with the `wanted` keys."""
-        key = f"cuts/{series}-{FORMAT}.safetensors"
+        key = shard_index(f"{series}-{FORMAT}.safetensors")
         index = FileIndex.load(self._shelf, key).limited_to(wanted, self._shelf)
         new = np.setdiff1d(wanted, index.keys(), assume_unique=True)
         catalog.choose((file, split_of(file.path)) for file in catalog.with_keys(new))
@@ -65,7 +66,7 @@ class Packer:
                     index.save(self._shelf, key)
                     saved_at = time.monotonic()
         finally:
-            # Whatever ends the cut, the next one carries on from here.
+            # If sharding is interrupted, the next run carries on from here.
             index.save(self._shelf, key)
         return index
 

@@ -16,7 +16,7 @@ from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job
 from gpuflow.core.job.training import OWN_MODELS, Model, is_weights_name
 from gpuflow.core.progress import note
-from gpuflow.core.store import Store
+from gpuflow.core.store import Store, keys
 from gpuflow.data.source import Source
 from gpuflow.training.formats.files import FormatError, digest_of
 from gpuflow.training.formats.tensorfile import read_header
@@ -78,7 +78,7 @@ def _stored(location: str, store: Store) -> str:
             raise BadInput(f"model.pretrained: {location} is a folder. Name the weights file.")
     file = next(source.files()) if source else None
     name = digest_of(location, file)
-    if name not in store.children("pretrained"):
+    if name not in store.children(keys.PRETRAINED):
         note(f"Fetching the pretrained weights from {location}")
         with tempfile.NamedTemporaryFile(prefix="gpuflow-") as copy:
             try:
@@ -93,8 +93,8 @@ def _stored(location: str, store: Store) -> str:
                     f"model.pretrained: {location} cannot be used ({error}). "
                     "Check the network, or give the path of your own copy."
                 ) from None
-            store.upload(Path(copy.name), f"pretrained/{name}")
-    return f"pretrained/{name}"
+            store.upload(Path(copy.name), keys.pretrained(name))
+    return keys.pretrained(name)
 
 
 def _download(url: str) -> AbstractContextManager[IO[bytes]]:

@@ -37,7 +37,7 @@ _ShardPart = Callable[[Sequence[str], Split | None], Part]
 
 
 def shard_dataset(job: Job, store: Store) -> Dataset:
-    """Safe to repeat: only what the store lacks is read and cut."""
+    """Safe to repeat: only what the store lacks is read and sharded."""
     assert job.data.source is not None
     with scratch_folder() as scratch:
         shard_store = ShardStore(store, scratch)
@@ -70,8 +70,8 @@ def _shard_samples(
             catalog.entry(p) for p in sorted(filter(test, catalog.paths())) if not is_clutter(p)
         ]
 
-    def join_arrays(groups: list[list[Entry]], cut: _ShardPart) -> Dataset:
-        version, parts = _parts(source, groups, shard_store, data, cut)
+    def join_arrays(groups: list[list[Entry]], make_part: _ShardPart) -> Dataset:
+        version, parts = _parts(source, groups, shard_store, data, make_part)
         return join_parts("arrays", source.location, version, parts, join_array_features(parts))
 
     def shard_idx(paths: Sequence[str], split: Split | None) -> Part:
@@ -97,8 +97,8 @@ def _shard_samples(
     if tables := matching(partial(is_table, named_alone=source.is_one_file)):
         from gpuflow.data.tables.sharding import join_columns, shard_table
 
-        cut = partial(shard_table, source, data, shard_store)
-        version, parts = _parts(source, [[file] for file in tables], shard_store, data, cut)
+        make_part = partial(shard_table, source, data, shard_store)
+        version, parts = _parts(source, [[file] for file in tables], shard_store, data, make_part)
         return join_parts("table", source.location, version, parts, join_columns(parts))
     raise FormatError(
         "found nothing to train on. The built-in trainer reads a folder of images per class "
@@ -107,9 +107,13 @@ def _shard_samples(
 
 
 def _parts(
-    source: Source, groups: list[list[Entry]], shard_store: ShardStore, data: Data, cut: _ShardPart
+    source: Source,
+    groups: list[list[Entry]],
+    shard_store: ShardStore,
+    data: Data,
+    make_part: _ShardPart,
 ) -> tuple[str, list[Part]]:
-    """Cut each group of files that the store lacks. Returns the data's version too."""
+    """Shard each group of files that the store lacks. Returns the data's version too."""
     roles = [None if source.is_one_file else role_of_file(group[0].path) for group in groups]
     splits = splits_by_role(roles)
     settings = data.model_dump(exclude={"source", "image", "skip_unreadable", "each_node"})
@@ -123,7 +127,9 @@ def _parts(
             announce(Advance(done / len(groups), paths[0]))
         identities.append([[file.key for file in group], splits[role], settings])
         parts.append(
-            shard_store.part([source.location, identities[-1]], partial(cut, paths, splits[role]))
+            shard_store.part(
+                [source.location, identities[-1]], partial(make_part, paths, splits[role])
+            )
         )
     warn_of_test_only_classes(
         (name, None if p.train else "test") for p in parts for name in p.classes
@@ -145,5 +151,5 @@ def _summary(dataset: Dataset, shards_written: int) -> str:
         else f"{train:,} samples to train on, {dataset.samples('test'):,} held out, "
         f"{count(len(dataset.classes), 'class')}"
     )
-    work = f"{count(shards_written, 'shard')} cut, {max(shards - shards_written, 0):,} reused"
+    work = f"{count(shards_written, 'shard')} written, {max(shards - shards_written, 0):,} reused"
     return f"Data version {dataset.version}: {held}; {work}"

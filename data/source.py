@@ -94,9 +94,11 @@ class Source:
         except caught as error:
             if is_disk_full(error):
                 raise
-            lasting = not self.is_remote or isinstance(error, PermissionError | FileNotFoundError)
+            is_permanent = not self.is_remote or isinstance(
+                error, PermissionError | FileNotFoundError
+            )
             message = f"{self._field}: {path or self.location} cannot be read: {describe(error)}"
-            raise (BadInput if lasting else TryAgain)(message) from None
+            raise (BadInput if is_permanent else TryAgain)(message) from None
 
 
 def _walk_folder(folder: str, prefix: str, leave_out: set[str]) -> Iterator[SourceFile]:

@@ -38,7 +38,7 @@ def serve_jobs(
         say(f"Serving to {url}. Ctrl-C stops, and cancels the runs that are under way.")
         for job in jobs:
             say(describe_deployment(job))
-        # A place for each, so that long trainings cannot crowd out the reaper.
+        # One slot for each, so that long trainings cannot crowd out the reaper.
         prefect.serve(*deployments, limit=len(deployments), print_starting_message=False)
 
 

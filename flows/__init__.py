@@ -9,7 +9,7 @@ __all__ = ["train"]
 
 
 def __getattr__(name: str) -> Any:
-    # Late, so that a command can have a server starting while the stages are imported.
+    # Imported late, so that a command can have a server starting while the stages are imported.
     if name != "train":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from gpuflow.flows.training import train

@@ -8,7 +8,7 @@ from gpuflow.core.store import open_store
 from gpuflow.core.units import seconds_of
 from gpuflow.flows.api import flow_with_api
 from gpuflow.flows.states import final_state
-from gpuflow.tasks import Cluster
+from gpuflow.tasks import RunContext
 from gpuflow.tasks.evaluate import evaluate
 from gpuflow.tasks.install_drivers import install_drivers
 from gpuflow.tasks.ownership import logged, new_run, resumed_run
@@ -44,10 +44,10 @@ def train(
     with logged() as log:
         prepared = prepare(job, overrides, rehearse, skip_unchanged, shipment)
         # However this block is left, teardown runs and the outcome is recorded.
-        with new_run(prepared, log, keep_seconds) as cluster:
+        with new_run(prepared, log, keep_seconds) as context:
             if not prepared.same_as:
-                run_stages(cluster)
-    return final_state(cluster.run.record.result())
+                run_stages(context)
+    return final_state(context.run.record.result())
 
 
 @flow_with_api("resume-training")
@@ -55,18 +55,18 @@ def resume(
     run_id: str, store: str | None = None, overrides: dict[str, Any] | None = None
 ) -> RunResult:
     """Finish a run that failed, was cancelled or lost its owner."""
-    with logged() as log, resumed_run(open_store(store), run_id, overrides, log) as cluster:
-        run_stages(cluster)
-    return final_state(cluster.run.record.result())
+    with logged() as log, resumed_run(open_store(store), run_id, overrides, log) as context:
+        run_stages(context)
+    return final_state(context.run.record.result())
 
 
-def run_stages(cluster: Cluster) -> None:
+def run_stages(context: RunContext) -> None:
     # A lost node sends the run back to provision. Each stage skips what is already done.
-    for attempt in recoveries(cluster):
+    for attempt in recoveries(context):
         with attempt:
-            provision(cluster)
-            install_drivers(cluster)
-            reboot_and_verify(cluster)
-            shard(cluster)
-            train_model(cluster)
-            evaluate(cluster)
+            provision(context)
+            install_drivers(context)
+            reboot_and_verify(context)
+            shard(context)
+            train_model(context)
+            evaluate(context)

@@ -1,5 +1,5 @@
 """One Prefect task per stage. The work itself is done in `infra` and `data`."""
 
-from gpuflow.infra.attempts.cluster import Cluster
+from gpuflow.infra.lifecycle.context import RunContext
 
-__all__ = ["Cluster"]
+__all__ = ["RunContext"]

@@ -1,15 +1,19 @@
-"""Installs what the nodes lack: drivers, a Python environment, the user's code."""
+"""Installs what the nodes lack: drivers, a Python environment and the runner."""
 
 from gpuflow.core.progress import note
-from gpuflow.infra.attempts.cluster import Cluster
-from gpuflow.infra.setup.install import install_on_nodes
-from gpuflow.infra.targets.managed.stages import leave_drivers
+from gpuflow.infra.lifecycle.context import RunContext
+from gpuflow.infra.setup.install import Installer
 from gpuflow.tasks.stage import UNDERWAY, stage
 
 
-@stage("install_drivers", managed=leave_drivers)
-def install_drivers(cluster: Cluster) -> None:
-    if cluster.is_underway:
+@stage("install_drivers")
+def install_drivers(context: RunContext) -> None:
+    run, cluster = context.run, context.cluster
+    if not cluster.nodes:
+        note(f"{run.record.target}: the platform supplies the drivers")
+    elif cluster.follower.is_following:
         note(UNDERWAY)
-        return
-    cluster.wait(install_on_nodes(cluster))
+    else:
+        context.wait(
+            Installer(run, cluster.nodes, cluster.record.setups, context.secrets).install()
+        )

@@ -1,4 +1,4 @@
-"""Tells of a run's outcome, in Prefect's events and through the job's notification block."""
+"""Reports a run's outcome, in Prefect's events and through the job's notification block."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ from gpuflow.core.run.record import RunRecord, new_run_id, require_resumable
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import Store
 from gpuflow.core.units import dollars, duration
-from gpuflow.infra.attempts.cluster import Cluster
+from gpuflow.infra.lifecycle.context import RunContext
 from gpuflow.infra.lifecycle.teardown import may_be_running
 from gpuflow.infra.lifecycle.watchdog import start_watchdog, watchdog_standing_by
 from gpuflow.infra.targets.preflight import check_targets
@@ -52,7 +52,7 @@ def logged() -> Iterator[RunLog]:
 
 
 @contextmanager
-def new_run(prepared: Prepared, log: RunLog, keep_seconds: float) -> Iterator[Cluster]:
+def new_run(prepared: Prepared, log: RunLog, keep_seconds: float) -> Iterator[RunContext]:
     job, store, now = prepared.job, prepared.store, time.time()
     began_at = now - prepared.stages["prepare"]
     preparing = Span(stage="prepare", began_at=began_at, ended_at=now, succeeded=True)
@@ -78,14 +78,14 @@ def new_run(prepared: Prepared, log: RunLog, keep_seconds: float) -> Iterator[Cl
     with _released(run):
         for name, content in prepared.inputs.items():
             store.write(run.key(name), content)
-        with _owning(run, prepared.secrets, log, keep_seconds) as cluster:
-            yield cluster
+        with _owning(run, prepared.secrets, log, keep_seconds) as context:
+            yield context
 
 
 @contextmanager
 def resumed_run(
     store: Store, run_id: str, overrides: dict[str, Any] | None, log: RunLog
-) -> Iterator[Cluster]:
+) -> Iterator[RunContext]:
     run = Run.take(store, run_id, "resume")
     with _released(run):
         require_resumable(run.record)
@@ -94,8 +94,8 @@ def resumed_run(
         secrets = resolve_secrets(run.job)
         run.record.job = run.job.model_dump(mode="json")
         run.record.status, run.record.error, run.record.finished_at = "running", None, None
-        with _owning(run, secrets, log, keep_seconds=0) as cluster:
-            yield cluster
+        with _owning(run, secrets, log, keep_seconds=0) as context:
+            yield context
 
 
 @contextmanager
@@ -111,10 +111,10 @@ def _released(run: Run) -> Iterator[None]:
 @contextmanager
 def _owning(
     run: Run, secrets: dict[str, str], log: RunLog, keep_seconds: float
-) -> Iterator[Cluster]:
+) -> Iterator[RunContext]:
     with ExitStack() as stack:
-        cluster = Cluster(run, secrets)
-        stack.callback(cluster.close)
+        context = RunContext(run, secrets)
+        stack.callback(context.close)
         stack.enter_context(log.storing(run.store, run.id))
         stack.enter_context(listening(run.record.history))
         stack.enter_context(progress_bar(run.record))
@@ -123,18 +123,19 @@ def _owning(
             run.save()
             announce(RunBegan(run.record.result))
             note(f"Run {run.id}, in {run.store.location}")
-            yield cluster
+            yield context
         except BaseException as error:
-            if cluster.nodes and isinstance(error, Exception) and not isinstance(error, MustEnd):
+            has_nodes = context.borrowed and context.cluster.nodes
+            if has_nodes and isinstance(error, Exception) and not isinstance(error, MustEnd):
                 run.kept_seconds = keep_seconds
-            _finish(cluster, error)
+            _finish(context, error)
             raise
-        _finish(cluster, None)
+        _finish(context, None)
 
 
-def _finish(cluster: Cluster, error: BaseException | None) -> None:
+def _finish(context: RunContext, error: BaseException | None) -> None:
     """Tear down and record the outcome. Raises only what outranks `error`."""
-    run = cluster.run
+    run = context.run
     with uninterrupted():
         if error is not None and run.record.status == "running":
             run.conclude_with(error)
@@ -149,7 +150,7 @@ def _finish(cluster: Cluster, error: BaseException | None) -> None:
             elif run.kept_seconds:
                 _keep(run)
             else:
-                outcome = _tear_down(cluster) or error
+                outcome = _teardown(context) or error
             _try_to_save(run)
             store_report(run)
             _try_to_save(run)
@@ -167,21 +168,21 @@ def _finish(cluster: Cluster, error: BaseException | None) -> None:
         raise outcome from error
 
 
-def _tear_down(cluster: Cluster) -> MayBeRunning | None:
-    run = cluster.run
+def _teardown(context: RunContext) -> MayBeRunning | None:
+    run = context.run
     # Whoever has cancelled the run may kill this process next. Prefect does, after 30 seconds.
     with watchdog_standing_by(run) if run.record.status == "cancelled" else nullcontext():
-        trouble = teardown(cluster)
+        trouble = teardown(context)
     if trouble is None:
         return None
     run.lease.raise_if_lost()
-    doubt = may_be_running(run, trouble)
+    doubt = may_be_running(run.id, run.store.location, run.record.is_billed, trouble)
     note(str(doubt))
     return doubt
 
 
 def _keep(run: Run) -> None:
-    rental, afterwards = run.budget.current, "after that time so does `gpuflow reap`."
+    rental, afterwards = run.record.open_rental, "after that time so does `gpuflow reap`."
     if rental and rental.hourly_cost != 0:
         start_watchdog(run)
         afterwards = (

@@ -1,4 +1,4 @@
-"""Does all that is free: checks the job, the code and the credentials, and cuts new data."""
+"""Checks the job, the code and the credentials, and shards new data. None of it costs money."""
 
 from __future__ import annotations
 
@@ -10,26 +10,24 @@ from prefect.context import FlowRunContext
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.rehearsal import rehearsal_dataset, rehearsal_job
-from gpuflow.core.job.schema import Job, overridden, runs_own_program
+from gpuflow.core.job.schema import OWN_PROGRAMS, Job, overridden, runs_own_program
 from gpuflow.core.job.trainer import preprocessing_for
 from gpuflow.core.job.training import Train
 from gpuflow.core.progress import note
 from gpuflow.core.registry.unchanged import earlier_run, fingerprint
 from gpuflow.core.registry.versions import Versions
-from gpuflow.core.run.run import DATASET
-from gpuflow.core.store import Store, open_store, require_writable
+from gpuflow.core.store import Store, keys, open_store, require_writable
 from gpuflow.data.bundle import CodeBundle, packed_inputs
 from gpuflow.data.checks import check_code, check_model_args, check_surroundings
 from gpuflow.data.pretrained import check_model_name, store_pretrained
 from gpuflow.data.sharding import shard_dataset
-from gpuflow.infra.targets.access import check_access
-from gpuflow.infra.targets.preflight import check_targets
+from gpuflow.infra.targets.preflight import check_access, check_targets
 from gpuflow.tasks.notifications import check_notify, notifying_failure
 from gpuflow.tasks.secrets import resolve_secrets, tracking_uri
 from gpuflow.tasks.stage import run_as_task
 from gpuflow.training.formats.shards import Dataset
 
-_FOR_OWN_PROGRAMS = {"script", "command", "notebook", "main_class", "args", "workdir", "warm_start"}
+_FOR_OWN_PROGRAMS = {*OWN_PROGRAMS, "args", "workdir", "warm_start"}
 
 
 @dataclass
@@ -103,7 +101,7 @@ def _fill(prepared: Prepared, bundle_key: str | None) -> None:
     if job.data.source is not None:
         dataset = dataset_for(job, store, prepared.rehearsal)
         _check_fit(prepared.job, dataset)
-        prepared.inputs[DATASET], prepared.data_version = dataset.dump(), dataset.version
+        prepared.inputs[keys.DATASET], prepared.data_version = dataset.dump(), dataset.version
     prepared.fingerprint = fingerprint(job, prepared.data_version, prepared.pretrained, files)
 
 

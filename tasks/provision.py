@@ -1,10 +1,10 @@
-"""Gets the nodes."""
+"""Gets the cluster."""
 
-from gpuflow.infra.attempts.cluster import Cluster
-from gpuflow.infra.lifecycle.provision import provision_nodes
+from gpuflow.infra.lifecycle.context import RunContext
+from gpuflow.infra.lifecycle.provision import provision_cluster
 from gpuflow.tasks.stage import stage
 
 
 @stage("provision")
-def provision(cluster: Cluster) -> None:
-    cluster.wait(provision_nodes(cluster))
+def provision(context: RunContext) -> None:
+    context.wait(provision_cluster(context))

@@ -1,17 +1,39 @@
 """Reboots the nodes that need it, and proves that all of them can train."""
 
+from typing import Any
+
 from gpuflow.core.progress import note
-from gpuflow.infra.attempts.cluster import Cluster
-from gpuflow.infra.setup.install import reboot_nodes
+from gpuflow.core.run.record import RunRecord
+from gpuflow.core.units import count
+from gpuflow.infra.lifecycle.context import RunContext
+from gpuflow.infra.setup.install import Installer
 from gpuflow.infra.setup.verify import verify
-from gpuflow.infra.targets.managed.stages import await_checks
+from gpuflow.tasks.following import follow_training
 from gpuflow.tasks.stage import UNDERWAY, stage
 
 
-@stage("reboot_and_verify", managed=await_checks)
-def reboot_and_verify(cluster: Cluster) -> None:
-    if cluster.is_underway:
+@stage("reboot_and_verify")
+def reboot_and_verify(context: RunContext) -> None:
+    run, cluster = context.run, context.cluster
+    nodes, setups, follower = cluster.nodes, cluster.record.setups, cluster.follower
+    if not nodes:
+        # A scheduler's runners check their own nodes.
+        follow_training(context, until="verified")
+        _take_reports(run.record, follower.checked_nodes)
+    elif follower.is_following:
         note(UNDERWAY)
+    else:
+        context.wait(Installer(run, nodes, setups, context.secrets).reboot())
+        context.wait(verify(run, nodes, setups, follower, context.secrets))
+
+
+def _take_reports(record: RunRecord, reports: list[dict[str, Any]]) -> None:
+    for node, report in zip(record.nodes, reports, strict=False):
+        node.address, node.gpus = report["address"], [gpu["name"] for gpu in report["gpus"]]
+        has = f"{len(node.gpus)} x {node.gpus[0]}, checked" if node.gpus else "no GPU is asked for"
+        note(f"{node.name} at {node.address}: {has}")
+    if not reports:
+        note("Nothing was checked: this job has no runner that reports")
         return
-    cluster.wait(reboot_nodes(cluster))
-    cluster.wait(verify(cluster))
+    processes = count(sum(len(node.gpus) or 1 for node in record.nodes), "process")
+    note(f"Training on the {'GPU' if record.device == 'cuda' else 'CPU'}, in {processes}")

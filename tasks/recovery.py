@@ -7,19 +7,18 @@ from tenacity import RetryCallState, Retrying
 from gpuflow.core.errors import GpuflowError, NodeLost, Unreachable
 from gpuflow.core.job.targets import stops_at_any_lost_node
 from gpuflow.core.progress import note
-from gpuflow.core.run.run import target_in_use
-from gpuflow.infra.attempts.cluster import Cluster
+from gpuflow.infra.lifecycle.context import RunContext
 
 
-def recoveries(cluster: Cluster) -> Retrying:
-    job, record = cluster.run.job, cluster.run.record
+def recoveries(context: RunContext) -> Retrying:
+    job, record = context.run.job, context.run.record
 
     def should_recover(state: RetryCallState) -> bool:
         error = state.outcome.exception() if state.outcome else None
         # With no nodes yet, none was lost: the job names a host that is not there.
-        if not isinstance(error, NodeLost | Unreachable) or not cluster.has_had_nodes:
+        if not isinstance(error, NodeLost | Unreachable) or not context.has_had_nodes:
             return False
-        if stops_at_any_lost_node(target_in_use(record)):
+        if stops_at_any_lost_node(list(job.targets().values())[record.choice]):
             raise GpuflowError(f"{error}\nStopping, as target.recovery is manual.") from None
         if state.attempt_number > job.limits.recoveries:
             raise GpuflowError(f"{error}\nStopping, as limits.recoveries is used up.") from None

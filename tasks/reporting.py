@@ -1,4 +1,4 @@
-"""What follows teardown. None of it may change how the run has ended."""
+"""Post-run reporting. None of it may change how the run has ended."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gpuflow.tasks.secrets import tracking_uri
 
 
 def publish(run: Run, unconfirmed: str | None) -> None:
-    """The most urgent first. A cancelled run has only seconds left, and does only that."""
+    """In order of urgency, since a cancelled run may be killed within seconds."""
     job, record = run.job, run.record
     notify_outcome(record, job.notify, unconfirmed)
     attach_summary(record)

@@ -14,12 +14,12 @@ from prefect.runtime import task_run
 from gpuflow.core.errors import Displaced, GpuflowError, MustEnd, NodeLost, TryAgain
 from gpuflow.core.progress import note
 from gpuflow.core.run.run import timed_stage
-from gpuflow.infra.attempts.cluster import Cluster
-from gpuflow.infra.targets.managed.stages import Stage, is_managed
+from gpuflow.infra.lifecycle.context import RunContext
 
 _BACKOFF_SECONDS: list[float] = [1, 2, 4, 8, 15, 30, 60]
 _Result = TypeVar("_Result")
 
+Stage = Callable[[RunContext], None]
 UNDERWAY = "Nothing to do: training is under way on these nodes"
 
 
@@ -50,25 +50,24 @@ def run_as_task(
     return as_task(attempt)()
 
 
-def stage(name: str, managed: Stage | None = None) -> Callable[[Stage], Stage]:
-    """`managed` takes the work's place on a platform that runs the job itself."""
-
+def stage(name: str) -> Callable[[Stage], Stage]:
     def decorate(work: Stage) -> Stage:
         @wraps(work)
-        def call(cluster: Cluster) -> None:
-            run = cluster.run
+        def call(context: RunContext) -> None:
+            run = context.run
 
             def owned() -> None:
                 run.lease.confirm()
                 try:
-                    (managed if managed and is_managed(cluster) else work)(cluster)
+                    work(context)
                 except (Displaced, MustEnd, NodeLost):
                     raise
                 except GpuflowError:
-                    # A node that is being taken away fails in many ways, none of them the user's.
-                    if cluster.nodes:
-                        cluster.wait(cluster.target.check(after_failure=True))
+                    # The error may only be a sign that the cloud is taking a node away.
+                    if context.borrowed and context.cluster.nodes:
+                        context.wait(context.cluster.target.raise_if_node_lost(after_failure=True))
                     raise
+                context.cluster.save()
                 run.save()
 
             run_as_task(name, owned, run.job.limits.retries, run.record.stages)

@@ -8,26 +8,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpuflow.core.progress import note
-from gpuflow.infra.attempts.cluster import Cluster
-from gpuflow.infra.lifecycle.teardown import teardown_cluster
+from gpuflow.infra.lifecycle.context import RunContext
+from gpuflow.infra.lifecycle.teardown import teardown_run
 from gpuflow.tasks.stage import run_as_task
 
-# Not the job's limit: a job that wants no retries still wants its machines gone.
+# Not limits.retries: teardown is retried even for a job that sets that to 0.
 _RETRIES = 3
 
 
-def teardown(cluster: Cluster) -> Exception | None:
+def teardown(context: RunContext) -> Exception | None:
     """Returns why it failed, so that the error that ended the run is not replaced."""
     attempted = False
 
     def work() -> None:
         nonlocal attempted
         attempted = True
-        cluster.wait_regardless(teardown_cluster(cluster))
+        context.wait_regardless(teardown_run(context.run, context.borrowed))
         note("Nothing of the run is left on its nodes")
 
     try:
-        run_as_task("teardown", work, _RETRIES, cluster.run.record.stages)
+        run_as_task("teardown", work, _RETRIES, context.run.record.stages)
     except Exception as error:
         if attempted:
             return error

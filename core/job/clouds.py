@@ -17,6 +17,7 @@ from gpuflow.core.job.fields import (
     Positive,
     Seconds,
     Section,
+    TargetSection,
     Text,
     Texts,
     Whole,
@@ -105,16 +106,14 @@ class Network(Section):
     private: bool = False
 
 
-class RentedTarget(Section):
-    """All that bills: machines, and managed platforms."""
+class RentedTarget(TargetSection):
+    """The targets that cost money: clouds, and managed platforms."""
+
+    is_rented = True
 
     kind: str
     tags: dict[Text, Text] = Field(default_factory=dict)
     create_timeout: Seconds = 1200
-
-    @property
-    @abstractmethod
-    def node_count(self) -> int: ...
 
     @property
     @abstractmethod

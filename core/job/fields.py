@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+from abc import abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     AfterValidator,
@@ -35,6 +37,26 @@ class Section(BaseModel):
             raise PydanticCustomError("unknown_keys", "unknown keys: {keys}", context)
         # A key with nothing after it, or with only comments below it, takes its default.
         return {key: value for key, value in given.items() if value is not None}
+
+
+class TargetSection(Section):
+    """What the rest of gpuflow may ask of any target, whatever its kind."""
+
+    is_rented: ClassVar[bool] = False
+    is_this_machine: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def node_count(self) -> int: ...
+
+    @property
+    def zones_to_try(self) -> Sequence[str | None]:
+        return [None]
+
+    @property
+    def files(self) -> dict[str, str | None]:
+        """Those that the controller reads to reach it, by their fields."""
+        return {}
 
 
 def is_url(location: str) -> bool:

@@ -142,7 +142,7 @@ class DatabricksTarget(ManagedTarget):
     def has_own_cluster(self) -> bool:
         return self.cluster in ("job", "all_purpose")
 
-    def url_of(self, path: str) -> str:
-        """For a path in one of the workspace's volumes."""
-        host = (self.host or "").removeprefix("https://").rstrip("/")
-        return f"databricks://{self.profile or ''}@{host}{path}"
+
+def volume_url(host: str | None, profile: str | None, path: str) -> str:
+    """For a path in one of a Databricks workspace's volumes."""
+    return f"databricks://{profile or ''}@{(host or '').removeprefix('https://').rstrip('/')}{path}"

@@ -24,7 +24,7 @@ from gpuflow.core.job.fields import (
     job_folder,
     shorthand_for,
 )
-from gpuflow.core.job.managed import DatabricksTarget
+from gpuflow.core.job.managed import DatabricksTarget, volume_url
 from gpuflow.core.job.problems import explain, suggestion
 from gpuflow.core.job.retraining import Gate, Mlflow, Notify, Retention, Schedule
 from gpuflow.core.job.targets import AnyTarget, Fallback, LocalTarget, SshTarget, Target
@@ -33,6 +33,8 @@ from gpuflow.core.job.training import Environment, Evaluate, Model, Train
 # Within the 120 days for which GCP accepts a deadline.
 _LONGEST_SECONDS = 100 * 86400
 _TRAINERS_METRICS = ("accuracy", "precision", "recall", "f1")
+# The fields of `train` that put the user's own program in the built-in trainer's place.
+OWN_PROGRAMS = ("script", "command", "notebook", "main_class")
 NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 
@@ -122,7 +124,8 @@ class Job(Section):
             raise ValueError("train.notebook and train.main_class need a databricks target")
         source = self.data.source or ""
         if isinstance(target, DatabricksTarget) and source.startswith("/Volumes/"):
-            self.data = self.data.model_copy(update={"source": target.url_of(source)})
+            source = volume_url(target.host, target.profile, source)
+            self.data = self.data.model_copy(update={"source": source})
         files = code_files(self)
         if self.train.workdir is None and (files or self.train.command):
             folder = job_folder(info)
@@ -181,7 +184,7 @@ def with_new_limits(job: Job, overrides: Mapping[str, Any] | None) -> Job:
 
 
 def runs_own_program(job: Job) -> bool:
-    return bool(job.train.script or job.train.command) or runs_in_workspace(job)
+    return any(getattr(job.train, name) for name in OWN_PROGRAMS)
 
 
 def runs_in_workspace(job: Job) -> bool:

@@ -15,6 +15,7 @@ from gpuflow.core.job.fields import (
     OneOrMore,
     Seconds,
     Section,
+    TargetSection,
     Text,
     Whole,
     shorthand_for,
@@ -41,7 +42,9 @@ def _checked_login(login: str) -> str:
 Login = Annotated[Text, AfterValidator(_checked_login)]
 
 
-class LocalTarget(Section):
+class LocalTarget(TargetSection):
+    is_this_machine = True
+
     kind: Literal["local"] = "local"
     nodes: Count = 1
     gpus: Whole | None = None
@@ -66,7 +69,7 @@ class HostGroup(Section):
     recipes: Recipes | None = None
 
 
-class SshTarget(Section):
+class SshTarget(TargetSection):
     kind: Literal["ssh"]
     hosts: Hosts
     groups: list[HostGroup] = Field(default_factory=list)
@@ -89,13 +92,17 @@ class SshTarget(Section):
     def node_count(self) -> int:
         return self.nodes or len(self.named_hosts())
 
+    @property
+    def files(self) -> dict[str, str | None]:
+        return {"key": self.key, "known_hosts": self.known_hosts, "ssh_config": self.ssh_config}
+
     def named_hosts(self) -> dict[str, Host]:
         """All hosts in order, by the names that their nodes go by."""
-        return {_node_name(host): host for host in self._all_hosts()}
+        return {node_name(host.host): host for host in self._all_hosts()}
 
     def recipes_of(self, name: str) -> list[Recipe]:
         for group in self.groups:
-            if group.recipes is not None and name in map(_node_name, group.hosts):
+            if group.recipes is not None and name in (node_name(host.host) for host in group.hosts):
                 return group.recipes
         return self.recipes
 
@@ -104,7 +111,7 @@ class SshTarget(Section):
 
     @model_validator(mode="after")
     def _check_counts(self) -> Self:
-        names = [_node_name(host) for host in self._all_hosts()]
+        names = [node_name(host.host) for host in self._all_hosts()]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"the host {twice[0]} is listed twice")
         if self.node_count > len(names):
@@ -114,8 +121,8 @@ class SshTarget(Section):
         return self
 
 
-def _node_name(host: Host) -> str:
-    return host.host.rpartition("@")[2]
+def node_name(login: str) -> str:
+    return login.rpartition("@")[2]
 
 
 def _kind_of(value: Any) -> Any:

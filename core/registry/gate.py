@@ -66,7 +66,8 @@ def needs_scoring(run: Run, champion: Version) -> bool:
 
 
 def champion_for_nodes(run: Run) -> Version | None:
-    champion = run.champion
+    number = run.record.champion
+    champion = Versions(run.store, run.record.name).get(number) if number else None
     is_used = champion and (run.job.train.warm_start or needs_scoring(run, champion))
     return champion if is_used else None
 

@@ -6,8 +6,7 @@ from gpuflow.core.progress import note
 from gpuflow.core.registry.versions import Versions
 from gpuflow.core.run.lease import has_live_owner
 from gpuflow.core.run.record import RunRecord, find_record, run_ids
-from gpuflow.core.run.run import DATASET, shard_key
-from gpuflow.core.store import Store
+from gpuflow.core.store import Store, keys
 from gpuflow.core.units import count, size
 from gpuflow.training.formats.shards import Dataset
 
@@ -18,18 +17,18 @@ def apply_retention(store: Store, name: str, kept_runs: int) -> None:
     manifests = {run_id: _shards_of(store, run_id) for run_id in run_ids(store)}
     needed = {s for run_id, shards in manifests.items() if run_id not in expired for s in shards}
     unneeded = {s for run_id in expired for s in manifests.get(run_id, ())} - needed
-    stored = store.sizes(shard_key(""))
+    stored = store.sizes(keys.SHARDS)
     shards = unneeded & stored.keys()
     freed, emptied = sum(stored[shard] for shard in shards), 0
     for shard in shards:
-        store.delete(shard_key(shard))
+        store.delete(keys.shard(shard))
     for run_id in expired:
-        if files := store.sizes(f"runs/{run_id}/checkpoints"):
-            store.delete(f"runs/{run_id}/checkpoints")
+        if files := store.sizes(keys.of_run(run_id, keys.CHECKPOINTS)):
+            store.delete(keys.of_run(run_id, keys.CHECKPOINTS))
             freed, emptied = freed + sum(files.values()), emptied + 1
         # Last, so that a removal that was cut short is finished by the next.
         if manifests.get(run_id):
-            store.delete(f"runs/{run_id}/{DATASET}")
+            store.delete(keys.of_run(run_id, keys.DATASET))
     if freed:
         note(
             f"Retention: removed {count(len(shards), 'shard')} and the checkpoints of "
@@ -51,7 +50,7 @@ def _expired(store: Store, name: str, kept_runs: int) -> set[str]:
 
 
 def _shards_of(store: Store, run_id: str) -> set[str]:
-    if (manifest := store.read(f"runs/{run_id}/{DATASET}")) is None:
+    if (manifest := store.read(keys.of_run(run_id, keys.DATASET))) is None:
         return set()
     dataset = Dataset.load(manifest)
     return {shard.name for shard in (*dataset.train, *dataset.test)}

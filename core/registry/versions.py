@@ -14,9 +14,8 @@ from pydantic import BaseModel, ValidationError
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import NAME_PATTERN
-from gpuflow.core.store import Store
+from gpuflow.core.store import Store, keys
 from gpuflow.training.formats.files import FormatError, dump_versioned, load_versioned
-from gpuflow.training.formats.model import DESCRIPTION
 
 FORMAT = 1
 _Entry = TypeVar("_Entry", bound=BaseModel)
@@ -34,7 +33,7 @@ class Version(BaseModel):
 
     @property
     def folder(self) -> str:
-        return f"runs/{self.run_id}/model"
+        return keys.of_run(self.run_id, keys.MODEL)
 
 
 class Promotion(BaseModel):
@@ -51,14 +50,14 @@ class Versions:
     @classmethod
     def of_known_job(cls, store: Store, name: str) -> Versions:
         if not cls.exist(store, name):
-            known = store.children("models")
+            known = store.children(keys.MODELS)
             hint = suggestion(name, known) or " If the job names a store, pass --store."
             raise BadInput(f"No job named {name} has a model in {store.location}.{hint}")
         return cls(store, name)
 
     @staticmethod
     def exist(store: Store, name: str) -> bool:
-        return bool(NAME_PATTERN.fullmatch(name) and store.children(f"models/{name}"))
+        return bool(NAME_PATTERN.fullmatch(name) and store.children(keys.of_model(name)))
 
     def all(self) -> list[Version]:
         """Newest first."""
@@ -100,18 +99,18 @@ class Versions:
         return self._create("promotions", number, entry)
 
     def require_model(self, version: Version) -> None:
-        if self._store.read(f"{version.folder}/{DESCRIPTION}") is None:
+        if self._store.read(keys.model_description(version.run_id)) is None:
             raise BadInput(
                 f"The model of {self.name}@{version.version} is gone from "
                 f"{self._store.url(version.folder)}. Restore it, or promote another version."
             )
 
     def _numbers(self, series: str) -> list[int]:
-        names = self._store.children(f"models/{self.name}/{series}")
+        names = self._store.children(keys.of_model(self.name, series))
         return sorted(int(name[:-5]) for name in names if name.removesuffix(".json").isdigit())
 
     def _key(self, series: str, number: int) -> str:
-        return f"models/{self.name}/{series}/{number:06d}.json"
+        return keys.of_model(self.name, series, f"{number:06d}.json")
 
     def _create(self, series: str, number: int, entry: BaseModel) -> bool:
         content = dump_versioned(entry.model_dump(mode="json"), FORMAT)

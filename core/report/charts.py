@@ -91,7 +91,7 @@ def confusion_map(confusion: Sequence[Sequence[int]]) -> str:
     counts = np.array(confusion, float)
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
     right, wrong = np.diag(np.diag(shares)), shares - np.diag(np.diag(shares))
-    # A browser that shrank the picture would drop lone cells, so blocks keep their strongest.
+    # A browser that shrank the picture would drop lone cells, so a block shows its maximum.
     edges = np.arange(0, len(counts), math.ceil(len(counts) / _MAP_PIXELS))
     right, wrong = (
         np.maximum.reduceat(np.maximum.reduceat(each, edges, 0), edges, 1)

@@ -11,9 +11,9 @@ from gpuflow.core.report import charts, words
 from gpuflow.core.run.record import RunRecord
 from gpuflow.core.run.run import Run
 from gpuflow.core.run.scores import MATRIX_CLASSES, commonest_mistakes
+from gpuflow.core.store import keys
 from gpuflow.core.units import dollars, duration
 
-REPORT = "report.html"
 _LISTED = 15
 
 
@@ -21,11 +21,11 @@ def store_report(run: Run) -> None:
     """The record holds all that it shows, so a failure here must not change the run's outcome."""
     try:
         page = render(run.record).encode(errors="replace")
-        run.store.write(run.key(REPORT), page)
+        run.store.write(run.key(keys.REPORT), page)
     except Exception as error:
         note(f"The report could not be stored: {describe(error)}")
     else:
-        run.record.report = run.store.url(run.key(REPORT))
+        run.record.report = run.store.url(run.key(keys.REPORT))
 
 
 def render(record: RunRecord) -> str:
@@ -35,7 +35,7 @@ def render(record: RunRecord) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"duration": duration, "dollars": dollars, "clock": _clock}
-    source = files(__package__).joinpath("templates", REPORT).read_text("utf-8")
+    source = files(__package__).joinpath("templates", "report.html").read_text("utf-8")
     classes, confusion = [each.name for each in record.per_class], record.confusion or []
     is_large = len(classes) > MATRIX_CLASSES
     seen = (each for each in record.per_class if each.samples)

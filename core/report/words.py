@@ -1,4 +1,4 @@
-"""How a run's outcome is put, alike in the terminal, the report, Prefect and notifications."""
+"""The wording of a run's outcome, shared by the terminal, the report, Prefect and notifications."""
 
 from __future__ import annotations
 

@@ -6,7 +6,6 @@ import math
 import time
 
 from gpuflow.core.errors import MustEnd
-from gpuflow.core.job.clouds import RentedTarget
 from gpuflow.core.job.schema import Job
 from gpuflow.core.run.record import Rental, RunRecord
 from gpuflow.core.units import dollars, duration
@@ -20,7 +19,7 @@ _RESERVE_SHARE = 0.2
 
 
 def longest_seconds(job: Job) -> float:
-    default = RENTED_SECONDS if isinstance(job.target, RentedTarget) else math.inf
+    default = RENTED_SECONDS if job.target.is_rented else math.inf
     return job.limits.max_duration or default
 
 
@@ -38,11 +37,6 @@ class Budget:
     def __init__(self, record: RunRecord, job: Job) -> None:
         self._record, self._job = record, job
 
-    @property
-    def current(self) -> Rental | None:
-        rentals = self._record.rentals
-        return rentals[-1] if rentals and rentals[-1].ended_at is None else None
-
     def begin(self, hourly_cost: float | None) -> Rental:
         used = self._record.paid_seconds
         left, limit = seconds_left(self._job, hourly_cost, used, self._record.cost_so_far() or 0)
@@ -54,17 +48,6 @@ class Budget:
         self._record.rentals.append(rental)
         return rental
 
-    def hold_free_nodes(self) -> None:
-        if self.current is None:
-            self.begin(hourly_cost=0)
-
-    def end(self) -> None:
-        if rental := self.current:
-            rental.ended_at = time.time()
-
-    def is_last_save_due(self) -> bool:
-        return time.time() >= self._moment(reserve_left=1)
-
     def raise_if_over(self) -> None:
         if time.time() >= self._moment(reserve_left=0.5):
             raise self.reached()
@@ -73,11 +56,11 @@ class Budget:
         return self._used_up(self._record.rentals[-1].bound_by)
 
     def last_moments(self) -> tuple[float, float]:
-        """When to save, and when to stop, for a job that has to see to that itself."""
+        """When the runners are to save, and when they are to stop regardless."""
         return self._moment(reserve_left=1), self._moment(reserve_left=0.5)
 
     def _moment(self, reserve_left: float) -> float:
-        rental = self.current
+        rental = self._record.open_rental
         if rental is None or rental.deadline is None:
             return math.inf
         reserve = min(_RESERVE_SECONDS, _RESERVE_SHARE * (rental.deadline - rental.began_at))

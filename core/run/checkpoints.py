@@ -1,12 +1,33 @@
-"""A run's checkpoints, as the controller keeps them."""
+"""A run's checkpoints, as the controller reads and copies them."""
 
 from __future__ import annotations
 
 from gpuflow.core.progress import note
-from gpuflow.core.store import Store
-from gpuflow.training.formats.checkpoint_store import CheckpointStore
+from gpuflow.core.store import Store, keys
+from gpuflow.training.formats.checkpoint_store import CheckpointStore, StoredCheckpoint
+from gpuflow.training.formats.files import FormatError, has_checksum
 
 
 class Checkpoints(CheckpointStore):
+    _store: Store
+
     def __init__(self, store: Store, run_id: str) -> None:
-        super().__init__(store, run_id, note)
+        super().__init__(store, keys.of_run(run_id, keys.CHECKPOINTS), note)
+
+    def newest_complete(self) -> StoredCheckpoint | None:
+        return self.newest_sound(self._find_damage)
+
+    def copy_from(self, source: Store, stored: StoredCheckpoint) -> None:
+        for file in stored.checkpoint.files:
+            with source.fetched(stored.key(file)) as path:
+                if not has_checksum(path, file.sha256):
+                    raise FormatError(f"{file.path} does not match its checksum")
+                self._store.upload(path, stored.key(file))
+        self.commit(stored)
+
+    def _find_damage(self, stored: StoredCheckpoint) -> str | None:
+        for file in stored.checkpoint.files:
+            with self._store.fetched(stored.key(file)) as path:
+                if not has_checksum(path, file.sha256):
+                    return stored.key(file)
+        return None

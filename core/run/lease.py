@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, replace
 
 from gpuflow.core.errors import BadInput, Displaced, GpuflowError
 from gpuflow.core.run.process import ProcessId
-from gpuflow.core.store import Store
+from gpuflow.core.store import Store, keys
 from gpuflow.core.units import duration
 from gpuflow.training.formats.files import dump_versioned, load_versioned
 
@@ -60,7 +60,7 @@ def has_live_owner(store: Store, run_id: str) -> bool:
 
 
 def is_being_worked_on(store: Store, run_id: str) -> bool:
-    """Unlike a run whose nodes are merely kept."""
+    """False for a run whose nodes are only being kept."""
     claim = current_claim(store, run_id)[1]
     return claim is not None and claim.is_live() and not claim.outlives_holder
 
@@ -93,7 +93,7 @@ class Lease:
                 return lease
 
     def raise_if_lost(self) -> None:
-        """Goes by the last look at the store, and so costs nothing."""
+        """Uses the last check of the store, and makes no new one."""
         if self._lost_to is not None:
             raise Displaced(f"{self._run_id} was taken over by {self._lost_to}")
 
@@ -109,7 +109,7 @@ class Lease:
         self.raise_if_lost()
 
     def is_surely_ours(self) -> bool:
-        """With the store out of reach, nobody can rightly have taken an unexpired lease."""
+        """If the store is out of reach, an unexpired lease counts as still ours."""
         with suppress(GpuflowError, OSError):
             self.confirm()
         return self._lost_to is None and time.time() < self._claim.expires_at
@@ -119,16 +119,16 @@ class Lease:
         claim = self._displaced
         deadline = time.monotonic() + 10 + 4 * self._store.poll_seconds
         while claim and not claim.outlives_holder and time.monotonic() < deadline:
-            if not claim.is_live() or self._store.read(self._farewell(claim)) is not None:
+            if not claim.is_live() or self._store.read(self._stop_marker(claim)) is not None:
                 return
             time.sleep(self._store.poll_seconds / 5)
 
     def release(self, keep_seconds: float = 0) -> None:
-        """Let the lease lapse now, or after `keep_seconds` whether this process lives or not."""
+        """Let the lease expire now, or after `keep_seconds` whether this process lives or not."""
         self._released.set()
         with self._lock:
             if (number := self._own_number()) is None:
-                self._store.write(self._farewell(self._claim), b"")
+                self._store.write(self._stop_marker(self._claim), b"")
             elif keep_seconds:
                 self._succeed(number, expires_at=time.time() + keep_seconds, outlives_holder=True)
             else:
@@ -165,9 +165,9 @@ class Lease:
             with suppress(GpuflowError, OSError):
                 self.confirm()
 
-    def _farewell(self, claim: Claim) -> str:
+    def _stop_marker(self, claim: Claim) -> str:
         return f"{_folder(self._run_id)}/stopped-{claim.token}"
 
 
 def _folder(run_id: str) -> str:
-    return f"runs/{run_id}/lease"
+    return keys.of_run(run_id, keys.LEASE)

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.progress import Advance, Note, Output, StageBegan, StageEnded, Update
-from gpuflow.core.store import Store
+from gpuflow.core.store import Store, keys
 from gpuflow.core.units import duration
 
 _PAGE_BYTES = 256_000
@@ -106,4 +106,4 @@ def _page_name() -> str:
 
 
 def _folder(run_id: str) -> str:
-    return f"runs/{run_id}/log"
+    return keys.of_run(run_id, keys.LOG)

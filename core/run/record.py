@@ -1,4 +1,4 @@
-"""The run record: all that another process needs to show, resume or tear down a run."""
+"""The run record: all that another process needs to show or resume a run."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 import secrets
 import time
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -15,21 +15,10 @@ from gpuflow.core.errors import BadInput
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.result import RunResult
 from gpuflow.core.run.history import History
-from gpuflow.core.store import Store
+from gpuflow.core.store import Store, keys
 from gpuflow.training.formats.files import FormatError, dump_versioned, load_versioned
 
 FORMAT = 1
-
-
-class Attempt(BaseModel):
-    """One launch of processes on all nodes."""
-
-    number: int
-    purpose: Literal["check", "train", "evaluate"]
-    nodes: list[str]
-    ranks: int
-    # Until it is closed, its processes may be running and its saves may be uncollected.
-    closed: bool = False
 
 
 class Rental(BaseModel):
@@ -63,15 +52,10 @@ class RunRecord(RunResult):
     # Which of the job's targets is in use: 0 for `target`, then the fallbacks.
     choice: int = 0
     rentals: list[Rental] = Field(default_factory=list)
-    # The target's own note of what it is about to create, or has created, and where.
-    placement: dict[str, Any] = Field(default_factory=dict)
-    # How each node runs its processes, by the node's name.
-    setups: dict[str, dict[str, Any]] = Field(default_factory=dict)
     # With data.on_nodes: how many samples of each split each node holds.
     resident_samples: dict[str, dict[str, int]] = Field(default_factory=dict)
-    attempt: Attempt | None = None
-    # How often training has been launched.
-    trainings: int = 0
+    # The number of the last attempt.
+    attempts: int = 0
 
     def result(self) -> RunResult:
         known = {name: getattr(self, name) for name in RunResult.model_fields}
@@ -81,6 +65,14 @@ class RunRecord(RunResult):
     def paid_seconds(self) -> float:
         """For how long it has held nodes."""
         return sum(rental.seconds for rental in self.rentals)
+
+    @property
+    def open_rental(self) -> Rental | None:
+        return self.rentals[-1] if self.rentals and self.rentals[-1].ended_at is None else None
+
+    @property
+    def is_billed(self) -> bool:
+        return any(each.hourly_cost != 0 for each in self.rentals)
 
     def cost_so_far(self) -> float | None:
         if any(rental.hourly_cost is None for rental in self.rentals):
@@ -123,8 +115,8 @@ def require_resumable(record: RunRecord) -> None:
 
 
 def run_ids(store: Store) -> list[str]:
-    return store.children("runs")
+    return store.children(keys.RUNS)
 
 
 def _key(run_id: str) -> str:
-    return f"runs/{run_id}/record.json"
+    return keys.of_run(run_id, keys.RECORD)

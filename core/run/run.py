@@ -9,37 +9,14 @@ from datetime import UTC, datetime
 from functools import cached_property
 
 from gpuflow.core.errors import describe
-from gpuflow.core.job.schema import Job, job_from, runs_own_program
-from gpuflow.core.job.targets import AnyTarget
+from gpuflow.core.job.schema import OWN_PROGRAMS, Job, job_from
 from gpuflow.core.progress import StageBegan, StageEnded, announce
-from gpuflow.core.registry.versions import Version, Versions
 from gpuflow.core.result import Status
 from gpuflow.core.run.budget import Budget
-from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.run.lease import Lease
 from gpuflow.core.run.record import RunRecord, load_record, save_record
-from gpuflow.core.store import Store
-from gpuflow.training.formats.files import digest_of
+from gpuflow.core.store import Store, keys
 from gpuflow.training.formats.shards import Dataset
-
-# What a run keeps of its inputs, so that a resume trains on the very same.
-CODE = "code.zip"
-DATASET = "data.json"
-MODEL = "model"
-REQUIREMENTS = "requirements.zip"
-
-
-def target_in_use(record: RunRecord) -> AnyTarget:
-    return list(job_from(record.job).targets().values())[record.choice]
-
-
-def shard_key(name: str) -> str:
-    """Shards are named by their checksums, and shared by all runs."""
-    return f"shards/{name}".rstrip("/")
-
-
-def recipe_name(location: str) -> str:
-    return f"recipes/{digest_of(location)}"
 
 
 class Run:
@@ -48,12 +25,11 @@ class Run:
         self.id = record.run_id
         # How long the nodes are to be left as they are, once this process lets go.
         self.kept_seconds = 0.0
-        self.checkpoints = Checkpoints(store, self.id)
 
     @classmethod
-    def take(cls, store: Store, run_id: str, purpose: str, *, force: bool = False) -> Run:
+    def take(cls, store: Store, run_id: str, purpose: str) -> Run:
         load_record(store, run_id)
-        lease = Lease.take(store, run_id, purpose, force=force)
+        lease = Lease.take(store, run_id, purpose)
         try:
             lease.wait_for_displaced_owner()
             # Read again, because the last owner may have written until a moment ago.
@@ -71,16 +47,14 @@ class Run:
         return Budget(self.record, self.job)
 
     def key(self, name: str) -> str:
-        return f"runs/{self.id}/{name}"
+        return keys.of_run(self.id, name)
 
     def dataset(self) -> Dataset | None:
-        data = self.store.read(self.key(DATASET))
+        data = self.store.read(self.key(keys.DATASET))
         return None if data is None else Dataset.load(data)
 
-    @cached_property
-    def champion(self) -> Version | None:
-        number = self.record.champion
-        return Versions(self.store, self.record.name).get(number) if number else None
+    def has_model(self) -> bool:
+        return self.store.read(keys.model_description(self.id)) is not None
 
     def save(self) -> None:
         self.lease.confirm()
@@ -102,7 +76,8 @@ class Run:
         if not record.paid_seconds:
             return None
         # The steps of the user's own code cannot be seen, so all of its stage counts.
-        is_own = runs_own_program(self.job)
+        # Read from the stored job, which teardown must not depend on validating.
+        is_own = any(record.job.get("train", {}).get(name) for name in OWN_PROGRAMS)
         seconds = record.stages.get("train", 0) if is_own else record.history.step_seconds
         return round(min(1, seconds / record.paid_seconds), 4)
 

@@ -8,14 +8,15 @@ from pathlib import Path
 from gpuflow.core.errors import BadInput, GpuflowError
 from gpuflow.core.home import gpuflow_home
 from gpuflow.core.job.fields import is_url
+from gpuflow.core.store import keys
 from gpuflow.core.store.base import Store
 from gpuflow.core.store.bucket import BucketStore
 from gpuflow.core.store.folder import FolderStore
 from gpuflow.training.formats.files import dump_versioned, load_versioned
 
-__all__ = ["Store", "known_store_id", "open_store", "require_writable", "store_id"]
+__all__ = ["Store", "keys", "known_store_id", "open_store", "require_writable", "store_id"]
 
-_ID_KEY, _ID_FORMAT = "store.json", 1
+_ID_FORMAT = 1
 # The file systems whose create mode is a conditional write, which leases depend on.
 _SCHEMES = ("gs", "gcs", "s3", "oci")
 
@@ -33,21 +34,21 @@ def open_store(location: str | None) -> Store:
 def store_id(store: Store) -> str:
     """What marks cloud resources as this store's. It is drawn when it is first needed."""
     if known_store_id(store) is None:
-        store.create(_ID_KEY, dump_versioned({"id": uuid.uuid4().hex[:16]}, _ID_FORMAT))
+        store.create(keys.STORE_ID, dump_versioned({"id": uuid.uuid4().hex[:16]}, _ID_FORMAT))
     if (known := known_store_id(store)) is None:
-        raise GpuflowError(f"{store.url(_ID_KEY)} was written, and cannot be read back")
+        raise GpuflowError(f"{store.url(keys.STORE_ID)} was written, and cannot be read back")
     return known
 
 
 def known_store_id(store: Store) -> str | None:
-    if (data := store.read(_ID_KEY)) is None:
+    if (data := store.read(keys.STORE_ID)) is None:
         return None
-    return str(load_versioned(data, _ID_FORMAT, store.url(_ID_KEY))["id"])
+    return str(load_versioned(data, _ID_FORMAT, store.url(keys.STORE_ID))["id"])
 
 
 def require_writable(store: Store) -> None:
     """Try what a run depends on, above all that a second exclusive create is refused."""
-    key = f"probes/{uuid.uuid4().hex}"
+    key = keys.probe(uuid.uuid4().hex)
     try:
         exclusive = store.create(key, b"first") and not store.create(key, b"second")
         store.delete(key)

@@ -85,6 +85,10 @@ class BucketStore(Store):
                 self._fs.rm_file(self._path(each))
 
     def signed_url(self, key: str) -> str | None:
+        if self.location.startswith(("gs://", "gcs://")):
+            from gpuflow.core.store.gcs import token_url
+
+            return token_url(self.url(key))
         with self._reaching():
             return str(self._fs.sign(self._path(key), expiration=_SIGNED_SECONDS))
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import time
+from functools import lru_cache
 from urllib.parse import quote
 
 import google.auth
@@ -13,11 +15,19 @@ from google.auth.transport.requests import Request
 from gpuflow.core.errors import GpuflowError
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_REUSED_SECONDS = 600
 
 
-def token_urls(folder: str, names: list[str]) -> dict[str, str]:
-    """With a token that can read this folder and nothing else, for up to an hour."""
-    bucket, _, prefix = folder.partition("://")[2].partition("/")
+def token_url(url: str) -> str:
+    """With a token that can read the file's folder and nothing else, for up to an hour."""
+    bucket, _, name = url.partition("://")[2].partition("/")
+    token = _token(bucket, name.rpartition("/")[0], int(time.time() // _REUSED_SECONDS))
+    objects = f"https://storage.googleapis.com/storage/v1/b/{bucket}/o"
+    return f"{objects}/{quote(name, '')}?alt=media&access_token={quote(token, '')}"
+
+
+@lru_cache(maxsize=8)
+def _token(bucket: str, prefix: str, _period: int) -> str:
     start = json.dumps(f"projects/_/buckets/{bucket}/objects/{prefix}/")
     rule = downscoped.AccessBoundaryRule(
         f"//storage.googleapis.com/projects/_/buckets/{bucket}",
@@ -29,7 +39,5 @@ def token_urls(folder: str, names: list[str]) -> dict[str, str]:
         narrowed = downscoped.Credentials(own, downscoped.CredentialAccessBoundary([rule]))
         narrowed.refresh(Request())
     except GoogleAuthError as error:
-        raise GpuflowError(f"Google gave no token for {folder}: {error}") from None
-    objects = f"https://storage.googleapis.com/storage/v1/b/{bucket}/o"
-    query = f"alt=media&access_token={quote(narrowed.token, '')}"
-    return {name: f"{objects}/{quote(f'{prefix}/{name}', '')}?{query}" for name in names}
+        raise GpuflowError(f"Google gave no token for gs://{bucket}/{prefix}: {error}") from None
+    return str(narrowed.token)

@@ -22,7 +22,7 @@ class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
     cachable = False
 
     def __init__(self, **options: Any) -> None:
-        # Left alone, ocifs tries only a resource principal, and never ~/.oci/config.
+        # By default, ocifs tries only a resource principal, and never ~/.oci/config.
         is_chosen = {"OCIFS_IAM_TYPE", "OCI_RESOURCE_PRINCIPAL_VERSION"} & os.environ.keys()
         super().__init__(iam_type=None if is_chosen else "api_key", **options)
         self._grants: dict[str, tuple[datetime, str]] = {}

@@ -156,7 +156,7 @@ def category_of(cell: str, survey: ColumnSurvey) -> str:
 
 
 def _gist(text: str) -> str:
-    """What is left of a word whoever typed it: no case, width, spacing or full stop."""
+    """The word with its case, width, spacing and full stop removed."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".") or text
 
 

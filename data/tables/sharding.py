@@ -1,4 +1,4 @@
-"""Cuts a table into shards of float32 rows, in which a category is stored by its number."""
+"""Turns a table into shards of float32 rows, in which a category is stored by its number."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""An attempt is one launch of a program on the nodes, followed until it ends."""
+"""An attempt is one launch of the runners on all nodes, followed until it ends."""

@@ -1,95 +1,62 @@
-"""Brings the job's champion to the nodes, and has it scored on a run's held-out samples."""
+"""Scores a champion that was promoted too late to be scored by the attempt that trained."""
 
 from __future__ import annotations
 
-import asyncio
 import json
-import shutil
 import sys
-from pathlib import Path
+import time
+from dataclasses import replace
 from typing import Any
 
-from gpuflow.core.concurrency import on_all, to_the_end
-from gpuflow.core.home import scratch_folder
-from gpuflow.core.progress import note
-from gpuflow.core.registry.gate import CannotScore
+from gpuflow.core.concurrency import to_the_end
+from gpuflow.core.job.targets import LocalTarget
 from gpuflow.core.registry.versions import Version
-from gpuflow.core.run.run import Run, shard_key
-from gpuflow.infra.attempts.cluster import Cluster, agent_archive, agent_path, fetched
+from gpuflow.core.run.cluster import ClusterRecord, NodeSetup
+from gpuflow.core.run.run import Run
 from gpuflow.infra.attempts.follow import Follower
-from gpuflow.infra.attempts.launch import attempt_dir, begin_attempt, launch
-from gpuflow.infra.attempts.programs import champion_dir, scoring_program, trainer_spec
-from gpuflow.infra.remote.commands import remove
-from gpuflow.infra.remote.local import LocalNode
-from gpuflow.infra.remote.node import BULK_SECONDS, Node, Role
-from gpuflow.training.formats.shards import SPLITS, Dataset, even_bounds
-from gpuflow.training.formats.spec import CHAMPION_SCORES, DATASET, SPEC
-
-_TRANSFERS_PER_NODE = 4
+from gpuflow.infra.attempts.launch import next_launch
+from gpuflow.infra.remote.node import BULK_SECONDS
+from gpuflow.infra.remote.runner import put_runner
+from gpuflow.infra.targets.base import Owner
+from gpuflow.infra.targets.registry import backend_of
+from gpuflow.training.formats.spec import CHAMPION_SCORES
 
 
-async def send_champion(cluster: Cluster, nodes: list[Node], champion: Version) -> None:
-    names = await asyncio.to_thread(cluster.run.store.sizes, champion.folder)
-
-    async def send(node: Node) -> None:
-        folder = champion_dir(node)
-        await remove(node, folder)
-        await on_all(
-            names,
-            lambda name: cluster.send(node, f"{champion.folder}/{name}", f"{folder}/{name}"),
-            _TRANSFERS_PER_NODE,
-        )
-
-    await on_all(nodes, send)
-
-
-async def score_champion(cluster: Cluster, champion: Version) -> dict[str, Any]:
-    """For one that was promoted too late to be scored in the launch that trained."""
-    dataset = cluster.run.dataset()
-    assert dataset is not None
-    where = "the nodes" if cluster.nodes else "this machine, as the job has ended"
-    note(f"Scoring the new champion, version {champion.version}, on {where}")
-    score = _on_nodes if cluster.nodes else _on_this_machine
-    scores: dict[str, Any] = json.loads(await score(cluster, champion, dataset))
-    return scores
+async def score_champion(
+    run: Run,
+    champion: Version,
+    follower: Follower,
+    gpus: dict[str, int],
+    secrets: dict[str, str],
+    **changes: Any,
+) -> dict[str, Any]:
+    """Its classes and confusion matrix on the run's held-out samples, or else a `problem`."""
+    launch = next_launch(run, "score", gpus)
+    launch = replace(launch, keys=replace(launch.keys, champion=champion.folder), **changes)
+    await follower.start(launch, secrets)
+    await follower.follow()
+    scores = await to_the_end(run.store.read, f"{launch.keys.attempt}/{CHAMPION_SCORES}")
+    return dict(json.loads(scores or b""))
 
 
-async def _on_nodes(cluster: Cluster, champion: Version, dataset: Dataset) -> bytes:
-    nodes = cluster.nodes
-    await send_champion(cluster, nodes, champion)
-    attempt = begin_attempt(cluster, "evaluate", nodes)
-    await launch(cluster, attempt, scoring_program(cluster, attempt, dataset))
+async def score_champion_here(run: Run, champion: Version) -> dict[str, Any]:
+    """On this machine's CPU, for a run whose nodes have ended with their job."""
+    config, owner = LocalTarget(), Owner(run.lease.confirm, run.lease.confirm)
+    cluster = ClusterRecord(id=run.id, kind=config.kind)
+    target = backend_of(config.kind).open(cluster, run.store, owner)
     try:
-        await Follower(cluster, attempt).follow()
+        (node,) = await target.provision(run.job, config)
+        await put_runner(node)
+        cluster.setups[node.name] = NodeSetup(python=sys.executable, cores=0, has_torch=True)
+        follower = Follower(target, cluster, run.store)
+        # No record names this node, so its runner has to end by itself if we are killed.
+        here = {
+            "device": "cpu",
+            "backend": "gloo",
+            "env": {},
+            "stop_at": time.time() + BULK_SECONDS,
+        }
+        return await score_champion(run, champion, follower, target.gpus_by_node(), {}, **here)
     finally:
-        await on_all(nodes, lambda node: node.end_processes())
-    async with fetched(nodes[0], f"{attempt_dir(nodes[0], attempt)}/{CHAMPION_SCORES}") as path:
-        return path.read_bytes()
-
-
-async def _on_this_machine(cluster: Cluster, champion: Version, dataset: Dataset) -> bytes:
-    with scratch_folder() as folder:
-        node = LocalNode(folder, Role())
-        await send_champion(cluster, [node], champion)
-        await to_the_end(_lay_out, cluster.run, dataset, node)
-        alone = ["RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=0"]
-        argv = ["env", *alone, f"GLOO_SOCKET_IFNAME={node.interface}", sys.executable]
-        ended = await node.run(
-            [*argv, agent_path(node), "score", node.folder], timeout=BULK_SECONDS
-        )
-        if ended.code:
-            raise CannotScore(ended.last_lines(3))
-        return (folder / CHAMPION_SCORES).read_bytes()
-
-
-def _lay_out(run: Run, dataset: Dataset, node: Node) -> None:
-    folder, shards = Path(node.folder), Path(node.shard_cache)
-    shards.mkdir()
-    for shard in dataset.test:
-        with run.store.fetched(shard_key(shard.name)) as path:
-            shutil.copyfile(path, shards / shard.name)
-    bounds: dict[str, list[int]] = {s: even_bounds(dataset.samples(s), 1) for s in SPLITS}
-    spec = trainer_spec(run, dataset, bounds, node.folder, node.shard_cache)
-    (folder / SPEC).write_bytes(spec.dump())
-    (folder / DATASET).write_bytes(dataset.dump())
-    Path(agent_path(node)).write_bytes(agent_archive())
+        target.close()
+        await target.teardown()

@@ -1,148 +1,134 @@
-"""Reads an attempt's journals, relays what they say, and sees how it ends."""
+"""Starts or joins an attempt on any target, shows what it does, and raises why it has failed."""
 
 from __future__ import annotations
 
 import asyncio
-import math
-import time
-from collections.abc import Callable
+from collections import defaultdict, deque
+from typing import Any, Literal
 
-from gpuflow.core.concurrency import on_all
-from gpuflow.core.errors import NodeLost, TryAgain, Unreachable
+from gpuflow.core.concurrency import to_the_end
+from gpuflow.core.errors import Displaced, GpuflowError, MustEnd, TryAgain, describe
 from gpuflow.core.progress import note
-from gpuflow.core.run.record import Attempt
-from gpuflow.core.units import duration
-from gpuflow.infra.attempts.cluster import Cluster
-from gpuflow.infra.attempts.launch import attempt_dir, nodes_of
-from gpuflow.infra.attempts.relay import Relay
-from gpuflow.infra.attempts.verdict import Cause, NodeJournal, Weight, first_cause
-from gpuflow.infra.remote.node import Node
-from gpuflow.training.formats.events import JOURNAL, Event, JournalParser
+from gpuflow.core.run.cluster import Attempt, ClusterRecord
+from gpuflow.core.store import Store
+from gpuflow.infra.attempts.events import EventPrinter
+from gpuflow.infra.targets.base import Status, Target
+from gpuflow.training.formats.events import Event, Milestone
+from gpuflow.training.formats.launch import LAUNCH, Launch
 
-LOST_SECONDS = 60.0
-_LOST_AMID_FAILURE_SECONDS = 5.0
-_RECONNECT_SECONDS = 1.0
-_POLL_SECONDS = 0.1
-_REMOTE_POLL_SECONDS = 0.25
-_SILENCE_SECONDS = 3.0
-# How long to wait, after a failure, for a weightier one to be reported.
-_GRACE_SECONDS = {Weight.OWN_ERROR: 3.0, Weight.CRASH: 5.0, Weight.ECHO: 20.0}
+SALVAGE_SECONDS = 300
+
+
+class LimitReached(MustEnd):
+    """The runners have stopped at the time that their launch gave them."""
+
+
+class ShardsDamaged(TryAgain):
+    def __init__(self, text: str, names: list[str]) -> None:
+        super().__init__(text)
+        self.names = names
 
 
 class Follower:
-    def __init__(
-        self,
-        cluster: Cluster,
-        attempt: Attempt,
-        on_event: Callable[[Node, Event], None] | None = None,
-    ) -> None:
-        self._cluster, self._attempt, self._on_event = cluster, attempt, on_event
-        nodes = nodes_of(cluster, attempt)
-        self.journals = {node: NodeJournal() for node in nodes}
-        self._parsers = {node: JournalParser() for node in nodes}
-        self._active_at = time.monotonic()
-        self._answered_at = dict.fromkeys(nodes, self._active_at)
-        self._complained_of: dict[Node, float] = {}
-        self._relay = Relay()
+    def __init__(self, target: Target, cluster: ClusterRecord, store: Store) -> None:
+        self._target, self._cluster, self._store = target, cluster, store
+        self._forget()
 
-    @property
-    def succeeded(self) -> bool:
-        return sum(each.succeeded for each in self.journals.values()) == len(self._attempt.nodes)
+    async def start(self, launch: Launch, secrets: dict[str, str]) -> None:
+        await self.close()
+        await to_the_end(self._store.write, f"{launch.keys.attempt}/{LAUNCH}", launch.dump())
+        self._cluster.attempt = Attempt(number=launch.number, purpose=launch.purpose)
+        await self._target.submit(launch, secrets)
+        self.is_following = True
 
-    def cause(self) -> Cause | None:
-        return first_cause({node.name: journal for node, journal in self.journals.items()})
+    async def join(self) -> bool:
+        """Whether training that was started earlier is still running, or has succeeded."""
+        attempt, self.is_following = self._cluster.attempt, False
+        if attempt and attempt.purpose == "train":
+            await self._poll()
+            self.is_following = self._status.phase not in ("failed", "cancelled")
+        return self.is_following
 
-    async def follow(
-        self, limit: float = math.inf, until: Callable[[], bool] = lambda: False
-    ) -> bool:
-        """True once all nodes have succeeded, False at `limit` or `until`. Raises a failure."""
-        reading = asyncio.ensure_future(on_all(self.journals, self._read_until_over))
-        self._active_at = time.monotonic()
-        deadline, failed_at = self._active_at + limit, math.inf
+    async def follow(self, until: Milestone | Literal["running"] | None = None) -> None:
+        """Until all nodes are that far, or else to its end. A failed attempt is closed."""
+        while True:
+            while self._unread and until not in self._reached:
+                self._hear(*self._unread.popleft())
+            if until in self._reached:
+                return
+            if self._status.has_ended:
+                break
+            await asyncio.sleep(self._pause)
+            await self._poll()
+        if error := self._error():
+            await self.close()
+            raise error
+
+    async def close(self) -> None:
+        """End the attempt, if there is one, and store what it has left on the nodes."""
+        if self._cluster.attempt is None:
+            return
         try:
-            while True:
-                await asyncio.wait([reading], timeout=_POLL_SECONDS)
-                now = time.monotonic()
-                if reading.done():
-                    reading.result()
-                if cause := self.cause():
-                    failed_at = min(failed_at, now)
-                    waited = now - failed_at >= _GRACE_SECONDS.get(cause.weight, 0)
-                    # A node that has not answered since may be the real cause.
-                    settled = waited and self._all_answered(failed_at)
-                    if settled or reading.done() or cause.weight is Weight.LOST:
-                        raise cause.as_error()
-                elif reading.done() or now >= deadline or until():
-                    return reading.done()
-                else:
-                    self._raise_if_stalled()
-        finally:
-            reading.cancel()
-            await asyncio.gather(reading, return_exceptions=True)
+            async with asyncio.timeout(SALVAGE_SECONDS):
+                self._unread += await self._target.cancel()
+        except Displaced:
+            raise
+        except Exception as error:
+            # Nothing that goes wrong here may stand in the way of a retry or of teardown.
+            reason = "it took too long" if isinstance(error, TimeoutError) else describe(error)
+            note(f"What was left on the nodes could not be saved: {reason}")
+        for node, event in self._unread:
+            self._printer.print(node, event)
+            if event["kind"] == "failed":
+                note(event["text"])
+        self._cluster.attempt = None
+        self._forget()
 
-    async def catch_up(self, node: Node, relay: bool = True) -> bool:
-        """Read all that the node has written so far. Returns whether there was anything."""
-        path, parser = f"{attempt_dir(node, self._attempt)}/{JOURNAL}", self._parsers[node]
-        start = parser.offset
-        while data := await node.read(path, parser.offset):
-            for event in parser.feed(data):
-                self.journals[node].hear(event)
-                if event["kind"] != "gpu":
-                    self._active_at = time.monotonic()
-                if self._on_event:
-                    self._on_event(node, event)
-                if relay:
-                    self._relay.tell(node.name, self.journals[node], event)
-            # A node that writes without pause must not starve the others.
-            await asyncio.sleep(0)
-        return parser.offset > start
+    def _forget(self) -> None:
+        self.is_following = False
+        # Each node's last event of each kind.
+        self.latest: dict[str, dict[str, Event]] = defaultdict(dict)
+        # What the runners have found, on nodes that they have set up themselves.
+        self.checked_nodes: list[dict[str, Any]] = []
+        self._status, self._printer, self._pause = Status("waiting"), EventPrinter(), 0.0
+        self._unread: deque[tuple[str, Event]] = deque()
+        self._reached: set[str] = set()
+        self._complaint = ""
 
-    async def probe(self, node: Node, relay: bool = True) -> None:
-        alive = await self._cluster.ask(node, "alive", attempt=attempt_dir(node, self._attempt))
-        await self.catch_up(node, relay)
-        self.journals[node].vanished = not alive and not self.journals[node].is_over
+    async def _poll(self) -> None:
+        self._pause = self._target.poll_seconds
+        try:
+            self._status = status = await self._target.status()
+        except TryAgain as error:
+            # The attempt goes on, so an outage only delays the news.
+            if str(error) != self._complaint:
+                note(f"{error}\nAsking again")
+            self._complaint = str(error)
+            return
+        self._unread += status.events
+        if status.phase == "running" or status.events:
+            self._reached.add("running")
 
-    async def _read_until_over(self, node: Node) -> None:
-        journal, heard_at = self.journals[node], time.monotonic()
-        while not journal.is_over:
-            asked_at = time.monotonic()
-            try:
-                if await self.catch_up(node):
-                    heard_at = time.monotonic()
-                elif time.monotonic() - heard_at > _SILENCE_SECONDS:
-                    await self.probe(node)
-                    heard_at = time.monotonic()
-                self._answered_at[node] = asked_at
-            except NodeLost as error:
-                journal.lost = str(error)
-            except Unreachable as error:
-                await self._bear_with(node, error)
-            if not journal.is_over:
-                await asyncio.sleep(_POLL_SECONDS if node.is_controller else _REMOTE_POLL_SECONDS)
+    def _hear(self, node: str, event: Event) -> None:
+        self._printer.print(node, event)
+        if event["kind"] == "restarted":
+            self.latest.pop(node, None)
+        elif event["kind"] == "checked":
+            self.checked_nodes = event["nodes"]
+        elif event["kind"] == "reached":
+            self._reached.add(event["milestone"])
+        self.latest[node][event["kind"]] = event
 
-    async def _bear_with(self, node: Node, error: Unreachable) -> None:
-        """The node trains on without us, so a broken link alone ends nothing."""
-        since = self._answered_at[node]
-        if self._complained_of.get(node) != since:
-            self._complained_of[node] = since
-            note(f"{error}. Reconnecting.")
-        # While its peers report a failure, there is no training left to wait for.
-        patience = _LOST_AMID_FAILURE_SECONDS if self.cause() else LOST_SECONDS
-        if time.monotonic() - since > patience:
-            self.journals[node].lost = str(error)
-        else:
-            await asyncio.sleep(_RECONNECT_SECONDS)
-
-    def _all_answered(self, since: float) -> bool:
-        live = (node for node, journal in self.journals.items() if not journal.is_over)
-        return all(self._answered_at[node] >= since for node in live)
-
-    def _raise_if_stalled(self) -> None:
-        """Silence counts only up to the last time that every node was known to be silent."""
-        stall = self._cluster.run.job.limits.stall
-        running = not all(journal.is_over for journal in self.journals.values())
-        if running and self._all_answered(self._active_at + stall):
-            raise TryAgain(
-                f"No step, log line or checkpoint for {duration(stall)}, so the job is taken to be "
-                "hung. If it is meant to be silent for so long, raise limits.stall."
-            )
+    def _error(self) -> GpuflowError | None:
+        failures = {
+            e["failed"]["cause"]: e["failed"] for e in self.latest.values() if "failed" in e
+        }
+        if "limit" in failures:
+            return LimitReached(failures["limit"]["text"])
+        if "permanent" in failures:
+            return GpuflowError(failures["permanent"]["text"])
+        if "shards" in failures:
+            return ShardsDamaged(failures["shards"]["text"], failures["shards"]["shards"])
+        if "transient" in failures and self._status.phase != "cancelled":
+            return TryAgain(failures["transient"]["text"])
+        return self._status.error

@@ -1,128 +1,101 @@
-"""Starts an attempt, detached, on its nodes."""
+"""Turns a run into the launch document for its runners."""
 
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+import secrets
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
-from gpuflow.core.concurrency import on_all
-from gpuflow.core.run.record import Attempt
-from gpuflow.infra.attempts.cluster import Cluster, agent_path
-from gpuflow.infra.remote.commands import put_bytes
-from gpuflow.infra.remote.node import Node
-from gpuflow.infra.setup.fabric import fabric_variables
-from gpuflow.training.formats.spec import torchrun_arguments
-
-
-@dataclass(frozen=True)
-class Program:
-    """What one node runs."""
-
-    argv: list[str]
-    cwd: str
-    # Once per rank under torchrun, or else once on the node.
-    per_rank: bool
-    env: dict[str, str] = field(default_factory=dict)
-    # Written into the attempt's folder first.
-    files: dict[str, bytes] = field(default_factory=dict)
-    # A folder to snapshot while it runs.
-    checkpoint_dir: str | None = None
+from gpuflow.core.job.rehearsal import REHEARSAL_SECONDS, REHEARSAL_STEPS
+from gpuflow.core.job.schema import Job, runs_own_program
+from gpuflow.core.job.trainer import architecture_for, preprocessing_for, settings_for
+from gpuflow.core.registry.gate import champion_for_nodes, needs_scoring
+from gpuflow.core.run.run import Run
+from gpuflow.core.store import keys
+from gpuflow.infra.attempts.requirements import needed_modules, read_requirements
+from gpuflow.infra.attempts.shards import bounds_of, shares_of
+from gpuflow.training.formats.launch import Launch, Purpose, StoreKeys, UserProgram
+from gpuflow.training.formats.model import ModelDescription
+from gpuflow.training.formats.shards import SPLITS, Dataset
 
 
-# Takes a node and the variables that describe the cluster to it.
-ProgramFor = Callable[[Node, dict[str, str]], Program]
+def next_launch(run: Run, purpose: Purpose, gpus: Mapping[str, int]) -> Launch:
+    run.record.attempts += 1
+    run.save()
+    return launch_for(run, run.record.attempts, purpose, gpus)
 
 
-def attempt_dir(node: Node, attempt: Attempt) -> str:
-    return f"{node.folder}/attempt-{attempt.number}"
-
-
-def begin_attempt(
-    cluster: Cluster, purpose: Literal["check", "train", "evaluate"], nodes: Sequence[Node]
-) -> Attempt:
-    record = cluster.run.record
-    number = record.attempt.number + 1 if record.attempt else 1
-    record.attempt = Attempt(
+def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int]) -> Launch:
+    """`gpus` has each node's number of GPUs by its name, in the order of their ranks."""
+    job, record = run.job, run.record
+    dataset = None if purpose == "check" else run.dataset()
+    champion = champion_for_nodes(run) if purpose == "train" else None
+    trainer, description = None, describe_model(run, dataset)
+    if dataset and description.architecture and purpose != "prefetch":
+        trainer = {
+            "settings": asdict(settings_for(job)),
+            "architecture": description.architecture,
+            "preprocessing": description.preprocessing,
+            "bounds": bounds_of(dataset, gpus, record.resident_samples),
+            "starts_from_champion": champion is not None and job.train.warm_start,
+            "scores_champion": champion is not None and needs_scoring(run, champion),
+        }
+    own_keys = StoreKeys(
+        attempt=keys.attempt(run.id, number),
+        checkpoints=run.key(keys.CHECKPOINTS),
+        model=run.key(keys.MODEL),
+        shards=keys.SHARDS,
+        dataset=run.key(keys.DATASET),
+        code=job.train.workdir and run.key(keys.CODE),
+        requirements=job.environment.requirements and run.key(keys.REQUIREMENTS),
+        pretrained=record.pretrained,
+        champion=champion.folder if champion else None,
+    )
+    save_at, stop_at = run.budget.last_moments()
+    return Launch(
+        run_id=run.id,
         number=number,
         purpose=purpose,
-        nodes=[node.name for node in nodes],
-        ranks=sum(cluster.setup(node).processes for node in nodes),
+        keys=own_keys,
+        nodes=shares_of(dataset, job.data, gpus, ["test"] if purpose == "score" else SPLITS),
+        device=record.device or "cpu",
+        backend=record.backend or "gloo",
+        env=job.environment.env,
+        trainer=trainer,
+        program=_program(job, job.train.script, job.train.command, job.train.args),
+        evaluation=_program(job, job.evaluate.script, None, job.evaluate.args),
+        modules=needed_modules(job, dataset),
+        pip_arguments=_pip_arguments(run) if own_keys.requirements else [],
+        description=description.dump().decode(),
+        rehearsal=(REHEARSAL_STEPS, REHEARSAL_SECONDS) if record.rehearsal else None,
+        stall_seconds=job.limits.stall,
+        save_at=save_at,
+        stop_at=stop_at,
+        token=secrets.token_hex(16),
     )
-    cluster.run.save()
-    return record.attempt
 
 
-def nodes_of(cluster: Cluster, attempt: Attempt) -> list[Node]:
-    """Those of the attempt's nodes that are at hand."""
-    return [node for node in cluster.nodes if node.name in attempt.nodes]
+def describe_model(run: Run, dataset: Dataset | None) -> ModelDescription:
+    known = run.id, run.record.job, run.record.data_version
+    if dataset is None or runs_own_program(run.job):
+        return ModelDescription(*known)
+    preprocessing = preprocessing_for(run.job, dataset)
+    architecture = architecture_for(run.job, dataset, preprocessing)
+    return ModelDescription(*known, architecture, dataset.classes, preprocessing)
 
 
-async def launch(cluster: Cluster, attempt: Attempt, program_for: ProgramFor) -> None:
-    nodes = nodes_of(cluster, attempt)
-    port = await cluster.ask(nodes[0], "free-port")
-
-    async def start(node: Node) -> None:
-        folder, setup = attempt_dir(node, attempt), cluster.setup(node)
-        variables = cluster_variables(cluster, nodes, node, port)
-        program = program_for(node, variables)
-        for name, content in program.files.items():
-            await put_bytes(node, content, f"{folder}/{name}")
-        argv, cwd = program.argv, program.cwd
-        if program.per_rank:
-            argv = [*_torchrun(cluster, nodes, node, port), folder, cwd, *argv]
-            cwd = folder
-        await cluster.ask(
-            node,
-            "supervise",
-            attempt=folder,
-            argv=argv,
-            cwd=cwd,
-            env={
-                **_runtime(cluster, node),
-                **cluster.run.job.environment.env,
-                **variables,
-                **program.env,
-            },
-            secrets=cluster.secrets,
-            checkpoint_dir=program.checkpoint_dir,
-            gpus=setup.gpus,
-        )
-
-    await on_all(nodes, start)
+def _program(job: Job, script: str | None, command: Any, args: list[str]) -> UserProgram | None:
+    in_code = script and Path(script).relative_to(job.train.workdir or "").as_posix()
+    return UserProgram(in_code, command, args) if script or command else None
 
 
-def cluster_variables(
-    cluster: Cluster, nodes: Sequence[Node], node: Node, port: int | str
-) -> dict[str, str]:
-    return {
-        "GPUFLOW_NODE_RANK": str(nodes.index(node)),
-        "GPUFLOW_NUM_NODES": str(len(nodes)),
-        "GPUFLOW_NODE_ADDRS": ",".join(each.address for each in nodes),
-        "GPUFLOW_GPUS_PER_NODE": str(len(cluster.setup(node).gpus)),
-        "MASTER_ADDR": nodes[0].address,
-        "MASTER_PORT": str(port),
-    }
-
-
-def _runtime(cluster: Cluster, node: Node) -> dict[str, str]:
-    """Defaults, which the job's own variables override."""
-    setup = cluster.setup(node)
-    return {
-        "PATH": f"{posixpath.dirname(setup.python)}:{setup.search_path}",
-        "PYTHONUNBUFFERED": "1",
-        "CUDA_VISIBLE_DEVICES": ",".join(setup.gpus),
-        "OMP_NUM_THREADS": str(max(1, setup.cores // setup.processes)),
-        # Left to themselves, both would go by the host's name, which peers may not resolve.
-        "GLOO_SOCKET_IFNAME": node.interface,
-        "NCCL_SOCKET_IFNAME": f"={node.interface}",
-        **fabric_variables(node),
-    }
-
-
-def _torchrun(cluster: Cluster, nodes: Sequence[Node], node: Node, port: int) -> list[str]:
-    setup = cluster.setup(node)
-    place = len(nodes), nodes.index(node), setup.processes, node.address
-    meeting = nodes[0].address, str(port), cluster.run.id
-    return torchrun_arguments([setup.python, agent_path(node)], *place, *meeting, node.folder)
+def _pip_arguments(run: Run) -> list[str]:
+    name, project = read_requirements(run.store.read(run.key(keys.REQUIREMENTS)) or b"")
+    if not name.endswith(".toml"):
+        return ["--requirement", posixpath.basename(name)]
+    # Only building the project can tell what it does not list.
+    is_listed = project and "dependencies" not in project.get("dynamic", ())
+    return list(project.get("dependencies", ())) if is_listed else ["."]

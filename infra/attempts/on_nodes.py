@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from gpuflow.core.concurrency import on_all
 from gpuflow.core.errors import GpuflowError
-from gpuflow.core.job.schema import runs_own_program
+from gpuflow.core.job.data import Data
 from gpuflow.core.job.trainer import check_trainable, preprocessing_for
 from gpuflow.core.progress import note
-from gpuflow.core.run.run import DATASET
+from gpuflow.core.run.checkpoints import Checkpoints
+from gpuflow.core.run.cluster import NodeSetup
+from gpuflow.core.run.run import Run
+from gpuflow.core.store import keys
 from gpuflow.core.units import count
-from gpuflow.infra.attempts.cluster import Cluster
-from gpuflow.infra.attempts.shards import data_dir, shard_dir
+from gpuflow.infra.attempts.shards import data_dir
 from gpuflow.infra.remote.node import BULK_SECONDS, Node
+from gpuflow.infra.remote.runner import ask
+from gpuflow.infra.targets.runners import shard_dir
 from gpuflow.training.formats.files import FormatError, digest_of
 from gpuflow.training.formats.parts import Part, join_array_features, join_parts
 from gpuflow.training.formats.shards import SPLITS, Dataset, Kind, Shard, interleaved
 
 
-async def survey_nodes(cluster: Cluster) -> None:
-    run, nodes = cluster.run, cluster.nodes
-    await on_all(nodes, lambda node: _require_data(cluster, node))
-    if runs_own_program(run.job):
-        note(f"Nothing to send: every node has {run.job.data.on_nodes}")
-        return
-    surveys = await on_all(nodes, lambda node: _survey(cluster, node))
+async def survey_nodes(run: Run, nodes: list[Node], setups: Mapping[str, NodeSetup]) -> None:
+    """Have each node index its data for the built-in trainer, and store the joined manifest."""
+    surveys = await on_all(
+        nodes, lambda n: _survey(n, setups[n.name].python, run.job.data, nodes.index(n))
+    )
     parts = {
         node.name: [Part.from_dict(part) for part in found["parts"]]
         for node, found in zip(nodes, surveys, strict=True)
@@ -38,9 +41,9 @@ async def survey_nodes(cluster: Cluster) -> None:
     dataset = _joined(surveys[0]["kind"], run.job.data.on_nodes or "", parts, shards)
     check_trainable(dataset)
     preprocessing_for(run.job, dataset)
-    if run.checkpoints.newest() and dataset.version != run.record.data_version:
+    if Checkpoints(run.store, run.id).newest() and dataset.version != run.record.data_version:
         raise GpuflowError(f"{dataset.source} has changed since the run began. Start a new run.")
-    await asyncio.to_thread(run.store.write, run.key(DATASET), dataset.dump())
+    await asyncio.to_thread(run.store.write, run.key(keys.DATASET), dataset.dump())
     run.record.data_version = dataset.version
     for name, own in shards.items():
         samples = {split: sum(shard.samples for shard in held) for split, held in own.items()}
@@ -48,18 +51,10 @@ async def survey_nodes(cluster: Cluster) -> None:
         note(f"{name}: {samples['train']:,} samples to train on, {samples['test']:,} held out")
 
 
-async def _require_data(cluster: Cluster, node: Node) -> None:
-    path = data_dir(cluster, node)
-    if (await node.run(["test", "-r", path])).code:
-        raise GpuflowError(f"{node.name}: data.on_nodes, {path}, is absent or unreadable there")
-
-
-async def _survey(cluster: Cluster, node: Node) -> dict[str, Any]:
-    source = data_dir(cluster, node)
-    request = {"folder": shard_dir(cluster, node), "data": cluster.run.job.data.model_dump()}
-    found: dict[str, Any] = await cluster.ask(
-        node, "survey", BULK_SECONDS, source=source, **request
-    )
+async def _survey(node: Node, python: str, data: Data, rank: int) -> dict[str, Any]:
+    source = data_dir(data, rank)
+    request = {"source": source, "folder": shard_dir(node, source), "data": data.model_dump()}
+    found: dict[str, Any] = await ask(node, python, "survey", BULK_SECONDS, **request)
     if "problem" in found:
         raise GpuflowError(f"{node.name}: data.on_nodes {source}: {found['problem']}")
     if skipped := found["skipped"]:

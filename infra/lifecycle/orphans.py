@@ -15,13 +15,14 @@ from gpuflow.core.store import Store, store_id
 from gpuflow.infra.targets.cloud.accounts import Session, place_keys, read_place
 from gpuflow.infra.targets.cloud.contract import DEADLINE_TAG, RUN_TAG, STORE_TAG, CloudResource
 from gpuflow.infra.targets.cloud.sweep import sweep
+from gpuflow.infra.targets.registry import session_for
 
 
 def reap_orphans(store: Store) -> Iterator[tuple[str, str | None]]:
     """Yields each run whose leftovers it has deleted, or with an error what it could not."""
     for key in place_keys(store):
         try:
-            session, own_id = Session(read_place(store, key)), store_id(store)
+            session, own_id = session_for(read_place(store, key)), store_id(store)
             found = _tagged(session, own_id)
         except Exception as error:
             remedy = f"If that account is gone for good, delete {store.url(key)}."
@@ -47,7 +48,7 @@ def _reap(
 ) -> bool:
     record = find_record(store, run_id)
     if record is None:
-        # Its owner may be at work with a copy of this store.
+        # It may belong to a live run in a copy of this store.
         if not all(map(_is_past_deadline, found)):
             return False
         asyncio.run(sweep(session, own_id, run_id, only=_is_past_deadline))

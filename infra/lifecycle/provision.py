@@ -1,59 +1,99 @@
-"""Gets a run its nodes, and deals with whatever an earlier owner left on them."""
+"""Gets a run its cluster: the one that it has already, else one in the first zone with room."""
 
 from __future__ import annotations
 
 from gpuflow.core.concurrency import on_all
 from gpuflow.core.errors import NoCapacity
+from gpuflow.core.job.targets import AnyTarget
 from gpuflow.core.progress import note
 from gpuflow.core.result import NodeSummary
-from gpuflow.infra.attempts.cluster import Cluster
-from gpuflow.infra.attempts.training import Training
-from gpuflow.infra.remote.node import Node
+from gpuflow.core.run.cluster import ClusterRecord
+from gpuflow.core.run.run import Run
+from gpuflow.infra.attempts.launch import next_launch
+from gpuflow.infra.lifecycle.cluster import Cluster
+from gpuflow.infra.lifecycle.context import RunContext
+from gpuflow.infra.lifecycle.teardown import release
+from gpuflow.infra.targets.base import Unusable
+from gpuflow.infra.targets.registry import backend_of
 
 
-async def provision_nodes(cluster: Cluster) -> None:
-    run = cluster.run
-    run.record.torn_down, cluster.is_underway = False, False
-    cluster.nodes = []
-    cluster.nodes = await _from_any_target(cluster)
-    cluster.has_had_nodes = True
-    if not cluster.nodes:
-        # A managed job has none to work on.
-        return
-    training = Training.left_open(cluster)
-    cluster.is_underway = training is not None and await training.is_sound()
-    if cluster.is_underway:
-        note("Training has carried on meanwhile, and is left to run")
-        return
-    if training is not None:
-        await training.close()
-    if run.record.setups:
-        await on_all(cluster.nodes, lambda node: node.end_processes())
-    run.record.nodes = [_summary(node) for node in cluster.nodes]
-    note(f"{run.record.target}: {', '.join(node.name for node in cluster.nodes)}")
+async def provision_cluster(context: RunContext) -> None:
+    run = context.run
+    paths, configs = zip(*run.job.targets().items(), strict=True)
+    first = run.record.choice if context.borrowed else 0
+    run.record.torn_down, refusals = False, []
 
-
-async def _from_any_target(cluster: Cluster) -> list[Node]:
-    """Each is tried once, beginning with the one whose nodes the run may still have."""
-    run = cluster.run
-    refusals: list[str] = []
-    paths = list(run.job.targets())
-    first = run.record.choice if run.record.placement else 0
-    for choice in [first, *(each for each in range(len(paths)) if each != first)]:
-        if choice != run.record.choice:
-            cluster.choose_target(choice)
-        if refusals:
-            note(f"Trying {paths[choice]}, on {run.record.target}")
+    async def succeeds(config: AnyTarget) -> bool:
         try:
-            return await cluster.target.provision(run.save)
-        except NoCapacity as refusal:
-            refusals.append(str(refusal))
+            await _bring_up(run, context.cluster, config, context.secrets)
+        except (NoCapacity, Unusable) as error:
+            note(str(error))
+            if isinstance(error, NoCapacity):
+                refusals.append(str(error))
+            return False
+        context.has_had_nodes = True
+        return True
+
+    if context.borrowed and run.record.open_rental and await succeeds(configs[first]):
+        return
+    for choice in sorted(range(len(configs)), key=lambda each: each != first):
+        if choice != first:
+            note(f"Trying {paths[choice]}, on {configs[choice].kind}")
+        for zone in configs[choice].zones_to_try:
+            if context.borrowed:
+                await release(run, context.borrowed)
+            earlier = context.borrowed.record if context.borrowed else None
+            context.borrow(_new_cluster(run, choice, configs[choice], zone, earlier))
+            context.cluster.save()
+            if await succeeds(configs[choice]):
+                return
     raise NoCapacity(
         "\n".join(["No zone could supply the machines:", *refusals])
         + "\nTry later, add zones or fallbacks, or ask for more quota."
     )
 
 
-def _summary(node: Node) -> NodeSummary:
-    rented = {"cloud_id": node.cloud_id, "public_address": node.public_address}
-    return NodeSummary(name=node.name, address=node.address, gpus=[], **rented)
+def _new_cluster(
+    run: Run, choice: int, config: AnyTarget, zone: str | None, earlier: ClusterRecord | None
+) -> ClusterRecord:
+    rental = run.budget.begin(backend_of(config.kind).hourly_cost(config))
+    run.record.choice, run.record.target, run.record.zone = choice, config.kind, zone
+    run.save()
+    return ClusterRecord(
+        id=run.id,
+        kind=config.kind,
+        settings=config.model_dump(mode="json"),
+        number=len(run.record.rentals),
+        zone=zone,
+        deadline=rental.deadline,
+        hourly_cost=rental.hourly_cost,
+        **(earlier.model_dump(include={"places", "store_id"}) if earlier else {}),
+    )
+
+
+async def _bring_up(run: Run, cluster: Cluster, config: AnyTarget, secrets: dict[str, str]) -> None:
+    record, follower, cluster.nodes = run.record, cluster.follower, []
+    nodes = await cluster.target.provision(run.job, config)
+    has_joined = await follower.join()
+    if has_joined:
+        note("Training has carried on meanwhile, and is left to run")
+    elif nodes:
+        await follower.close()
+        if cluster.record.setups:
+            await on_all(nodes, lambda node: node.end_processes())
+        record.nodes = [
+            NodeSummary(
+                name=n.name, address=n.address, cloud_id=n.cloud_id, public_address=n.public_address
+            )
+            for n in nodes
+        ]
+        note(f"{record.target}: {', '.join(node.name for node in nodes)}")
+    elif cluster.record.attempt is None:
+        # A scheduler finds machines only for a job, so only a job shows whether it has room.
+        gpus = cluster.target.gpus_by_node()
+        record.nodes = [NodeSummary(name=name, address="") for name in gpus]
+        record.device, record.backend = ("cuda", "nccl") if any(gpus.values()) else ("cpu", "gloo")
+        await follower.start(next_launch(run, "train", gpus), secrets)
+    if not nodes:
+        await follower.follow(until="running")
+    cluster.nodes = nodes

@@ -18,7 +18,7 @@ _RETRY_SECONDS = 60
 
 
 def start_watchdog(run: Run) -> subprocess.Popen[bytes]:
-    """So that no reaper need be set up for `--keep` to end."""
+    """With this, `--keep` ends on time even if no reaper is scheduled."""
     argv = [sys.executable, "-P", "-m", __name__, run.store.location, run.id]
     nothing = subprocess.DEVNULL
     return subprocess.Popen(
@@ -45,7 +45,7 @@ def main(location: str, run_id: str) -> None:
         with suppress(GpuflowError, OSError):
             while has_live_owner(store, run_id):
                 time.sleep(2 * store.poll_seconds)
-            from gpuflow.infra.lifecycle.teardown import reap_run
+            from gpuflow.infra.lifecycle.reaper import reap_run
 
             reap_run(store, run_id)
             return

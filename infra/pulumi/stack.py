@@ -19,7 +19,7 @@ from typing import NoReturn
 from gpuflow.core.concurrency import alongside, to_the_end
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.home import gpuflow_home
-from gpuflow.core.store import Store
+from gpuflow.core.store import Store, keys
 from gpuflow.infra.pulumi.cli import pulumi_root
 from gpuflow.infra.pulumi.resources import Resource
 from gpuflow.infra.remote.node import MARKER
@@ -46,7 +46,7 @@ class Request:
 
 class Stack:
     def __init__(self, store: Store, run_id: str) -> None:
-        self._store, self._name, self._key = store, run_id, f"runs/{run_id}/pulumi.json"
+        self._store, self._name, self._key = store, run_id, keys.of_run(run_id, keys.PULUMI_STATE)
         self._folder = gpuflow_home() / "pulumi" / run_id
         self._backend = self._folder / ".pulumi"
         self._state = self._backend / "stacks" / PROJECT / f"{run_id}.json"

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
+from gpuflow.core.concurrency import to_the_end
 from gpuflow.core.errors import GpuflowError, TryAgain
+from gpuflow.core.store import Store
 from gpuflow.infra.remote.node import BULK_SECONDS, COMMAND_SECONDS, MARKER, Completed, Node
+from gpuflow.training.formats.files import is_out_of_space
 
 # The line that it prints tells a failure of the command from one of sudo.
 _IS_ROOT = "gpuflow is root\n"
@@ -40,10 +44,6 @@ def failure_of(node: Node, doing: str, result: Completed) -> GpuflowError:
     if result.code < 0:
         return TryAgain(f"{node.name}: {doing} was ended by signal {-result.code}")
     return GpuflowError(f"{node.name}: {doing} failed (exit {result.code}):\n{result.last_lines()}")
-
-
-def is_out_of_space(text: str) -> bool:
-    return "No space left on device" in text or "Disk quota exceeded" in text
 
 
 def disk_full(node: Node, holding: str | None = None) -> GpuflowError:
@@ -93,6 +93,15 @@ async def put_bytes(node: Node, content: bytes, remote: str) -> None:
         file.write(content)
         file.flush()
         await node.put(Path(file.name), remote)
+
+
+async def put_stored(node: Node, store: Store, key: str, remote: str) -> None:
+    """Copy a file from the store to a node."""
+    with ExitStack() as stack:
+        path = await to_the_end(stack.enter_context, store.fetched(key))
+        if not path.exists():
+            raise FileNotFoundError(f"{store.url(key)} is missing from the store")
+        await node.put(path, remote)
 
 
 async def remove(node: Node, *paths: str) -> None:

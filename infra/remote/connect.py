@@ -68,7 +68,7 @@ async def _connect(
         "connect_timeout": _CONNECT_SECONDS,
         "keepalive_interval": _KEEPALIVE_SECONDS,
         "keepalive_count_max": 3,
-        # The user's code runs there, and has no business with their keys or a terminal.
+        # Code on the node must get neither the user's keys nor a terminal.
         "agent_forwarding": False,
         "x11_forwarding": False,
         "request_pty": False,

@@ -7,15 +7,15 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from gpuflow.core.concurrency import to_the_end
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.home import gpuflow_home
 from gpuflow.core.units import duration
-from gpuflow.infra.remote.node import COMMAND_SECONDS, MARKER, READ_BYTES, Completed, Role
+from gpuflow.infra.remote.node import COMMAND_SECONDS, MARKER, Completed, Reader, Role, Writer
 from gpuflow.infra.remote.processes import end_marked
 from gpuflow.training.formats.files import replacing
 
@@ -38,23 +38,13 @@ class LocalNode:
         self, argv: Sequence[str], *, stdin: bytes = b"", timeout: float = COMMAND_SECONDS
     ) -> Completed:
         try:
-            process = await asyncio.create_subprocess_exec(
-                *argv,
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.PIPE,
-                env={**os.environ, MARKER: self.folder},
-                # Ctrl-C is for the controller, which then ends things in order.
-                start_new_session=True,
-            )
+            process = await self._start(argv, stderr=asyncio.subprocess.PIPE)
         except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
             return Completed(127, "", f"{argv[0]}: {error.strerror}")
         try:
             out, err = await asyncio.wait_for(process.communicate(stdin), timeout)
         except BaseException as error:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
+            await _kill(process)
             if isinstance(error, TimeoutError):
                 raise TryAgain(f"{self.name}: {argv[0]} took over {duration(timeout)}") from None
             raise
@@ -69,18 +59,40 @@ class LocalNode:
     async def get(self, remote: str, local: Path) -> None:
         await to_the_end(_copy, Path(remote), local)
 
-    async def read(self, remote: str, offset: int) -> bytes:
+    @asynccontextmanager
+    async def stream(self, argv: Sequence[str]) -> AsyncIterator[tuple[Reader, Writer]]:
+        # Through env, so that a program that is missing just ends, as it does over SSH.
+        process = await self._start(["env", *argv], stderr=asyncio.subprocess.DEVNULL)
+        assert process.stdout and process.stdin
         try:
-            with Path(remote).open("rb") as file:
-                return os.pread(file.fileno(), READ_BYTES, offset)
-        except FileNotFoundError:
-            return b""
+            yield process.stdout, process.stdin
+        finally:
+            process.stdin.close()
+            await _kill(process)
 
     async def end_processes(self) -> None:
         await to_the_end(end_marked, Path(self.folder))
 
     async def reboot(self) -> None:
         raise GpuflowError("gpuflow never reboots the machine that it runs on")
+
+    async def _start(self, argv: Sequence[str], stderr: int) -> asyncio.subprocess.Process:
+        return await asyncio.create_subprocess_exec(
+            *argv,
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=stderr,
+            env={**os.environ, MARKER: self.folder},
+            # Ctrl-C is for the controller, which then ends things in order.
+            start_new_session=True,
+        )
+
+
+async def _kill(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    # Not wait(), which never returns while output is left unread.
+    await process.communicate()
 
 
 def _copy(source: Path, target: Path) -> None:

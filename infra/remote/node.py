@@ -1,8 +1,9 @@
-"""What every stage may ask of a machine, and of the target that supplies the machines."""
+"""What every stage may ask of a machine."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -11,7 +12,6 @@ from gpuflow.core.job.recipes import Recipe
 
 # Every process that a run starts on a node inherits this, set to the node's folder.
 MARKER = "GPUFLOW_NODE_DIR"
-READ_BYTES = 1 << 20
 COMMAND_SECONDS = 120.0
 # For work that grows with the data: hashing, unpacking, downloading.
 BULK_SECONDS = 6 * 3600.0
@@ -45,6 +45,14 @@ class Role:
     timer: int | None = None
 
 
+class Reader(Protocol):
+    async def read(self, n: int, /) -> bytes: ...
+
+
+class Writer(Protocol):
+    def write(self, data: bytes, /) -> None: ...
+
+
 class Node(Protocol):
     name: str
     role: Role
@@ -73,34 +81,11 @@ class Node(Protocol):
     async def get(self, remote: str, local: Path) -> None:
         """Raises FileNotFoundError if there is no such file."""
 
-    async def read(self, remote: str, offset: int) -> bytes:
-        """Up to READ_BYTES of a file that may still grow. An absent file is empty."""
+    def stream(self, argv: Sequence[str]) -> AbstractAsyncContextManager[tuple[Reader, Writer]]:
+        """Run a program for the length of the block, with its output and its input."""
 
     async def end_processes(self) -> None:
         """End all that the run has started there. Returns only once none is left."""
 
     async def reboot(self) -> None:
         """Returns once the node is back with a new boot id."""
-
-
-class Target(Protocol):
-    """Built from a run's record and its store. The record's `placement` is the target's to keep."""
-
-    async def provision(self, save: Callable[[], None]) -> list[Node]:
-        """Create the nodes that are missing, and return all.
-
-        Before it creates anything, it notes that in the placement and calls `save`.
-        If it raises NoCapacity, it has left nothing behind.
-        """
-
-    async def attach(self) -> list[Node]:
-        """Return the nodes that exist, and create nothing."""
-
-    async def check(self, after_failure: bool) -> None:
-        """Raise NodeLost if whoever supplies the nodes says that one is gone."""
-
-    async def teardown(self) -> None:
-        """Remove all that is the run's, and confirm it. Removing what is absent succeeds."""
-
-    def close(self) -> None:
-        """Drop any connections."""

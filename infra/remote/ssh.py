@@ -8,7 +8,7 @@ import shlex
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import asyncssh
@@ -29,10 +29,12 @@ from gpuflow.infra.remote.node import (
     BULK_SECONDS,
     COMMAND_SECONDS,
     MARKER,
-    READ_BYTES,
     Completed,
+    Reader,
     Role,
+    Writer,
 )
+from gpuflow.infra.remote.runner import END_PROCESSES
 from gpuflow.training.formats.files import PARTIAL_SUFFIX
 
 REBOOT_SECONDS = 1200
@@ -114,22 +116,21 @@ class SshNode:
         except asyncssh.SFTPError as error:
             raise GpuflowError(f"{self.name}: {remote} cannot be read: {error}") from None
 
-    async def read(self, remote: str, offset: int) -> bytes:
-        try:
-            async with self._files() as sftp:
-                # One round trip, in the usual case that nothing is new.
-                new = ((await sftp.stat(remote)).size or 0) - offset
-                if new <= 0:
-                    return b""
-                async with sftp.open(remote, "rb", encoding=None) as file:
-                    content: bytes = await file.read(min(new, READ_BYTES), offset)
-                    return content
-        except asyncssh.SFTPNoSuchFile:
-            return b""
+    @asynccontextmanager
+    async def stream(self, argv: Sequence[str]) -> AsyncIterator[tuple[Reader, Writer]]:
+        command = f"exec {shlex.join(['env', f'{MARKER}={self.folder}', *argv])}"
+        async with self._link() as connection:
+            process = await connection.create_process(
+                command, encoding=None, stderr=asyncssh.DEVNULL
+            )
+            with closing(process):
+                yield process.stdout, process.stdin
+            if connection.is_closed():
+                raise self._broken(None)
 
     async def end_processes(self) -> None:
         argv = unmarked(["sh", "-s", "--", f"{MARKER}={self.folder}"])
-        await run_checked(self, argv, "ending its processes", stdin=script("end_processes.sh"))
+        await run_checked(self, argv, "ending its processes", stdin=END_PROCESSES.read_bytes())
 
     async def reboot(self) -> None:
         before = self.facts["boot_id"]

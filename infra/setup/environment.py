@@ -1,4 +1,4 @@
-"""Gives each node a Python that can run the job, our agent, and the user's code."""
+"""Gives each node a Python that can run the job, and the runner."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import sys
 from typing import Any
 
 from gpuflow.core.errors import GpuflowError
-from gpuflow.core.job.schema import Job, runs_own_program
 from gpuflow.core.progress import note
-from gpuflow.core.run.run import CODE
-from gpuflow.infra.attempts.cluster import Cluster, Setup, agent_archive, agent_path, ask_agent
-from gpuflow.infra.remote.commands import put_bytes, remove
-from gpuflow.infra.remote.node import COMMAND_SECONDS, Node
+from gpuflow.core.run.cluster import NodeSetup
+from gpuflow.core.run.run import Run
+from gpuflow.infra.attempts.requirements import needed_modules
+from gpuflow.infra.remote.commands import remove
+from gpuflow.infra.remote.node import Node
+from gpuflow.infra.remote.runner import ask, put_runner
 from gpuflow.infra.setup.venvs import build_environment
-from gpuflow.training.formats.shards import Dataset
 
 _OLDEST_PYTHON = [3, 10]
 _LOCATE = """
@@ -22,37 +22,25 @@ found=$(command -v "$1") && [ -x "$found" ] && echo "$found"
 """
 
 
-async def install_software(cluster: Cluster, node: Node, torch_backend: str | None) -> None:
-    job = cluster.run.job
-    modules = needed_modules(job, cluster.run.dataset())
-    await put_bytes(node, agent_archive(), agent_path(node))
+async def install_software(
+    run: Run, node: Node, secrets: dict[str, str], torch_backend: str | None, sharing: int
+) -> NodeSetup:
+    """`sharing` is the number of nodes on its machine."""
+    job = run.job
+    modules = needed_modules(job, run.dataset())
+    await put_runner(node)
+    # A node that has outlived an attempt starts from the same code as one that is new.
+    await remove(node, f"{node.folder}/code")
     if job.environment.python:
         python = await _given_python(node, job.environment.python)
     elif node.is_controller and not job.environment.requirements:
         python = sys.executable
     else:
-        python = await build_environment(cluster, node, modules, torch_backend)
+        python = await build_environment(run, node, secrets, modules, torch_backend)
     facts = await _describe(node, python, modules)
-    sharing = sum(other.machine == node.machine for other in cluster.nodes)
-    cores = max(1, facts["cores"] // sharing)
-    cluster.set_up(node, Setup(python, facts["path"], cores, "torch" not in facts["missing"]))
-    await _send_code(cluster, node)
     note(f"{node.name}: Python is {python}")
-
-
-def needed_modules(job: Job, dataset: Dataset | None) -> list[str]:
-    """What must be importable on a node. Each is also the name of its package."""
-    if runs_own_program(job):
-        return ["torch"] if job.train.script else []
-    images = dataset is not None and dataset.kind == "images"
-    # What lies on the nodes is not known before their Python has looked at it.
-    vision = images or job.data.on_nodes or job.model.is_torchvision
-    vision = vision or "trivial" in job.train.augment
-    return ["torch", "numpy", *(["torchvision"] if vision else [])]
-
-
-def code_dir(node: Node) -> str:
-    return f"{node.folder}/code"
+    cores = max(1, facts["cores"] // sharing)
+    return NodeSetup(python=python, cores=cores, has_torch="torch" not in facts["missing"])
 
 
 async def _given_python(node: Node, python: str) -> str:
@@ -64,7 +52,7 @@ async def _given_python(node: Node, python: str) -> str:
 
 async def _describe(node: Node, python: str, modules: list[str]) -> dict[str, Any]:
     request = {"folder": node.folder, "modules": ["torch", *modules]}
-    facts: dict[str, Any] = await ask_agent(node, python, "describe", COMMAND_SECONDS, request)
+    facts: dict[str, Any] = await ask(node, python, "describe", **request)
     if facts["version"] < _OLDEST_PYTHON:
         raise GpuflowError(f"{node.name}: {python} is older than Python 3.10. Choose a newer one.")
     if missing := [name for name in modules if name in facts["missing"]]:
@@ -73,11 +61,3 @@ async def _describe(node: Node, python: str, modules: list[str]) -> dict[str, An
             "environment.python out to have an environment built."
         )
     return facts
-
-
-async def _send_code(cluster: Cluster, node: Node) -> None:
-    if cluster.run.job.train.workdir is not None:
-        archive = f"{node.folder}/{CODE}"
-        await cluster.send(node, cluster.run.key(CODE), archive)
-        await remove(node, code_dir(node))
-        await cluster.ask(node, "unpack-code", archive=archive, folder=code_dir(node))

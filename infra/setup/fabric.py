@@ -41,16 +41,6 @@ async def activate_efa(node: Node) -> None:
         await node.reboot()
 
 
-def fabric_variables(node: Node) -> dict[str, str]:
-    return {"NCCL_NET_PLUGIN": "ofi"} if node.role.fabric == "EFA" else {}
-
-
-def logging_variables(folder: str) -> dict[str, str]:
-    """NCCL tells which network it uses only in its log."""
-    log = f"{folder}/nccl-%p.log"
-    return {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": log}
-
-
 async def confirm_fabric(node: Node, folder: str) -> str:
     """The network that the node's all-reduce went over. Raises if that is not the one asked for."""
     assert node.role.fabric is not None

@@ -6,24 +6,39 @@ import asyncio
 
 from gpuflow.core.concurrency import on_all
 from gpuflow.core.progress import note
-from gpuflow.infra.attempts.cluster import Cluster
+from gpuflow.core.run.cluster import NodeSetup
+from gpuflow.core.run.run import Run
 from gpuflow.infra.remote.node import Node
 from gpuflow.infra.setup.drivers.facts import Facts, read_facts
 from gpuflow.infra.setup.drivers.install import install, reboot_as_needed
 from gpuflow.infra.setup.drivers.plan import torch_backend
 from gpuflow.infra.setup.environment import install_software
 from gpuflow.infra.setup.fabric import activate_efa, install_efa
-from gpuflow.infra.setup.prefetch import send_ahead
+from gpuflow.infra.setup.prefetch import prefetch
 from gpuflow.infra.setup.recipes import recipes_for, run_recipes
 
 
-async def install_on_nodes(cluster: Cluster) -> None:
-    managed = _with_managed_drivers(cluster, "drivers left alone")
+class Installer:
+    def __init__(
+        self, run: Run, nodes: list[Node], setups: dict[str, NodeSetup], secrets: dict[str, str]
+    ) -> None:
+        """It fills in `setups`."""
+        self._run, self._nodes, self._setups, self._secrets = run, nodes, setups, secrets
+        self._remote = [node for node in nodes if not node.is_controller]
+        self._with_drivers = [node for node in self._remote if node.role.gpus != 0]
 
-    async def set_up(node: Node) -> None:
-        await run_recipes(cluster, node, "before_driver")
-        facts = await read_facts(node) if node in managed else None
-        installed = asyncio.Event()
+    async def install(self) -> None:
+        """All that can be done before a reboot."""
+        self._note_if_no_drivers("drivers left alone")
+        await on_all(self._nodes, self._install)
+
+    async def reboot(self) -> None:
+        self._note_if_no_drivers("not rebooted")
+        await on_all(self._nodes, self._reboot)
+
+    async def _install(self, node: Node) -> None:
+        await run_recipes(self._run, node, "before_driver")
+        facts, installed = await self._facts(node), asyncio.Event()
 
         async def drivers() -> None:
             if facts:
@@ -34,36 +49,29 @@ async def install_on_nodes(cluster: Cluster) -> None:
         async def all_else() -> None:
             # A later recipe may be what installs the job's Python, or a library to build against.
             if not recipes_for(node, "after_driver"):
-                await _install_software(cluster, node, facts)
-                await send_ahead(cluster, node, lambda: not installed.is_set())
+                await self._install_software(node, facts)
+                await prefetch(self._run, self._nodes, node, self._setups[node.name], installed)
 
         await on_all([drivers, all_else], lambda work: work())
 
-    await on_all(cluster.nodes, set_up)
-
-
-async def reboot_nodes(cluster: Cluster) -> None:
-    managed = _with_managed_drivers(cluster, "not rebooted")
-
-    async def finish(node: Node) -> None:
-        if node in managed:
+    async def _reboot(self, node: Node) -> None:
+        if node in self._with_drivers:
             await reboot_as_needed(node)
             await activate_efa(node)
         if recipes_for(node, "after_driver"):
-            await run_recipes(cluster, node, "after_driver")
-            facts = await read_facts(node) if node in managed else None
-            await _install_software(cluster, node, facts)
+            await run_recipes(self._run, node, "after_driver")
+            await self._install_software(node, await self._facts(node))
 
-    await on_all(cluster.nodes, finish)
+    async def _facts(self, node: Node) -> Facts | None:
+        return await read_facts(node) if node in self._with_drivers else None
 
+    async def _install_software(self, node: Node, facts: Facts | None) -> None:
+        sharing = sum(other.machine == node.machine for other in self._nodes)
+        backend = torch_backend(facts) if facts else None
+        self._setups[node.name] = await install_software(
+            self._run, node, self._secrets, backend, sharing
+        )
 
-def _with_managed_drivers(cluster: Cluster, otherwise: str) -> list[Node]:
-    remote = [node for node in cluster.nodes if not node.is_controller]
-    managed = [node for node in remote if node.role.gpus != 0]
-    if not managed:
-        note(f"{'target.gpus is 0' if remote else cluster.run.record.target}: {otherwise}")
-    return managed
-
-
-async def _install_software(cluster: Cluster, node: Node, facts: Facts | None) -> None:
-    await install_software(cluster, node, torch_backend(facts) if facts else None)
+    def _note_if_no_drivers(self, outcome: str) -> None:
+        if not self._with_drivers:
+            note(f"{'target.gpus is 0' if self._remote else self._run.record.target}: {outcome}")

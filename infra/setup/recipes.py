@@ -7,9 +7,9 @@ import posixpath
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.job.recipes import Recipe
 from gpuflow.core.progress import Output, announce, note
-from gpuflow.core.run.run import recipe_name
-from gpuflow.infra.attempts.cluster import Cluster
-from gpuflow.infra.remote.commands import run_as_root, unmarked
+from gpuflow.core.run.run import Run
+from gpuflow.core.store import keys
+from gpuflow.infra.remote.commands import put_stored, run_as_root, unmarked
 from gpuflow.infra.remote.node import Node
 
 _SHOWN_LINES = 200
@@ -30,14 +30,17 @@ def recipes_for(node: Node, when: str) -> list[Recipe]:
     return [recipe for recipe in node.role.recipes if recipe.when == when]
 
 
-async def run_recipes(cluster: Cluster, node: Node, when: str) -> None:
+async def run_recipes(run: Run, node: Node, when: str) -> None:
     for recipe in recipes_for(node, when):
-        await _run(cluster, node, recipe)
+        await _run(run, node, recipe)
 
 
-async def _run(cluster: Cluster, node: Node, recipe: Recipe) -> None:
-    title, path = posixpath.basename(recipe.script), f"{node.folder}/{recipe_name(recipe.script)}"
-    await cluster.send(node, cluster.run.key(recipe_name(recipe.script)), path)
+async def _run(run: Run, node: Node, recipe: Recipe) -> None:
+    title, path = (
+        posixpath.basename(recipe.script),
+        f"{node.folder}/{keys.recipe_name(recipe.script)}",
+    )
+    await put_stored(node, run.store, run.key(keys.recipe_name(recipe.script)), path)
     note(f"{node.name}: running the recipe {title}")
     argv, timeout = ["sh", "-c", _LAUNCH, "sh", path, str(recipe.timeout)], recipe.timeout + 60
     if recipe.sudo:

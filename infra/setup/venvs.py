@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import io
 import shlex
 import sys
-import tomllib
-import zipfile
 
 from packaging.specifiers import SpecifierSet
 
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.progress import note
-from gpuflow.core.run.run import REQUIREMENTS
-from gpuflow.infra.attempts.cluster import Cluster
-from gpuflow.infra.remote.commands import disk_full, is_out_of_space, put_bytes, script
+from gpuflow.core.run.run import Run
+from gpuflow.core.store import keys
+from gpuflow.infra.attempts.requirements import read_requirements
+from gpuflow.infra.remote.commands import disk_full, put_bytes, script
 from gpuflow.infra.remote.node import Node
 from gpuflow.infra.setup.uv import uv_on
-from gpuflow.training.formats.files import digest_of
+from gpuflow.training.formats.files import digest_of, is_out_of_space
 from gpuflow.training.formats.redaction import redactor
-from gpuflow.training.formats.spec import REQUIREMENTS_POINTER
 
 _BUILD_SECONDS = 3600
 # The newest Python is left out, as pinned packages often have no wheels for it.
@@ -31,17 +28,17 @@ _NETWORK_FAULTS = ("error sending request", "Request failed after", "timed out",
 
 
 async def build_environment(
-    cluster: Cluster, node: Node, modules: list[str], torch_backend: str | None
+    run: Run, node: Node, secrets: dict[str, str], modules: list[str], torch_backend: str | None
 ) -> str:
     """Returns the environment's interpreter."""
-    run, environment = cluster.run, cluster.run.job.environment
-    archive = await asyncio.to_thread(run.store.read, run.key(REQUIREMENTS)) or b""
-    requirements, wanted_python = _read_archive(archive) if archive else ("", None)
+    environment = run.job.environment
+    archive = await asyncio.to_thread(run.store.read, run.key(keys.REQUIREMENTS)) or b""
+    requirements, project = read_requirements(archive) if archive else ("", {})
     # Ours are resolved together with the user's, so that the user's pins decide.
     floors = {} if run.job.train.script else _OLDEST
     packages = [name + floors.get(name, "") for name in modules or ([] if archive else ["torch"])]
     settings = {
-        "GPUFLOW_BASE_PYTHON": _base_python(node, wanted_python),
+        "GPUFLOW_BASE_PYTHON": _base_python(node, project.get("requires-python")),
         "GPUFLOW_REQUIREMENTS": requirements,
         "GPUFLOW_TORCH_BACKEND": torch_backend or "",
         **{key: value for key, value in environment.env.items() if key.startswith("UV_")},
@@ -49,7 +46,7 @@ async def build_environment(
     name = digest_of(hashlib.sha256(archive).hexdigest(), packages, settings)
     folder = f"{node.tool_cache}/envs/{name}"
     if archive:
-        await put_bytes(node, archive, f"{node.folder}/{REQUIREMENTS}")
+        await put_bytes(node, archive, f"{node.folder}/{keys.REQUIREMENTS}")
     # On another's host, uv's own files lie where teardown can bound them.
     own_places = {
         "UV_CACHE_DIR": f"{node.tool_cache}/uv",
@@ -58,18 +55,18 @@ async def build_environment(
     variables = {
         **({} if node.is_controller else own_places),
         **environment.env,
-        **cluster.secrets,
+        **secrets,
         **settings,
         "GPUFLOW_UV": await uv_on(node),
         "GPUFLOW_ENV": folder,
-        "GPUFLOW_ARCHIVE": f"{node.folder}/{REQUIREMENTS}",
+        "GPUFLOW_ARCHIVE": f"{node.folder}/{keys.REQUIREMENTS}",
     }
     # Through standard input, as the variables may hold an index's password.
     exports = "".join(f"export {key}={shlex.quote(value)}\n" for key, value in variables.items())
     stdin = exports.encode() + script("build_env.sh")
     result = await node.run(["sh", "-s", "--", *packages], stdin=stdin, timeout=_BUILD_SECONDS)
     if result.code:
-        said = redactor(cluster.secrets.values())(result.last_lines(25))
+        said = redactor(secrets.values())(result.last_lines(25))
         if is_out_of_space(said):
             raise disk_full(node)
         kind = TryAgain if any(fault in said for fault in _NETWORK_FAULTS) else GpuflowError
@@ -77,16 +74,6 @@ async def build_environment(
     for line in result.stdout.splitlines():
         note(f"{node.name}: {line}")
     return f"{folder}/venv/bin/python"
-
-
-def _read_archive(archive: bytes) -> tuple[str, str | None]:
-    """The file to install from, and the Python versions that it asks for."""
-    with zipfile.ZipFile(io.BytesIO(archive)) as members:
-        name = members.read(REQUIREMENTS_POINTER).decode()
-        if not name.endswith(".toml"):
-            return name, None
-        project = tomllib.loads(members.read(name).decode("utf-8-sig")).get("project", {})
-    return name, project.get("requires-python")
 
 
 def _base_python(node: Node, wanted: str | None) -> str:

@@ -10,7 +10,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from gpuflow.core.progress import note
-from gpuflow.core.run.run import MODEL, Run
+from gpuflow.core.run.run import Run
+from gpuflow.core.store import keys
 from gpuflow.training.formats.redaction import redactor
 
 # MLflow's own retries last minutes.
@@ -23,7 +24,7 @@ def export_run(run: Run, uri: str) -> None:
     """In a process of its own, which a deadline can end and whose imports stay there."""
     assert run.job.mlflow is not None
     request = {"uri": uri, "store": run.store.location, "run_id": run.id}
-    model_bytes = sum(run.store.sizes(run.key(MODEL)).values())
+    model_bytes = sum(run.store.sizes(run.key(keys.MODEL)).values())
     try:
         ended = subprocess.run(
             [sys.executable, "-P", str(Path(__file__).with_name("program.py"))],

@@ -12,10 +12,8 @@ from typing import Any
 
 from gpuflow.core.home import scratch_folder
 from gpuflow.core.job.schema import job_from
-from gpuflow.core.report.page import REPORT
 from gpuflow.core.run.record import RunRecord, load_record
-from gpuflow.core.run.run import MODEL
-from gpuflow.core.store import Store, open_store
+from gpuflow.core.store import Store, keys, open_store
 
 _PARAMETER_SECTIONS = ("target", "data", "model", "train", "evaluate", "gate")
 _LONGEST_KEY, _LONGEST_VALUE = 250, 500
@@ -62,10 +60,13 @@ def _begin(client: Any, record: RunRecord, uri: str) -> str:
 
 
 def _log_files(client: Any, own_id: str, store: Store, run_id: str) -> None:
-    names = [REPORT, *(f"{MODEL}/{name}" for name in store.sizes(f"runs/{run_id}/{MODEL}"))]
+    names = [
+        keys.REPORT,
+        *(f"{keys.MODEL}/{name}" for name in store.sizes(keys.of_run(run_id, keys.MODEL))),
+    ]
     with scratch_folder() as folder:
         for name in names:
-            with store.fetched(f"runs/{run_id}/{name}") as path:
+            with store.fetched(keys.of_run(run_id, name)) as path:
                 if path.exists():
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, folder / name)

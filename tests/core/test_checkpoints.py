@@ -1,8 +1,11 @@
+import hashlib
+
 import pytest
 
 from gpuflow.core.run.checkpoints import Checkpoints
+from gpuflow.core.store import open_store
 from gpuflow.training.formats.checkpoints import Checkpoint, SavedFile
-from gpuflow.training.formats.files import FormatError, NewerFormatError, sha256_of
+from gpuflow.training.formats.files import FormatError, NewerFormatError
 
 FOLDER = "runs/r/checkpoints"
 
@@ -13,15 +16,16 @@ def checkpoints(any_store):
 
 
 @pytest.fixture
-def save(checkpoints, tmp_path):
+def save(checkpoints, any_store, tmp_path):
+    node = open_store(str(tmp_path / "node"))
+
     def save(step, finish=True, sha256=None):
-        path = tmp_path / "state"
-        path.write_text(f"step {step}")
-        file = SavedFile(0, "state", path.stat().st_size, sha256 or sha256_of(path))
-        generation = checkpoints.begin(Checkpoint([file], step))
-        checkpoints.add(generation, file, path)
+        content = f"step {step}".encode()
+        file = SavedFile(0, "state", len(content), sha256 or hashlib.sha256(content).hexdigest())
+        stored = checkpoints.begin(Checkpoint([file], step))
+        (node if finish else any_store).write(stored.key(file), content)
         if finish:
-            checkpoints.finish(generation)
+            checkpoints.copy_from(node, stored)
 
     return save
 

@@ -11,7 +11,7 @@ from gpuflow.training.formats.shards import even_bounds
 from gpuflow.training.trainer.samples import Samples
 
 
-class Cut:
+class Sharded:
     """A dataset, read back as the trainer reads it."""
 
     def __init__(self, dataset, store):
@@ -33,12 +33,12 @@ class Cut:
 
 
 @pytest.fixture
-def cut(store):
-    def cut(source, train=None, **data):
+def shard(store):
+    def shard(source, train=None, **data):
         job = job_from({"name": "x", "data": {"source": str(source), **data}, "train": train})
-        return Cut(shard_dataset(job, store), store)
+        return Sharded(shard_dataset(job, store), store)
 
-    return cut
+    return shard
 
 
 @pytest.fixture

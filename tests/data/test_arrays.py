@@ -13,67 +13,67 @@ def rows(count, seed=0):
 
 
 @pytest.mark.parametrize("zipped", [False, True])
-def test_idx_files_keep_their_samples_and_split(cut, tmp_path, zipped):
+def test_idx_files_keep_their_samples_and_split(shard, tmp_path, zipped):
     train, test = write_idx(tmp_path / "idx", zipped)
-    result = cut(tmp_path / "idx")
+    result = shard(tmp_path / "idx")
     assert (result.samples("train"), result.samples("test")) == (train, test)
     pixels = result.read("train")[0]
     assert result.dataset.features["mean"] == pytest.approx([pixels.mean()])
     assert result.dataset.features["std"] == pytest.approx([pixels.std()])
 
 
-def test_shards_are_standard_files_with_the_manifests_checksums(cut):
-    result = cut("sklearn:digits")
-    for shard in result.dataset.train:
-        assert sha256_of(result.folder / shard.name) == shard.sha256
-        assert safetensors.numpy.load_file(result.folder / shard.name)["x"].shape == (
-            (shard.rows, 1, 8, 8)
+def test_shards_are_standard_files_with_the_manifests_checksums(shard):
+    result = shard("sklearn:digits")
+    for each in result.dataset.train:
+        assert sha256_of(result.folder / each.name) == each.sha256
+        assert safetensors.numpy.load_file(result.folder / each.name)["x"].shape == (
+            (each.rows, 1, 8, 8)
         )
 
 
-def test_each_node_needs_only_its_own_shards(cut):
-    dataset = cut("sklearn:digits").dataset
+def test_each_node_needs_only_its_own_shards(shard):
+    dataset = shard("sklearn:digits").dataset
     bounds = even_bounds(dataset.samples("train"), 2)
     first, second = (set(overlapping(dataset.train, *bounds[r : r + 2])) for r in (0, 1))
     assert len(first & second) <= 1 < len(first - second)
 
 
-def test_unchanged_data_is_not_read_again_and_a_lost_shard_is_cut_again(cut, reads, tmp_path):
+def test_unchanged_data_is_not_read_again_and_a_lost_shard_is_made_again(shard, reads, tmp_path):
     write_idx(tmp_path / "idx")
-    first = cut(tmp_path / "idx")
+    first = shard(tmp_path / "idx")
     reads.clear()
-    assert (cut(tmp_path / "idx").dataset, reads) == (first.dataset, [])
+    assert (shard(tmp_path / "idx").dataset, reads) == (first.dataset, [])
     (first.folder / first.dataset.test[0].name).write_bytes(b"torn")
-    assert cut(tmp_path / "idx").samples("test") == write_idx(tmp_path / "other")[1]
+    assert shard(tmp_path / "idx").samples("test") == write_idx(tmp_path / "other")[1]
     assert {name[:4] for name in reads} == {"t10k"}
 
 
 @pytest.mark.parametrize("zipped", [False, True])
 @pytest.mark.parametrize("name", ["train-images-idx3-ubyte", "t10k-labels-idx1-ubyte"])
 @pytest.mark.parametrize("keep", [0, 6, -5])
-def test_a_truncated_idx_file_is_named(cut, tmp_path, zipped, name, keep):
+def test_a_truncated_idx_file_is_named(shard, tmp_path, zipped, name, keep):
     write_idx(tmp_path / "idx", zipped)
     path = tmp_path / "idx" / (name + ".gz" * zipped)
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(BadInput, match=f"{path.name} is truncated"):
-        cut(tmp_path / "idx")
+        shard(tmp_path / "idx")
 
 
-def test_a_missing_idx_file_is_named(cut, tmp_path):
+def test_a_missing_idx_file_is_named(shard, tmp_path):
     write_idx(tmp_path / "idx")
     (tmp_path / "idx" / "train-labels-idx1-ubyte").unlink()
     with pytest.raises(BadInput, match="train-labels-idx1-ubyte is missing"):
-        cut(tmp_path / "idx")
+        shard(tmp_path / "idx")
 
 
-def test_torchvision_sources_use_their_own_split_and_class_order(cut, home):
+def test_torchvision_sources_use_their_own_split_and_class_order(shard, home):
     train, _ = write_idx(home / "downloads" / "FashionMNIST" / "FashionMNIST" / "raw")
-    result = cut("torchvision:FashionMNIST")
+    result = shard("torchvision:FashionMNIST")
     assert result.dataset.classes[:2] == ["T-shirt/top", "Trouser"]
     assert result.samples("train") == [(x, result.dataset.classes[int(y)]) for x, y in train]
 
 
-def test_cifar_is_stored_with_channels_first(cut, home, monkeypatch):
+def test_cifar_is_stored_with_channels_first(shard, home, monkeypatch):
     import pickle
 
     from torchvision.datasets import CIFAR10, cifar
@@ -85,7 +85,7 @@ def test_cifar_is_stored_with_channels_first(cut, home, monkeypatch):
         (folder / name).write_bytes(pickle.dumps({"data": pixels, "labels": [0, 1]}))
     (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": ["ship", "cat"]}))
     monkeypatch.setattr(cifar, "check_integrity", lambda *_: True)
-    result = cut("torchvision:CIFAR10")
+    result = shard("torchvision:CIFAR10")
     assert result.dataset.features["shape"] == [3, 32, 32]
     assert result.samples("test") == sorted(zip(map(bytes, pixels), ["ship", "cat"], strict=True))
 
@@ -98,11 +98,11 @@ def test_cifar_is_stored_with_channels_first(cut, home, monkeypatch):
         lambda x, y: {"x_train": x.astype(">f8"), "y_train": np.eye(3)[y]},
     ],
 )
-def test_npz_files_as_people_save_them(cut, tmp_path, arrays):
+def test_npz_files_as_people_save_them(shard, tmp_path, arrays):
     x, y = rows(90), np.arange(90) % 3
     np.savez(tmp_path / "plain.npz", x=x, y=y)
     np.savez_compressed(tmp_path / "other.npz", **arrays(x, y))
-    assert cut(tmp_path / "other.npz").samples("test") == cut(tmp_path / "plain.npz").samples(
+    assert shard(tmp_path / "other.npz").samples("test") == shard(tmp_path / "plain.npz").samples(
         "test"
     )
 
@@ -118,18 +118,18 @@ def test_npz_files_as_people_save_them(cut, tmp_path, arrays):
         ({"x": rows(9), "y": np.zeros(9)}, "only class"),
     ],
 )
-def test_unusable_npz_files_are_refused(cut, tmp_path, arrays, message):
+def test_unusable_npz_files_are_refused(shard, tmp_path, arrays, message):
     np.savez(tmp_path / "data.npz", **arrays)
     with pytest.raises(BadInput, match=message):
-        cut(tmp_path / "data.npz")
+        shard(tmp_path / "data.npz")
 
 
-def test_the_held_out_part_stays_put_as_data_grows(cut, tmp_path):
+def test_the_held_out_part_stays_put_as_data_grows(shard, tmp_path):
     x, y = rows(2000), np.arange(2000) % 4
     np.savez(tmp_path / "data.npz", x=x[:1000], y=y[:1000])
-    before = cut(tmp_path / "data.npz")
+    before = shard(tmp_path / "data.npz")
     np.savez(tmp_path / "data.npz", x=x[::-1], y=y[::-1])
-    after = cut(tmp_path / "data.npz")
+    after = shard(tmp_path / "data.npz")
     assert before.dataset.version != after.dataset.version
     for split in ("train", "test"):
         assert set(before.samples(split)) < set(after.samples(split))
@@ -138,9 +138,9 @@ def test_the_held_out_part_stays_put_as_data_grows(cut, tmp_path):
 
 @pytest.mark.parametrize("labels", [np.arange(8000) // 2000, np.arange(8000) % 4])
 @pytest.mark.parametrize("ranks", [2, 3, 40])
-def test_sorted_or_periodic_data_gives_every_rank_a_fair_mix(cut, tmp_path, labels, ranks):
+def test_sorted_or_periodic_data_gives_every_rank_a_fair_mix(shard, tmp_path, labels, ranks):
     np.savez(tmp_path / "data.npz", x=rows(8000), y=labels)
-    result = cut(tmp_path / "data.npz")
+    result = shard(tmp_path / "data.npz")
     counts = result.class_counts_by_rank(ranks)
     assert sum(each.total() for each in counts) == result.dataset.samples("train")
     for each in counts:

@@ -50,10 +50,10 @@ def german(price):
 
 
 @pytest.fixture
-def table(cut, tmp_path):
+def table(shard, tmp_path):
     def table(content, name="table.csv", **data):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return cut(tmp_path / name, **data)
+        return shard(tmp_path / name, **data)
 
     return table
 
@@ -104,12 +104,12 @@ def test_real_tables_give_the_clean_files_result(table, variant):
         assert messy.samples(split) == clean.samples(split)
 
 
-def test_parquet_gives_the_csvs_result(table, cut, tmp_path):
+def test_parquet_gives_the_csvs_result(table, shard, tmp_path):
     clean = table(text())
     pyarrow.parquet.write_table(
         pyarrow.csv.read_csv(tmp_path / "table.csv"), tmp_path / "t.parquet"
     )
-    assert cut(tmp_path / "t.parquet").dataset.train == clean.dataset.train
+    assert shard(tmp_path / "t.parquet").dataset.train == clean.dataset.train
     with pytest.raises(BadInput, match=r"torn\.parquet is truncated"):
         table((tmp_path / "t.parquet").read_bytes()[:-20], "torn.parquet")
 
@@ -168,13 +168,13 @@ def test_features_drop_and_split_by(table):
     assert not train & test
 
 
-def test_a_new_file_with_new_categories_leaves_the_old_ones_unread(cut, reads, tmp_path):
+def test_a_new_file_with_new_categories_leaves_the_old_ones_unread(shard, reads, tmp_path):
     (tmp_path / "weeks").mkdir()
     (tmp_path / "weeks" / "1.csv").write_text(text())
-    cut(tmp_path / "weeks")
+    shard(tmp_path / "weeks")
     reads.clear()
     (tmp_path / "weeks" / "2.csv").write_text(text([[n, "Aarhus", 1, "maybe"] for n in range(20)]))
-    result = cut(tmp_path / "weeks")
+    result = shard(tmp_path / "weeks")
     assert set(reads) == {"2.csv"}
     assert result.dataset.classes == ["maybe", "no", "yes"]
     towns = result.dataset.features["columns"][2]["categories"]

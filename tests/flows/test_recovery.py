@@ -49,7 +49,7 @@ def test_a_torn_checkpoint_and_damaged_shards_are_noticed(gpuflow, undisturbed):
     resumed = gpuflow("resume", run_id, "--json")
     assert f"{torn} is damaged" in resumed.stderr
     assert "Continuing from the checkpoint of step 21" in resumed.stderr
-    assert "will be cut again" in resumed.stderr
+    assert "will be made again" in resumed.stderr
     assert weights_of(resumed.json) == undisturbed("ddp")
 
 

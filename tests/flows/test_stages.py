@@ -1,7 +1,9 @@
 """The flow as a plain call, with a failure planted in each stage in turn."""
 
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import psutil
@@ -9,9 +11,12 @@ import pytest
 
 from gpuflow.core import BadInput, GpuflowError, Job, RunResult
 from gpuflow.core.errors import MayBeRunning, TryAgain
+from gpuflow.core.run.lease import has_live_owner
 from gpuflow.core.run.record import load_record, run_ids
+from gpuflow.core.store.folder import FolderStore
 from gpuflow.flows import train
-from gpuflow.infra.lifecycle.teardown import reap
+from gpuflow.flows.reaper import reap as reap_flow
+from gpuflow.infra.lifecycle.reaper import reap
 from gpuflow.infra.remote.node import MARKER
 from gpuflow.infra.targets.local.target import LocalMachine
 from support.servers import web_server
@@ -28,8 +33,8 @@ WORK = {
     "provision": "gpuflow.infra.lifecycle.provision.note",
     "install_drivers": "gpuflow.infra.setup.install.install_software",
     "reboot_and_verify": "gpuflow.tasks.reboot_and_verify.verify",
-    "shard": "gpuflow.tasks.shard.deal_shards",
-    "train": "gpuflow.infra.attempts.training.store_model",
+    "shard": "gpuflow.tasks.shard.follow_training",
+    "train": "gpuflow.tasks.train.follow_training",
     "evaluate": "gpuflow.tasks.evaluate.parse_metrics",
 }
 
@@ -89,7 +94,7 @@ def test_a_failure_in_any_stage_is_recorded_and_leaves_nothing(
 ):
     started = []
 
-    def fail(*_):
+    def fail(*_, **__):
         started.append(stray())
         raise GpuflowError("planted")
 
@@ -104,45 +109,56 @@ def test_a_failure_in_any_stage_is_recorded_and_leaves_nothing(
 
 
 @pytest.mark.parametrize("stage", WORK)
-def test_every_stage_is_retried_after_a_passing_fault(stage, job, monkeypatch):
-    def fail_once(*_):
+def test_every_stage_is_retried_after_a_transient_fault(stage, job, monkeypatch):
+    def fail_once(*_, **__):
         planted.undo()
-        raise TryAgain("passing")
+        raise TryAgain("transient")
 
     with monkeypatch.context() as planted:
         planted.setattr(WORK[stage], fail_once)
         assert train(job).metrics == {"score": 1}
 
 
-def test_a_fault_in_collecting_checkpoints_is_not_swallowed(job, monkeypatch):
-    monkeypatch.setattr(
-        "gpuflow.training.formats.commits.ScriptSaves.next_commit", lambda *_: 1 / 0
-    )
+@pytest.fixture
+def relayed(monkeypatch):
+    """The runners reach the store through this process, where a test can make it fail."""
+    monkeypatch.setattr(FolderStore, "is_folder", False)
+
+
+def test_a_bug_in_storing_checkpoints_is_not_swallowed(job, relayed, monkeypatch):
+    monkeypatch.setattr(FolderStore, "take", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        train(job, {"train.command": "sleep 600"})
+        train(job, {"train.command": 'echo 1 >"$GPUFLOW_CHECKPOINT_DIR/state"; sleep 600'})
 
 
-def test_a_store_outage_does_not_end_training(job, said, monkeypatch):
-    def fail_once(*_):
-        planted.undo()
-        raise TryAgain("the store is away")
+@pytest.mark.parametrize("moment", ["checkpoints", "model"])
+def test_an_outage_of_the_store_ends_no_training_and_loses_nothing(
+    job, relayed, said, store, monkeypatch, moment
+):
+    refusals, take = [], FolderStore.take
 
-    monkeypatch.setattr("gpuflow.infra.attempts.collect._RETRY_SECONDS", 0.1)
+    def take_later(self, path, key):
+        # It lasts until the runner has tried twice, whatever that takes on this machine.
+        if f"/{moment}/" in key and len(refusals) < 2:
+            refusals.append(key)
+            raise TryAgain("the store is away")
+        take(self, path, key)
+
+    monkeypatch.setattr(FolderStore, "take", take_later)
     command = """
-        echo saved > "$GPUFLOW_CHECKPOINT_DIR/state"
-        until ls "$GPUFLOW_HOME"/store/runs/*/checkpoints/*/manifest.json; do sleep 0.2; done
+        [ "$GPUFLOW_NODE_RANK" = 0 ] || exit 0
+        echo begun; echo saved | tee "$GPUFLOW_CHECKPOINT_DIR/state" >"$GPUFLOW_OUTPUT_DIR/model"
+        until [ -e "$GPUFLOW_HOME"/store/runs/*/checkpoints/*/manifest.json ]; do sleep 0.2; done
     """
-    with monkeypatch.context() as planted:
-        planted.setattr("gpuflow.core.run.checkpoints.Checkpoints.finish", fail_once)
-        assert train(job, {"train.command": command}).status == "completed"
-    assert said.has("could not be stored: the store is away")
-    assert not said.has("Trying again")
+    result = train(job, {"train.command": command})
+    assert store.read(f"runs/{result.run_id}/model/model") == b"saved\n"
+    assert (len(refusals), said.count("begun"), said.has("the store is away")) == (2, 1, True)
 
 
 def test_retries_are_bounded(job, monkeypatch):
     calls = []
 
-    def fail(*_):
+    def fail(*_, **__):
         calls.append(1)
         raise TryAgain("always")
 
@@ -170,10 +186,10 @@ def test_a_teardown_that_keeps_failing_is_exit_4_and_a_later_reap_finishes(job, 
 def test_teardown_needs_no_working_store(job, stray, home, monkeypatch):
     started = []
 
-    def unreachable(*_):
+    def unreachable(*_, **__):
         raise OSError("the store is gone")
 
-    def lose_store(*_):
+    def lose_store(*_, **__):
         started.append(stray())
         for method in ("read", "write", "create", "children"):
             monkeypatch.setattr(f"gpuflow.core.store.folder.FolderStore.{method}", unreachable)
@@ -223,7 +239,48 @@ def test_a_private_index_gets_its_password_from_a_secret(job, tmp_path, said, mo
 
 
 def test_a_rehearsal_stops_a_command_that_runs_on(job, said, monkeypatch):
-    monkeypatch.setattr("gpuflow.infra.attempts.training.REHEARSAL_SECONDS", 1)
+    monkeypatch.setattr("gpuflow.infra.attempts.launch.REHEARSAL_SECONDS", 1)
     command = 'test "$GPUFLOW_REHEARSAL" = 1 && sleep 600'
     assert train(job, {"train.command": command}, rehearse=True).status == "completed"
     assert said.has("stopping the program")
+
+
+@pytest.fixture
+def kept(job, store):
+    """A failed run whose nodes are still there, and the path of its record."""
+    with pytest.raises(GpuflowError) as caught:
+        train(job, {"train.command": "exit 1"}, keep="1s")
+    run_id = caught.value.result.run_id
+    wait_for(lambda: not has_live_owner(store, run_id))
+    return run_id, Path(store.url(f"runs/{run_id}/record.json"))
+
+
+def test_a_run_whose_stored_job_and_cluster_have_unknown_keys_is_reaped(kept, store, home, stray):
+    run_id, path = kept
+    record, left = json.loads(path.read_text()), stray()
+    cluster = json.loads(store.read(f"clusters/{run_id}.json"))
+    for document in (record["job"], record["job"]["target"], cluster, cluster["settings"]):
+        document["from_a_later_release"] = True
+    path.write_text(json.dumps(record | {"status": "running"}))
+    store.write(f"clusters/{run_id}.json", json.dumps(cluster).encode())
+
+    assert reap_flow(store.location) == [run_id]
+    assert (left.poll() is not None, list((home / "nodes").iterdir())) == (True, [])
+    assert (load_record(store, run_id).torn_down, store.children("clusters")) == (True, [])
+
+
+@pytest.mark.parametrize("content", ["{", None])
+def test_a_cluster_is_reaped_though_its_runs_record_is_damaged_or_gone(
+    kept, gpuflow, home, content
+):
+    run_id, path = kept
+    path.write_text(content) if content else path.unlink()
+    reaping = gpuflow("reap", code=4 if content else 0)
+    assert f"{path} is not valid JSON" in reaping.stderr if content else run_id in reaping.stdout
+    assert not any((home / "nodes").iterdir())
+
+
+def test_a_failure_after_a_run_is_reaped_is_reported(kept, store, monkeypatch):
+    monkeypatch.setattr("gpuflow.tasks.reaping.get_client", lambda **_: 1 / 0)
+    with pytest.raises(MayBeRunning, match=f"{kept[0]}: ZeroDivisionError"):
+        reap_flow(store.location)

@@ -1,38 +1,58 @@
-"""What every target does alike. A new cloud joins by its name in `case`."""
+"""What every target does alike. A new one is tested here once `Case` can describe it."""
 
 import asyncio
 import json
-from datetime import UTC, datetime
-from pathlib import Path
+import time
+from contextlib import closing
 
 import pytest
 
 from gpuflow.core.job.schema import job_from
-from gpuflow.core.run.record import RunRecord, new_run_id
-from gpuflow.infra.targets.registry import target_of
+from gpuflow.core.run.checkpoints import Checkpoints
+from gpuflow.core.run.cluster import ClusterRecord, NodeSetup
+from gpuflow.core.store import keys, open_store
+from gpuflow.data.bundle import CodeBundle, packed_inputs
+from gpuflow.infra.attempts.follow import Follower
+from gpuflow.infra.attempts.launch import next_launch
+from gpuflow.infra.remote.runner import put_runner
+from gpuflow.infra.targets.base import Owner
+from gpuflow.infra.targets.registry import BACKENDS
 from support.hosts import L4
+from support.runs import made_up_run
 
 pytestmark = pytest.mark.slow
-
 WORK = """
     rank=$GPUFLOW_NODE_RANK
     cat "$GPUFLOW_DATA_DIR"/* > "$GPUFLOW_OUTPUT_DIR/seen-$rank"
     echo "$GPUFLOW_NODE_ADDRS" > "$GPUFLOW_OUTPUT_DIR/peers"
     echo state > "$GPUFLOW_CHECKPOINT_DIR/state-$rank"
-    echo '{"score": 0.5}' > "$GPUFLOW_OUTPUT_DIR/metrics.json"
     setsid -f sleep 600 >/dev/null 2>&1
+"""
+EVALUATION = """
+import json, os, pathlib
+output = pathlib.Path(os.environ["GPUFLOW_OUTPUT_DIR"])
+(output / "metrics.json").write_text(json.dumps({"nodes": len(list(output.glob("seen-*")))}))
 """
 
 
 class Case:
-    """A target of two nodes, and what there is of a run on it."""
+    """A target's test bed, and what there is of a run on it."""
 
     def __init__(self, kind, request):
-        self.kind, self._get = kind, request.getfixturevalue
+        self.kind, self._get, self._theirs = kind, request.getfixturevalue, []
         self.is_rented = kind not in ("local", "ssh")
-        self._theirs = []
+        self.is_scheduler = kind in ("vertex", "databricks")
+        # A second Databricks node would need Spark, which has a test of its own.
+        self.nodes = 1 if kind == "databricks" else 2
 
-    def target(self, in_their_network=False):
+    def sections(self, in_their_network=False):
+        if not self.is_scheduler:
+            return {"target": self._machines(in_their_network)}
+        self._get("monkeypatch").setattr("gpuflow.core.store.bucket.BucketStore.poll_seconds", 0.5)
+        target = self._get("cloud").target(self.kind, nodes=self.nodes)
+        return {"target": target, "store": "gs://bucket/ours", "environment": {}}
+
+    def _machines(self, in_their_network):
         if self.kind == "local":
             return {"nodes": 2}
         if self.kind == "ssh":
@@ -46,6 +66,10 @@ class Case:
         self._theirs = list(cloud.left)
         return target | {"network": {"subnet": subnet, "private": True}, "allow_from": []}
 
+    @property
+    def jobs(self):
+        return self._get("cloud").jobs if self.is_rented else []
+
     def left(self):
         if self.kind == "local":
             return list(self._get("home").glob("nodes/*"))
@@ -58,83 +82,95 @@ class Case:
         return [each for each in self._get("cloud").left if each not in self._theirs]
 
 
-@pytest.fixture(params=["local", "ssh", "gcp", "aws", "oci"])
+@pytest.fixture(params=BACKENDS)
 def case(request):
     return Case(request.param, request)
 
 
-@pytest.mark.parametrize(
-    "case",
-    ["local", "ssh", "gcp", pytest.param("aws", marks=pytest.mark.chaos), "oci"],
-    indirect=True,
-)
-def test_the_whole_flow_runs_and_leaves_nothing(case, run_on, store, said, tmp_path):
-    (tmp_path / "data").mkdir()
-    (tmp_path / "data" / "file").write_text("content")
-    result = run_on(case.target(), WORK, data={"source": str(tmp_path / "data")})
-    assert (result.status, result.torn_down, result.metrics) == ("completed", True, {"score": 0.5})
-    model = {file.name: file.read_text() for file in Path(result.model).iterdir()}
-    assert model["seen-0"] == model["seen-1"] == "content"
+def test_the_whole_flow_runs_and_leaves_nothing(case, run_on, said, tmp_path):
+    (tmp_path / "data").write_text("content")
+    (tmp_path / "work/score.py").write_text(EVALUATION)
+    sections = case.sections() | {"evaluate": {"script": str(tmp_path / "work/score.py")}}
+    result = run_on(command=WORK, data={"source": str(tmp_path / "data")}, **sections)
+
+    assert (result.status, result.torn_down) == ("completed", True)
+    assert (result.metrics, len(result.stages)) == ({"nodes": case.nodes}, 8)
+    store, folder = open_store(sections.get("store")), keys.of_run(result.run_id, keys.MODEL)
+    model = {name: store.read(f"{folder}/{name}").decode() for name in store.sizes(folder)}
+    assert [model[f"seen-{rank}"] for rank in range(case.nodes)] == ["content"] * case.nodes
     assert model["peers"].strip() == ",".join(node.address for node in result.nodes)
-    assert any(
-        name.endswith("state-1") for name in store.sizes(f"runs/{result.run_id}/checkpoints")
-    )
-    assert said.has("rebooted; the driver") == (case.kind != "local")
-    assert (result.cost > 0) == all(node.cloud_id for node in result.nodes) == case.is_rented
+    saved = Checkpoints(store, result.run_id).newest_complete().checkpoint.files
+    assert [file.path for file in saved] == [f"state-{rank}" for rank in range(case.nodes)]
+    assert said.has("rebooted; the driver") == (case.kind != "local" and not case.is_scheduler)
+    assert (result.cost > 0) == bool(result.job_id or result.nodes[0].cloud_id) == case.is_rented
     assert not said.has("destroy failed")
-    assert case.left() == []
+    assert (case.left(), store.children(keys.CLUSTERS)) == ([], [])
 
 
 @pytest.mark.parametrize(
     "case",
-    [
-        "local",
-        "ssh",
-        "aws",
-        *(pytest.param(each, marks=pytest.mark.chaos) for each in ("gcp", "oci")),
-    ],
+    [pytest.param(k, marks=[pytest.mark.chaos] * (k in ("gcp", "oci"))) for k in BACKENDS],
     indirect=True,
 )
-def test_nodes_are_recorded_first_and_another_process_can_use_and_remove_them(
-    case, document, store, tmp_path
-):
-    job = job_from(document(case.target(in_their_network=True)))
-    known = {"run_id": new_run_id("test"), "name": "test", "started_at": datetime.now(UTC)}
-    record = RunRecord(**known, target=case.kind, job=job.model_dump(mode="json"))
-    saves = []
+def test_another_process_follows_cancels_and_tears_down_from_the_record_alone(case, document):
+    command = 'echo 1 >"$GPUFLOW_CHECKPOINT_DIR/state"; sleep 600'
+    sections = document(command=command, **case.sections(in_their_network=True))
+    job, backend, saves = job_from(sections), BACKENDS[case.kind], []
+    store = open_store(job.store)
+    run = made_up_run(store, sections | {"data": {}})
+    store.write(run.key(keys.CODE), packed_inputs(job, store, CodeBundle())[keys.CODE])
+    config = job.target
+    where = {"zone": config.zones_to_try[0], "deadline": time.time() + 3600}
+    record = ClusterRecord(
+        id=run.id, kind=case.kind, settings=config.model_dump(mode="json"), **where
+    )
 
-    def another_process():
-        return target_of(RunRecord(**json.loads(saves[-1][0])), store)
-
-    async def use():
-        owner = target_of(record, store)
-
+    def opened(record):
         def save():
             saves.append((record.model_dump_json(), case.left()))
 
-        first = await owner.provision(save)
-        assert json.loads(saves[0][0])["placement"]
-        assert saves[0][1] == []
-        made = case.left()
-        again = await owner.provision(save)
-        assert [(n.name, n.machine) for n in again] == [(n.name, n.machine) for n in first]
-        assert case.left() == made != []
-        await owner.check(after_failure=True)
-        owner.close()
+        target = backend.open(record, store, Owner(save, run.lease.confirm))
+        return target, Follower(target, record, store)
 
-        other = another_process()
-        nodes = await other.attach()
-        assert [node.folder for node in nodes] == [node.folder for node in first]
-        (tmp_path / "sent").write_bytes(b"12345")
-        await nodes[1].put(tmp_path / "sent", f"{nodes[1].folder}/new/file")
-        await nodes[1].get(f"{nodes[1].folder}/new/file", tmp_path / "back")
-        assert (tmp_path / "back").read_bytes() == b"12345"
-        assert await nodes[1].read(f"{nodes[1].folder}/new/file", 3) == b"45"
-        assert await nodes[0].read(f"{nodes[0].folder}/new/file", 0) == b""
-        assert (await nodes[0].run(["sh", "-c", "exit 3"])).code == 3
-        for remover in (other, another_process()):
-            await remover.teardown()
-            remover.close()
+    def from_the_last_save():
+        stored = json.loads(saves[-1][0])
+        for part in (stored, stored["settings"]):
+            part["from_a_later_release"] = True
+        return opened(ClusterRecord(**stored))
+
+    async def use():
+        owner, follower = opened(record)
+        with closing(owner):
+            nodes = await owner.provision(job, config)
+            assert (bool(json.loads(saves[0][0])["state"]), saves[0][1]) == (True, [])
+            assert len(nodes) == (0 if case.is_scheduler else case.nodes)
+            for node in nodes:
+                await put_runner(node)
+                record.setups[node.name] = NodeSetup(
+                    python="/usr/bin/python3", cores=1, has_torch=False
+                )
+            assert list(owner.gpus_by_node().values()) == [0] * case.nodes
+            await follower.start(next_launch(run, "train", owner.gpus_by_node()), {})
+            await follower.follow(until="sharded")
+
+        heir, follower = from_the_last_save()
+        with closing(heir):
+            same = await heir.provision(job, config)
+            assert [(n.name, n.machine) for n in same] == [(n.name, n.machine) for n in nodes]
+            assert await follower.join()
+            while not Checkpoints(store, run.id).newest():
+                assert not (await heir.status()).has_ended
+                await asyncio.sleep(heir.poll_seconds)
+
+        for _ in range(2):
+            remover = from_the_last_save()[0]
+            with closing(remover):
+                if case.left():
+                    await remover.cancel()
+                await remover.teardown()
             assert case.left() == []
 
     asyncio.run(use())
+    run.lease.release()
+    assert [each.phase for each in case.jobs] == ["cancelled"] * case.is_scheduler
+    assert Checkpoints(store, run.id).newest_complete()

@@ -5,7 +5,7 @@ import pytest
 from gpuflow.core import GpuflowError
 from gpuflow.infra.remote.node import Role
 from gpuflow.infra.setup.verify import Finding, _divide_gpus
-from gpuflow.training.agent.machine import visible_gpus
+from gpuflow.training.runner.machine import visible_gpus
 
 
 class Placed(NamedTuple):

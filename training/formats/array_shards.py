@@ -1,4 +1,4 @@
-"""Cuts a stream of fixed-size rows into shards, in bounded memory."""
+"""Writes a stream of fixed-size rows to shards, in bounded memory."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def rows_per_chunk(row_bytes: int) -> int:
 
 
 class ArrayShardWriter:
-    """Rows are spilled to disk as they come, then dealt so that shards mix classes alike."""
+    """Rows are spilled to disk as they come, then spread so that shards mix classes alike."""
 
     def __init__(self, scratch: Path) -> None:
         self._folder = Path(tempfile.mkdtemp(dir=scratch))

@@ -1,13 +1,12 @@
-"""A run's checkpoints in the store. Each is a new generation, whose manifest is written last."""
+"""A run's checkpoints in the store. Each has a numbered folder, whose manifest is written last."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from .checkpoints import MANIFEST, Checkpoint, SavedFile
-from .files import FormatError, has_checksum
+from .files import FormatError
 from .storage import Storage
 
 KEPT_CHECKPOINTS = 2
@@ -28,46 +27,42 @@ class StoredCheckpoint:
 
 
 class CheckpointStore:
-    def __init__(self, store: Storage, run_id: str, note: Callable[[str], None]) -> None:
-        self._store, self._folder, self._note = store, f"runs/{run_id}/checkpoints", note
+    def __init__(self, store: Storage, folder: str, note: Callable[[str], None]) -> None:
+        self._store, self._folder, self._note = store, folder, note
 
     def newest(self) -> StoredCheckpoint | None:
-        """The newest that was finished. Its files are not checked."""
-        return next(iter(self._finished()), None)
+        """The newest that was committed. Its files are not checked."""
+        return next(iter(self._committed()), None)
 
-    def newest_complete(self) -> StoredCheckpoint | None:
-        for generation in self._finished():
-            files = generation.checkpoint.files
-            damaged = next((file for file in files if not self._is_sound(generation, file)), None)
-            if damaged is None:
-                return generation
-            self._set_aside(generation.folder, generation.key(damaged))
+    def newest_sound(
+        self, find_damage: Callable[[StoredCheckpoint], str | None]
+    ) -> StoredCheckpoint | None:
+        """`find_damage` reads a checkpoint, and returns the key of a damaged file if it has one."""
+        for stored in self._committed():
+            if (damaged := find_damage(stored)) is None:
+                return stored
+            self._set_aside(stored.folder, damaged)
         return None
 
     def begin(self, checkpoint: Checkpoint) -> StoredCheckpoint:
         last = max(map(int, self._numbers()), default=0)
         return StoredCheckpoint(f"{self._folder}/{last + 1:06d}", checkpoint)
 
-    def add(self, generation: StoredCheckpoint, file: SavedFile, path: Path) -> None:
-        if not has_checksum(path, file.sha256):
-            raise FormatError(f"{file.path} does not match the checksum that its node gave")
-        self._store.upload(path, generation.key(file))
-
     def carry_over(
-        self, previous: StoredCheckpoint | None, generation: StoredCheckpoint, file: SavedFile
+        self, previous: StoredCheckpoint | None, new: StoredCheckpoint, file: SavedFile
     ) -> bool:
         """Copy an unchanged file within the store. False if it has to come from its node."""
         if previous is None or file not in previous.checkpoint.files:
             return False
         try:
-            self._store.copy(previous.key(file), generation.key(file))
+            self._store.copy(previous.key(file), new.key(file))
         except FileNotFoundError:
             return False
         return True
 
-    def finish(self, generation: StoredCheckpoint) -> None:
-        self._store.write(f"{generation.folder}/{MANIFEST}", generation.checkpoint.dump())
-        kept = {each.folder for each in self._finished()[:KEPT_CHECKPOINTS]}
+    def commit(self, new: StoredCheckpoint) -> None:
+        self._store.write(f"{new.folder}/{MANIFEST}", new.checkpoint.dump())
+        kept = {each.folder for each in self._committed()[:KEPT_CHECKPOINTS]}
         for folder in (f"{self._folder}/{number}" for number in self._numbers()):
             if folder not in kept:
                 self._store.delete(f"{folder}/{MANIFEST}")
@@ -76,7 +71,7 @@ class CheckpointStore:
     def _numbers(self) -> list[str]:
         return [name for name in self._store.children(self._folder) if name.isdigit()]
 
-    def _finished(self) -> list[StoredCheckpoint]:
+    def _committed(self) -> list[StoredCheckpoint]:
         found = []
         for number in sorted(self._numbers(), key=int, reverse=True):
             folder = f"{self._folder}/{number}"
@@ -86,10 +81,6 @@ class CheckpointStore:
                 except FormatError:
                     self._set_aside(folder, f"{folder}/{MANIFEST}")
         return found
-
-    def _is_sound(self, generation: StoredCheckpoint, file: SavedFile) -> bool:
-        with self._store.fetched(generation.key(file)) as path:
-            return has_checksum(path, file.sha256)
 
     def _set_aside(self, folder: str, damaged_key: str) -> None:
         """Without its manifest it no longer counts as one of those kept."""

@@ -1,4 +1,4 @@
-"""A checkpoint's manifest, and the folders in which nodes keep saves until they are collected."""
+"""A checkpoint's manifest, and the folders in which nodes keep saves until they are stored."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .files import FormatError, dump_versioned, load_versioned
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-# The controller puts this in a save that it is fetching.
+# The runner puts this in a save that it is uploading.
 CLAIM = ".claimed"
 
 _KEEP_NEWEST = 2
@@ -60,7 +60,7 @@ def save_folder(attempt: Path, number: int) -> Path:
 
 
 def prune_saves(attempt: Path) -> None:
-    """Bound a node's disk use while no controller collects."""
+    """Bound a node's disk use while the store cannot be reached."""
     for folder in sorted((attempt / "saves").iterdir())[:-_KEEP_NEWEST]:
         try:
             recent = time.time() - folder.stat().st_mtime < _KEEP_SECONDS

@@ -1,4 +1,4 @@
-"""Tells from what nodes announce when their saves add up to a whole checkpoint."""
+"""Decides when the saves that nodes announce add up to a complete checkpoint."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ class Commit:
 
 
 class TrainerSaves:
-    """The built-in trainer's checkpoint is whole when every rank has saved the same step."""
+    """The built-in trainer's checkpoint is complete when every rank has saved the same step."""
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
         self._parts: dict[int, dict[int, tuple[int, Event]]] = {}
-        self._whole: Commit | None = None
+        self._complete: Commit | None = None
 
     def hear(self, node: int, event: Event) -> None:
         if event["kind"] != "saved":
@@ -38,13 +38,13 @@ class TrainerSaves:
             del self._parts[event["step"]]
             files = [SavedFile(**parts[rank][1]["files"][0]) for rank in sorted(parts)]
             sources = {rank: (holder, saved["folder"]) for rank, (holder, saved) in parts.items()}
-            self._whole = Commit(Checkpoint(files, event["step"]), sources)
+            self._complete = Commit(Checkpoint(files, event["step"]), sources)
 
     def next_commit(self, stored: Checkpoint | None, ended: bool, succeeded: bool) -> Commit | None:
         # A journal that a power cut shortened ends before what is already in the store.
         stored_step = (stored.step or 0) if stored else 0
-        is_newer = self._whole and (self._whole.checkpoint.step or 0) > stored_step
-        return self._whole if is_newer else None
+        is_newer = self._complete and (self._complete.checkpoint.step or 0) > stored_step
+        return self._complete if is_newer else None
 
 
 class ScriptSaves:
@@ -74,7 +74,7 @@ class ScriptSaves:
         files += [file for _, saved in self._snapshots.values() for file in saved]
         new = set(files) - set(before)
         fresh = {file.owner for file in new}
-        # A node that is saving again has a whole snapshot, which may still be the newest.
+        # A node that is saving again has a complete snapshot, which may still be the newest.
         unfinished = self._saving - fresh
         patterns = {pattern_of(file.path) for file in new}
         behind = any(

@@ -8,10 +8,15 @@ from __future__ import annotations
 import json
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 Event = dict[str, Any]
+# The points that all nodes pass, in this order.
+Milestone = Literal["verified", "sharded", "trained"]
+# Why an attempt has failed: a limit, something that may pass or will not, or damaged shards.
+Cause = Literal["limit", "transient", "permanent", "shards"]
 EventKind = Literal[
     "started",  # rank (None for the launcher), pid
     "log",  # rank, text
@@ -24,10 +29,16 @@ EventKind = Literal[
     "bandwidth",  # bytes_per_second of the check's all-reduce
     "scoring",  # the trainer is still at work on the held-out samples
     "note",  # text
-    # From the replicas of a managed job:
-    "ready",  # address, gpus (their names), driver
-    "halting",  # what ends from here on was ended by the replica itself
-    "failed",  # text, and cause: limit, passing or lasting
+    "fetching",  # done, total: bytes of shards
+    "halting",  # the runner is ending its program, so what ends from here on has not failed
+    "finished",  # the runner's last event. is_saved: nothing is left to store
+    "restarted",  # added by the controller: the platform has started this node again
+    # From the leader:
+    "checked",  # nodes: the address and gpus of each, where they set themselves up
+    "fetched",  # nodes: by its name, each one's shards, and the number and bytes copied
+    "reached",  # milestone
+    "stored",  # what, bytes: a checkpoint
+    "failed",  # text, cause, and for damaged shards their names
 ]
 
 JOURNAL = "journal.jsonl"
@@ -39,25 +50,33 @@ class Journal:
         self._path = attempt / JOURNAL
 
     def write(self, kind: EventKind, **fields: Any) -> None:
-        line = json.dumps({"kind": kind, "time": time.time(), **fields}) + "\n"
+        line = json_line({"kind": kind, "time": time.time(), **fields})
         # One append per event keeps the lines of several processes apart.
         descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
-            os.write(descriptor, line.encode())
+            os.write(descriptor, line)
         finally:
             os.close(descriptor)
 
+    def tell(self, kind: EventKind, **fields: Any) -> None:
+        """For the runner, which has to go on storing checkpoints when the disk is full."""
+        with suppress(OSError):
+            self.write(kind, **fields)
+
+    def note(self, text: str) -> None:
+        self.tell("note", text=text)
+
 
 class JournalParser:
-    """Turns successive reads of a journal into events."""
+    """Turns successive reads of JSON lines into objects."""
 
     def __init__(self) -> None:
         self.offset = 0
-        self._unfinished = b""
+        self.unfinished = b""
 
     def feed(self, data: bytes) -> list[Event]:
         self.offset += len(data)
-        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        *lines, self.unfinished = (self.unfinished + data).split(b"\n")
         events = []
         for line in lines:
             try:
@@ -66,3 +85,26 @@ class JournalParser:
                 # A full disk or a power cut can tear a line.
                 continue
         return events
+
+
+class JournalTail:
+    """Reads what has been appended to a journal on this node."""
+
+    def __init__(self, attempt: Path, offset: int = 0) -> None:
+        self._path, self._parser = attempt / JOURNAL, JournalParser()
+        self._parser.offset = offset
+
+    @property
+    def offset(self) -> int:
+        """Where the next event begins."""
+        return self._parser.offset - len(self._parser.unfinished)
+
+    def new_events(self, most_bytes: int = -1) -> list[Event]:
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._parser.offset)
+            return self._parser.feed(file.read(most_bytes) + file.readline())
+        return []
+
+
+def json_line(message: dict[str, Any]) -> bytes:
+    return json.dumps(message).encode() + b"\n"

@@ -90,3 +90,7 @@ def load_versioned(data: bytes, version: int, what: str) -> dict[str, Any]:
             f"{what} has format {found}, and this gpuflow reads up to {version}. Upgrade gpuflow."
         )
     return document
+
+
+def is_out_of_space(text: str) -> bool:
+    return "No space left on device" in text or "Disk quota exceeded" in text

@@ -1,4 +1,4 @@
-"""Which samples are held out. A sample's side depends on nothing but the sample itself."""
+"""Which samples are held out. A sample's split depends only on the sample itself."""
 
 from __future__ import annotations
 

@@ -1,97 +1,134 @@
-"""What the controller leaves for a managed job, and the pages in which its replicas answer.
-
-They meet in the exchange: a store to the controller, and a folder to the job. It has the store's
-layout, and on Vertex AI it is the store.
-"""
+"""The launch document: all that the runners of one attempt are told."""
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
-from .events import Event, JournalParser
 from .files import dump_versioned, load_versioned
-from .storage import Storage
 
-FORMAT = 1
-# In the job's folder, runs/RUN/jobs/NUMBER.
+# Format 1 was read only by the replicas that it was written for.
+FORMAT = 2
+# In the attempt's folder in the store.
 LAUNCH = "launch.json"
-AGENT = "gpuflow.pyz"
-STARTER = "start.py"
+ARCHIVE = "runner.pyz"
 JOURNALS = "journals"
-SEALED = "secrets"
-# What only a replica knows, and puts in place of these words.
-FOLDER, PYTHON = "<gpuflow:folder>", "<gpuflow:python>"
-ADDRESSES, MASTER_ADDR, MASTER_PORT = "<gpuflow:nodes>", "<gpuflow:master>", "<gpuflow:port>"
+SECRETS = "secrets"
+
+Purpose = Literal["prefetch", "check", "train", "score"]
 
 
 @dataclass(frozen=True)
-class Role:
+class StoreKeys:
+    """All that the runners may touch in the store."""
+
+    attempt: str
+    checkpoints: str
+    model: str
+    shards: str
+    dataset: str
+    code: str | None
+    requirements: str | None
+    pretrained: str | None
+    champion: str | None
+
+    def may_write(self, key: str) -> bool:
+        return _is_within(key, [self.attempt, self.checkpoints, self.model])
+
+    def may_read(self, key: str) -> bool:
+        return _is_within(key, list(asdict(self).values()))
+
+
+@dataclass(frozen=True)
+class NodeShare:
+    """One node's part of the work."""
+
     name: str
     gpus: int
-    # The fields of a Program, with the trainer's spec in place of its files.
-    program: dict[str, Any]
     shards: list[str]
+    shard_bytes: int
     # For the user's own code: which files to unpack from those shards.
     parts: list[dict[str, Any]] | None
+    # With data.on_nodes: where its data already lies.
+    data_dir: str | None
+
+    @property
+    def processes(self) -> int:
+        return self.gpus or 1
+
+
+@dataclass(frozen=True)
+class UserProgram:
+    # A script's path in the code, or else a shell line or a list of words.
+    script: str | None
+    command: list[str] | str | None
+    args: list[str]
 
 
 @dataclass(frozen=True)
 class Launch:
-    roles: list[Role]
-    evaluation: dict[str, Any] | None
+    run_id: str
+    number: int
+    purpose: Purpose
+    keys: StoreKeys
+    nodes: list[NodeShare]
+    device: str
+    backend: str
     env: dict[str, str]
+    # What trains: the built-in trainer, with the part of its spec that all nodes share, or else
+    # the user's program.
+    trainer: dict[str, Any] | None
+    program: UserProgram | None
+    evaluation: UserProgram | None
+    # For nodes that set themselves up: what must be importable, and the arguments for pip.
     modules: list[str]
-    # Arguments for pip, in the folder of the requirements file.
-    requirements: list[str]
-    pretrained: str | None
-    # The key of the champion's model folder, if the replicas need it.
-    champion: str | None
+    pip_arguments: list[str]
     # The model folder's description, ready to be written.
     description: str
+    # In a rehearsal, the user's program is stopped after so many steps or seconds.
+    rehearsal: tuple[int, float] | None
     stall_seconds: float
     # When to save and stop, and when to stop regardless, in seconds since 1970.
     save_at: float
     stop_at: float
+    # Runners show this to the leader, so that no stranger joins them.
+    token: str
 
-    @property
-    def is_script(self) -> bool:
-        return self.roles[0].program["spec"] is None
-
-    def ranks(self, number: int) -> range:
-        first = sum(role.gpus or 1 for role in self.roles[:number])
-        return range(first, first + (self.roles[number].gpus or 1))
+    def ranks(self, node: int) -> range:
+        first = sum(each.processes for each in self.nodes[:node])
+        return range(first, first + self.nodes[node].processes)
 
     @property
     def world_size(self) -> int:
-        return self.ranks(len(self.roles) - 1).stop
+        return sum(each.processes for each in self.nodes)
 
     def dump(self) -> bytes:
         return dump_versioned(asdict(self), FORMAT)
 
     @classmethod
     def load(cls, data: bytes) -> Launch:
-        document = load_versioned(data, FORMAT, LAUNCH)
-        return cls(**{**document, "roles": [Role(**role) for role in document["roles"]]})
+        fields = load_versioned(data, FORMAT, LAUNCH)
+        fields["keys"] = StoreKeys(**fields["keys"])
+        fields["nodes"] = [NodeShare(**each) for each in fields["nodes"]]
+        for name in ("program", "evaluation"):
+            fields[name] = fields[name] and UserProgram(**fields[name])
+        return cls(**fields)
 
 
-def sealed(data: bytes, pad: bytes) -> bytes:
-    """A one-time pad, which also opens. The pad is in the job's request, and the rest is not."""
+def attempt_folder(node_folder: str, number: int) -> str:
+    return f"{node_folder}/attempt-{number}"
+
+
+def xor(data: bytes, pad: bytes) -> bytes:
+    """Encrypts or decrypts with a one-time pad."""
     return bytes(a ^ b for a, b in zip(data, pad, strict=True))
 
 
 def page_key(journal: str, number: int) -> str:
-    """Neither a bucket nor a volume can append, so a journal is a series of files."""
+    """Buckets and volumes cannot append, so a journal is stored as a series of pages."""
     return f"{journal}/{number:09d}"
 
 
-class PageReader:
-    def __init__(self, exchange: Storage, journal: str) -> None:
-        self._exchange, self._journal, self._next = exchange, journal, 0
-
-    def next_page(self) -> list[Event]:
-        events = JournalParser().feed(
-            self._exchange.read(page_key(self._journal, self._next)) or b""
-        )
-        self._next += bool(events)
-        return events
+def _is_within(key: str, prefixes: list[str | None]) -> bool:
+    is_below = any(prefix and f"{key}/".startswith(f"{prefix}/") for prefix in prefixes)
+    return is_below and ".." not in key.split("/")

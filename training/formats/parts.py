@@ -1,4 +1,4 @@
-"""A part is the shards cut from one source file, with the statistics to join it to others."""
+"""A part is the shards made from one source file, with the statistics to join it to others."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def shard_arrays(
     scratch: Path,
     keep: Keep,
 ) -> Part:
-    """Cut samples into shards. Those with no split of their own take `split`, or go by hash."""
+    """Write samples to shards. Those with no split of their own take `split`, or go by hash."""
     writers = {each: ArrayShardWriter(scratch) for each in SPLITS}
     classes: dict[str, int] = {}
     features: dict[str, Any] = {}

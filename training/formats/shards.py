@@ -23,7 +23,7 @@ Kind = Literal["arrays", "table", "images", "files"]
 Split = Literal["train", "test"]
 SPLITS: tuple[Split, ...] = ("train", "test")
 
-# Even a small cut has several shards, so that each node needs only its own part of it.
+# Even a small file has several shards, so that each node needs only its own part of it.
 _MIN_SHARDS = 16
 
 
@@ -32,7 +32,7 @@ class Shard:
     sha256: str
     size: int
     rows: int
-    # Where it stands among the shards that were cut with it, from 0 to 1.
+    # Where it stands among the shards that were made with it, from 0 to 1.
     place: float
     # Rows whose source files have since changed or gone.
     omitted: tuple[int, ...] = ()
@@ -101,7 +101,7 @@ def write_shard(
 
 
 def interleaved(shards: Iterable[Shard]) -> list[Shard]:
-    """Order shards so that any range of them takes a like part of every cut."""
+    """Order shards so that any range of them takes an equal share of every source file."""
     return sorted(shards, key=lambda shard: (shard.place, shard.sha256))
 
 

@@ -1,4 +1,4 @@
-"""What the controller tells the programs on a node."""
+"""What the runner tells the built-in trainer."""
 
 from __future__ import annotations
 
@@ -17,8 +17,6 @@ CHAMPION_SCORES = "champion.json"
 SAVE_REQUEST = "save-now"
 # In an archive of requirements, the member that names the file to install from.
 REQUIREMENTS_POINTER = ".gpuflow-requirements"
-# Nodes start torchrun at once, but a cold disk can take minutes to import torch.
-_RENDEZVOUS_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -59,8 +57,6 @@ class TrainerSpec:
     pretrained: str | None
     # How many ranks wrote the checkpoint in the attempt's restore folder; 0 for a fresh start.
     restored_ranks: int
-    # Whether to claim each save, and make no other until somebody has removed the claim.
-    hands_over_saves: bool = False
     # The champion's model folder, if training is to start from it, or it is to be scored.
     champion_dir: str | None = None
     starts_from_champion: bool = False
@@ -84,32 +80,3 @@ def input_shape(preprocessing: dict[str, Any]) -> list[int]:
 def column_width(column: dict[str, Any]) -> int:
     """A category is one-hot. A number may be followed by a flag that says it was missing."""
     return len(column["categories"]) if "categories" in column else 1 + column["flag_missing"]
-
-
-def torchrun_arguments(
-    agent: list[str],
-    nodes: int,
-    number: int,
-    processes: int,
-    address: str,
-    master: str,
-    port: str,
-    run_id: str,
-    folder: str,
-) -> list[str]:
-    """To be followed by the attempt's folder, the working folder, and each rank's command."""
-    return [
-        *(*agent, "torchrun"),
-        f"--nnodes={nodes}",
-        f"--node-rank={number}",
-        f"--nproc-per-node={processes}",
-        f"--master-addr={master}",
-        f"--master-port={port}",
-        f"--local-addr={address}",
-        f"--rdzv-id={run_id}",
-        f"--rdzv-conf=timeout={_RENDEZVOUS_SECONDS}",
-        f"--log-dir={folder}/torchrun",
-        "--max-restarts=0",
-        "--no-python",
-        *(*agent, "rank"),
-    ]

@@ -1,13 +1,19 @@
-"""The part of a store that a managed job uses too, where it sees one as a folder."""
+"""The store as a runner uses it, and its simplest form: a folder."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from .files import PARTIAL_SUFFIX, replacing
+
 
 class Storage(Protocol):
+    """Keys are relative and use slashes. A write is seen whole or not at all."""
+
     def url(self, key: str) -> str: ...
 
     def read(self, key: str) -> bytes | None: ...
@@ -16,10 +22,68 @@ class Storage(Protocol):
 
     def upload(self, path: Path, key: str) -> None: ...
 
-    def fetched(self, key: str) -> AbstractContextManager[Path]: ...
+    def download(self, key: str, path: Path) -> None:
+        """Raises FileNotFoundError if the key is absent."""
 
     def copy(self, source: str, key: str) -> None: ...
 
-    def children(self, prefix: str) -> list[str]: ...
+    def children(self, prefix: str) -> list[str]:
+        """The sorted names directly below `prefix`."""
 
-    def delete(self, key: str) -> None: ...
+    def sizes(self, prefix: str) -> dict[str, int]:
+        """All files below `prefix`, by their paths from there."""
+
+    def delete(self, key: str) -> None:
+        """Delete a file, or all below a prefix. Deleting what is absent succeeds."""
+
+
+class FolderStorage:
+    def __init__(self, root: Path, is_mount: bool = False) -> None:
+        # A mounted bucket or volume stores a file when it is closed, and may refuse an fsync.
+        self._root, self._durable = root, not is_mount
+
+    def url(self, key: str) -> str:
+        return str(self._root / key)
+
+    def read(self, key: str) -> bytes | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return (self._root / key).read_bytes()
+        return None
+
+    def write(self, key: str, data: bytes) -> None:
+        with replacing(self._root / key, durable=self._durable) as scratch:
+            scratch.write_bytes(data)
+
+    def upload(self, path: Path, key: str) -> None:
+        with replacing(self._root / key, durable=self._durable) as scratch:
+            shutil.copyfile(path, scratch)
+
+    def download(self, key: str, path: Path) -> None:
+        with replacing(path, durable=False) as scratch:
+            shutil.copyfile(self._root / key, scratch)
+
+    def copy(self, source: str, key: str) -> None:
+        self.upload(self._root / source, key)
+
+    def children(self, prefix: str) -> list[str]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            names = [path.name for path in (self._root / prefix).iterdir()]
+            return sorted(name for name in names if not name.endswith(PARTIAL_SUFFIX))
+        return []
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        top, found = self._root / prefix, {}
+        for parent, _, names in os.walk(top):
+            for path in (Path(parent, name) for name in names):
+                with suppress(FileNotFoundError):
+                    if not path.name.endswith(PARTIAL_SUFFIX):
+                        found[path.relative_to(top).as_posix()] = path.stat().st_size
+        return found
+
+    def delete(self, key: str) -> None:
+        path = self._root / key
+        with suppress(FileNotFoundError):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()

@@ -18,7 +18,7 @@ _MOST_RANKS = 8
 
 
 class AllReduce:
-    """All ranks make it at once, and then call it alike."""
+    """A collective: all ranks must create it together, and call it in the same order."""
 
     def __init__(self, device: torch.device) -> None:
         may_share = device.type == "cpu" and 1 < dist.get_world_size() <= _MOST_RANKS
@@ -40,7 +40,7 @@ class AllReduce:
 
 
 def _shared_slots() -> Tensor | None:
-    """Memory with no name, which no crash leaves behind. None unless every rank has it."""
+    """Anonymous shared memory, so a crash leaves no file. None unless every rank has it."""
     shape = 2, dist.get_world_size(), _SLOT_BYTES
     size, name, offer = shape[0] * shape[1] * shape[2], uuid.uuid4().hex, ""
     if dist.get_rank() == 0 and hasattr(os, "memfd_create"):

@@ -31,7 +31,7 @@ _MIN_ROWS = 2
 
 # Inputs and labels. Inputs beyond the labels are filler, whose outputs must be ignored.
 Batch = tuple[Tensor, Tensor]
-# The samples' numbers, how many of them are no filler, and what seeds their augmentation.
+# The samples' numbers, how many of them are real samples, and what seeds their augmentation.
 _Request = tuple[Array, int, str]
 
 
@@ -136,7 +136,7 @@ class Feeder:
             x, y = self._read(block)
             return block, (x.pin_memory(), y.pin_memory())
 
-        # Left alone, a new thread would take up memory on the machine's first GPU.
+        # By default, a new thread would take up memory on the machine's first GPU.
         with ThreadPoolExecutor(1, "", torch.cuda.set_device, (self.device,)) as reader:
             reads: Iterator[Future[Any]] = (reader.submit(pinned, block) for block in blocks)
             ahead = next(reads, None)
@@ -156,7 +156,7 @@ class Feeder:
             batch_size=None,
             num_workers=self._workers,
             pin_memory=self.device.type == "cuda",
-            # Left out, the loader would draw from the generator that checkpoints restore.
+            # Without its own, the loader would draw from the generator that checkpoints restore.
             generator=torch.Generator(),
         )
         for batch in loader:

@@ -58,7 +58,7 @@ def start_from_champion(model: nn.Module, folder: Path, classes: list[str]) -> s
 def score_champion(
     spec: TrainerSpec, dataset: Dataset, device: torch.device, journal: Journal
 ) -> dict[str, Any]:
-    """Its classes and confusion matrix, or the problem, which must not cost the new model."""
+    """Its classes and confusion matrix, or else a problem. It never fails the training run."""
     description = ModelDescription.load(Path(spec.champion_dir or ""))
     # Samples keep their numbers, and the classes that only the champion knows come after them.
     classes = list(dict.fromkeys([*dataset.classes, *description.classes]))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..formats.checkpoints import CLAIM, SavedFile, prune_saves, rank_file, save_folder
+from ..formats.checkpoints import SavedFile, prune_saves, rank_file, save_folder
 from ..formats.events import Journal
 from ..formats.files import replacing, sha256_of
 from ..formats.spec import SAVE_REQUEST, Settings
@@ -22,10 +22,7 @@ _LONGEST_GAP_SECONDS = 5.0
 
 
 class Checkpointer:
-    def __init__(
-        self, state: TrainingState, settings: Settings, attempt: Path, hands_over: bool
-    ) -> None:
-        self._hands_over = hands_over
+    def __init__(self, state: TrainingState, settings: Settings, attempt: Path) -> None:
         self._state, self._settings, self._attempt = state, settings, attempt
         self._saved_step = self._asked_step = state.tally.step
         self._ask_at_step = state.tally.step + 1
@@ -46,10 +43,8 @@ class Checkpointer:
         if step == self._saved_step:
             return
         self.wait()
-        # No rank may prune an older save before the last one is whole.
+        # No rank may prune an older save before the last one is complete.
         dist.barrier()
-        if self._hands_over:
-            self._claim(step)
         snapshot, copied = self._state.snapshot(), None
         if device.type == "cuda":
             copied = torch.cuda.current_stream(device).record_event()
@@ -76,13 +71,6 @@ class Checkpointer:
         Journal(self._attempt).write(
             "saved", rank=self._rank, step=step, folder=str(path.parent), files=[asdict(file)]
         )
-
-    def _claim(self, step: int) -> None:
-        """Nodes that passed over different saves would never complete the same one."""
-        while (save_folder(self._attempt, self._saved_step) / CLAIM).exists():
-            time.sleep(0.05)
-        save_folder(self._attempt, step).mkdir(parents=True, exist_ok=True)
-        (save_folder(self._attempt, step) / CLAIM).touch()
 
     def _ask_rank_zero(self, step: int) -> bool:
         """Clocks differ, so rank 0's decides, and it also names the step at which to ask next."""

@@ -48,7 +48,7 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
     if device.type == "cpu":
         keep_freed_memory()
     state = _starting_state(spec, dataset, attempt, device)
-    checkpointer = Checkpointer(state, settings, attempt, spec.hands_over_saves)
+    checkpointer = Checkpointer(state, settings, attempt)
     feeder = feeder_for(spec, dataset, "train", device)
     TrainingLoop(state, settings, feeder, spec.bounds["train"], attempt, checkpointer).run()
     # Scoring is over too soon for that.

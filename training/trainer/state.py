@@ -66,7 +66,7 @@ class TrainingState:
             self.scaler.load_state_dict(state["scaler"])
         self.tally = Tally(**{**state["tally"], "position": Position(**state["tally"]["position"])})
         if state["data_layout"] != self.data_layout:
-            # The shards were cut anew, so the samples taken so far can no longer be told.
+            # The shards have changed, so it is unknown which samples this epoch has used.
             self.tally.position.taken = []
         if saved_ranks == dist.get_world_size():
             own = read(rank)

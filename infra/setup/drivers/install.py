@@ -5,10 +5,11 @@ from __future__ import annotations
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.progress import note
 from gpuflow.core.units import duration
-from gpuflow.infra.remote.commands import disk_full, is_out_of_space, run_as_root, script
+from gpuflow.infra.remote.commands import disk_full, run_as_root, script
 from gpuflow.infra.remote.node import Node
 from gpuflow.infra.setup.drivers.facts import Facts, read_facts
 from gpuflow.infra.setup.drivers.plan import DriverPlan, Step, package_manager, plan_for
+from gpuflow.training.formats.files import is_out_of_space
 
 LOCK_SECONDS = 600
 _STEP_SECONDS = 3600
@@ -44,7 +45,7 @@ async def _converge(node: Node, facts: Facts, rebooting: bool) -> DriverPlan:
         # The same facts would lead to the same steps, and those to the same facts.
         if facts in seen or len(seen) > _MAX_ROUNDS:
             raise GpuflowError(
-                f"{node.name}: {plan.reason}, and trying to mend that changed nothing. "
+                f"{node.name}: {plan.reason}, and trying to repair that changed nothing. "
                 f"nvidia-smi says: {facts.smi_output}\nSee `sudo dmesg | grep -i nvidia` there."
             )
         seen.append(facts)
@@ -60,7 +61,7 @@ async def _converge(node: Node, facts: Facts, rebooting: bool) -> DriverPlan:
 def _require_permission(node: Node, plan: DriverPlan, facts: Facts) -> None:
     if plan.steps and not node.role.may_install:
         raise GpuflowError(
-            f"{node.name}: {plan.reason}. Mend that yourself, set target.allow_install and "
+            f"{node.name}: {plan.reason}. Fix that yourself, set target.allow_install and "
             "target.allow_reboot to let gpuflow do it, or set target.gpus to 0 to use the CPU."
         )
     # Replacing a driver that runs would leave the host's GPUs unusable until it is rebooted.

@@ -1,17 +1,26 @@
 """Amazon EC2."""
 
+from gpuflow.core.run.cluster import Place
 from gpuflow.infra.targets.aws import catalog
 from gpuflow.infra.targets.aws.errors import ERRORS
 from gpuflow.infra.targets.aws.program import program
-from gpuflow.infra.targets.cloud.contract import Cloud
+from gpuflow.infra.targets.cloud.contract import Account, Cloud
+
+
+def _account(place: Place) -> Account:
+    from gpuflow.infra.targets.aws.account import CloudAccount
+
+    return CloudAccount(place)
+
 
 CLOUD = Cloud(
+    kind="aws",
     check=catalog.check,
     offer=catalog.offer,
     program=program,
     errors=ERRORS,
     place=lambda _target, zone: {"kind": "aws", "region": catalog.region_of(zone)},
-    account_module="gpuflow.infra.targets.aws.account",
+    account=_account,
     needs=("pulumi", "pulumi_aws", "boto3"),
     keeps_deadline=False,
     deadline_terms="a timer on each machine powers it off, and EC2 then terminates it. A machine "

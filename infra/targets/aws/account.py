@@ -13,8 +13,9 @@ from botocore.exceptions import ClientError
 
 from gpuflow.core.errors import GpuflowError, NoCapacity
 from gpuflow.core.job.clouds import AwsTarget
+from gpuflow.core.run.cluster import Place
 from gpuflow.infra.targets.aws.catalog import IMAGES
-from gpuflow.infra.targets.cloud.contract import CloudResource, Place, State
+from gpuflow.infra.targets.cloud.contract import CloudResource, State
 from gpuflow.infra.targets.cloud.errors import Denied
 
 _CONFIG = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard"})
@@ -73,7 +74,7 @@ class CloudAccount:
         self._session = boto3.Session(region_name=place["region"])
         account = self._client("sts").get_caller_identity()["Account"]
         if place.get("account", account) != account:
-            # Its empty listing would pass for proof that the machines are gone.
+            # An empty listing there would wrongly confirm that the machines are gone.
             raise Denied(
                 f"The run's machines are in the AWS account {place['account']}, and these "
                 f"credentials are for {account}. Set AWS_PROFILE."
@@ -98,7 +99,7 @@ class CloudAccount:
                     for each in item.get("Tags") or item.get("TagSet", ())
                 }
                 state = item["State"]["Name"] if title == "instance" else item.get("State", "")
-                # A filter's value is a pattern, and so is no proof.
+                # EC2 reads a filter's value as a pattern, so the tag is compared here too.
                 if state not in _GONE and tags.get(tag) == value:
                     known_state = _STATES.get(state, "ready")
                     found.append(

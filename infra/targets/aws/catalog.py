@@ -6,7 +6,8 @@ import re
 from typing import NamedTuple
 
 from gpuflow.core.job.clouds import AwsTarget, NodeGroup
-from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH, Offer, Unsupported, built_in_gpus
+from gpuflow.infra.targets.base import Unsupported
+from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH, Offer, built_in_gpus
 
 
 class _Type(NamedTuple):

@@ -5,24 +5,23 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Callable
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from gpuflow.core.concurrency import to_the_end
 from gpuflow.core.errors import BadInput, GpuflowError, TryAgain
-from gpuflow.core.store import Store
-from gpuflow.infra.targets.cloud.contract import RUN_TAG, STORE_TAG, Account, CloudResource, Place
-from gpuflow.infra.targets.registry import vendor_of
+from gpuflow.core.run.cluster import Place
+from gpuflow.core.store import Store, keys
+from gpuflow.infra.targets.cloud.contract import RUN_TAG, STORE_TAG, Account, CloudResource, Vendor
 from gpuflow.training.formats.files import digest_of, dump_versioned, load_versioned
 
 _Result = TypeVar("_Result")
-_PLACES = "places"
 _PLACE_FORMAT = 1
 
 
-def require_sdk(kind: str) -> None:
-    for module in vendor_of(kind).needs:
+def require_sdk(vendor: Vendor) -> None:
+    kind = vendor.kind
+    for module in vendor.needs:
         try:
             is_there = find_spec(module) is not None
         except ModuleNotFoundError:
@@ -37,8 +36,8 @@ def require_sdk(kind: str) -> None:
 class Session:
     """Signs in at the first call, and again after any failure, as a sign-in may have expired."""
 
-    def __init__(self, place: Place) -> None:
-        self._place, self._cloud = place, vendor_of(place["kind"])
+    def __init__(self, vendor: Vendor, place: Place) -> None:
+        self._vendor, self._place = vendor, place
         self._account: Account | None = None
 
     def __str__(self) -> str:
@@ -49,18 +48,17 @@ class Session:
         )
 
     def call_now(self, call: Callable[[Any], _Result]) -> _Result:
-        require_sdk(self._place["kind"])
+        require_sdk(self._vendor)
         try:
-            module = import_module(self._cloud.account_module)
-            account = self._account = self._account or module.CloudAccount(self._place)
+            account = self._account = self._account or self._vendor.account(self._place)
             return call(account)
         except GpuflowError:
             raise
         except Exception as error:
             self._account = None
-            # Each SDK has its own errors for a network fault, so what is unknown may pass.
+            # Each SDK has its own errors for a network fault, so an unknown one is tried again.
             said = f"{type(error).__name__}: {error}"
-            raise self._cloud.errors.classify(str(self), said, TryAgain) from error
+            raise self._vendor.errors.classify(str(self), said, TryAgain) from error
 
     async def call(self, call: Callable[[Any], _Result]) -> _Result:
         return await asyncio.to_thread(self.call_now, call)
@@ -74,18 +72,18 @@ class Session:
         return [each for each in found if each.tags.get(STORE_TAG) == store_id]
 
     async def delete(self, found: CloudResource) -> None:
-        # To the end, so that an owner who has stopped deletes nothing of its successor's.
+        # Awaited even if cancelled, so that no delete of ours runs under the next owner.
         await to_the_end(self.call_now, lambda account: account.delete(found))
 
 
 def remember_place(store: Store, place: Place) -> None:
     """So that the reaper looks there, even if a run's record is lost."""
     name = f"{place['kind']}-{digest_of(json.dumps(place, sort_keys=True))}.json"
-    store.write(f"{_PLACES}/{name}", dump_versioned({"place": place}, _PLACE_FORMAT))
+    store.write(keys.place(name), dump_versioned({"place": place}, _PLACE_FORMAT))
 
 
 def place_keys(store: Store) -> list[str]:
-    return [f"{_PLACES}/{name}" for name in store.children(_PLACES) if name.endswith(".json")]
+    return [keys.place(name) for name in store.children(keys.PLACES) if name.endswith(".json")]
 
 
 def read_place(store: Store, key: str) -> Place:

@@ -8,8 +8,10 @@ from datetime import UTC, datetime
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from gpuflow.core.job.clouds import OWN_TAG_PREFIX, CloudTarget, NodeGroup
+from gpuflow.core.run.cluster import Place
 from gpuflow.infra.pulumi.resources import Resource
 from gpuflow.infra.remote.node import Fabric
+from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.cloud.errors import ErrorTable
 
 STORE_TAG = f"{OWN_TAG_PREFIX}store"
@@ -25,13 +27,7 @@ OWN_RANGE = "10.90.0.0/20"
 
 _Target = TypeVar("_Target", bound=CloudTarget)
 
-# All that is needed, beside credentials, to list a part of an account. It has a `kind`.
-Place = dict[str, str]
 State = Literal["starting", "ready", "stopped", "going"]
-
-
-class Unsupported(Exception):
-    """No zone could give what a target or group asks for. The message has the remedy."""
 
 
 def own_tags(store_id: str, run_id: str, deadline: int) -> dict[str, str]:
@@ -105,7 +101,7 @@ class CloudResource:
     bills: bool = False
     # A stopped machine is of no use to a run, and has yet to be deleted.
     state: State = "ready"
-    # The account's own.
+    # The SDK's own object.
     detail: Any = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
@@ -115,7 +111,7 @@ class CloudResource:
 class Account(Protocol):
     """A place, through the cloud's own SDK. Calls block, and raise the SDK's errors."""
 
-    # Made exact: with the id of the account that the credentials belong to, say.
+    # The place that was asked for, with details such as the credentials' account id.
     place: Place
 
     def look_up(self, target: Any, zone: str) -> dict[str, str]:
@@ -125,7 +121,7 @@ class Account(Protocol):
         """In an order in which they can be deleted. A machine's kind is `instance`."""
 
     def delete(self, found: CloudResource) -> None:
-        """Begin to delete it. Whether it is gone is for the next listing to say."""
+        """Begin to delete it. Only a later listing shows that it is gone."""
 
 
 class MachineAccount(Account, Protocol):
@@ -137,11 +133,13 @@ class MachineAccount(Account, Protocol):
 class Vendor:
     """What a cloud and a managed platform both supply."""
 
+    kind: str
     errors: ErrorTable
     # Takes a target and one of its zones.
     place: Callable[[Any, str], Place]
-    # The module with its `CloudAccount`, and those that its extra installs.
-    account_module: str
+    # Signs in to a place. Only this imports the vendor's SDK.
+    account: Callable[[Place], Account]
+    # The modules that its extra installs.
     needs: tuple[str, ...]
     # For `plan`: how the deadline works, and where the prices come from.
     deadline_terms: str

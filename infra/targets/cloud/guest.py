@@ -17,7 +17,7 @@ _CHECK_SECONDS = 300
 def boot_script(
     login_public: str, host_private: str, deadline: int, ender: str | None, *extras: str
 ) -> str:
-    """The login comes last, so that a machine that admits us has been through all the rest."""
+    """The login is set up last, so a machine that lets us in has finished the other parts."""
     parts = [
         *extras,
         with_variables("guest_login.sh", LOGIN_KEY=login_public, HOST_KEY=host_private),

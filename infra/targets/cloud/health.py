@@ -1,4 +1,4 @@
-"""Matches what a cloud lists to a site's nodes, and waits until each answers or is lost."""
+"""Matches what a cloud lists to a cluster's nodes, and waits until each answers or is lost."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gpuflow.core.units import duration
 from gpuflow.infra.remote.ssh import SshNode
 from gpuflow.infra.targets.cloud.accounts import Session
 from gpuflow.infra.targets.cloud.contract import NODE_TAG, CloudResource
-from gpuflow.infra.targets.cloud.placement import Machine, SiteRecord
+from gpuflow.infra.targets.cloud.state import Machine, ZoneState
 from gpuflow.infra.targets.cloud.sweep import pause, settled_at
 
 
@@ -25,12 +25,12 @@ class HealthCheck:
     def __init__(
         self,
         target: CloudTarget,
-        site: SiteRecord,
+        state: ZoneState,
         session: Session,
         list_instances: Callable[[], Awaitable[list[CloudResource]]],
         connect: Callable[[str, Machine], SshNode],
     ) -> None:
-        self._target, self._site, self._session = target, site, session
+        self._target, self._state, self._session = target, state, session
         self._list_instances, self._connect = list_instances, connect
         self.present: dict[str, SshNode] = {}
         # Each with the reason.
@@ -38,7 +38,7 @@ class HealthCheck:
         self._silent: dict[str, str] = {}
         self._is_pool = False
 
-    async def hold(self) -> None:
+    async def run(self) -> None:
         began, listed_by, announced = time.monotonic(), settled_at(), False
         while True:
             listed = {each.id: each for each in await self._list_instances()}
@@ -47,7 +47,7 @@ class HealthCheck:
             is_overdue = time.monotonic() > max(
                 listed_by, began + self._target.create_timeout * self._is_pool
             )
-            for name, machine in self._site.nodes.items():
+            for name, machine in self._state.nodes.items():
                 if machine is None and is_overdue:
                     self.lost[name] = "the cloud does not list it"
                 elif machine is not None and not is_alive(listed.get(machine.id)):
@@ -55,10 +55,10 @@ class HealthCheck:
             # The rest go on booting while these are replaced.
             if self.lost:
                 return
-            await on_all(self._waited_for(), lambda name: self._call(name, listed))  # noqa: B023
+            await on_all(self._waited_for(), lambda name: self._try_to_reach(name, listed))  # noqa: B023
             if not self._waited_for():
                 return
-            is_all_listed = all(self._site.nodes.values())
+            is_all_listed = all(self._state.nodes.values())
             if is_all_listed and time.monotonic() - began > self._target.wait_for_node:
                 return self._give_up()
             if not announced:
@@ -67,10 +67,10 @@ class HealthCheck:
             await pause()
 
     def _waited_for(self) -> list[str]:
-        return [name for name in self._site.nodes if name not in self.present]
+        return [name for name in self._state.nodes if name not in self.present]
 
     def _assign(self, alive: list[CloudResource]) -> None:
-        nodes = self._site.nodes
+        nodes = self._state.nodes
         taken = {machine.id for machine in nodes.values() if machine}
         for found in alive:
             self._is_pool |= NODE_TAG not in found.tags
@@ -79,8 +79,8 @@ class HealthCheck:
             if found.id not in taken and (name := next(free, None)):
                 nodes[name] = Machine(id=found.id)
 
-    async def _call(self, name: str, listed: dict[str, CloudResource]) -> None:
-        machine = self._site.nodes[name]
+    async def _try_to_reach(self, name: str, listed: dict[str, CloudResource]) -> None:
+        machine = self._state.nodes[name]
         self._silent[name] = "it is still starting"
         if machine is None or (found := listed[machine.id]).state != "ready":
             return
@@ -102,7 +102,7 @@ class HealthCheck:
 
     def _give_up(self) -> None:
         waited, silent = duration(self._target.wait_for_node), self._waited_for()
-        if not any(machine and machine.root for machine in self._site.nodes.values()):
+        if not any(machine and machine.root for machine in self._state.nodes.values()):
             raise GpuflowError(
                 f"No node has answered in {waited}: {self._silent[silent[0]]}\nCheck that "
                 "target.allow_from holds the address from which this machine connects, and that "

@@ -19,12 +19,12 @@ from gpuflow.training.formats.files import replacing
 
 
 @dataclass(frozen=True)
-class Keys:
+class SshKeys:
     login: asyncssh.SSHKey
     host: asyncssh.SSHKey
 
     @classmethod
-    def derive(cls, passphrase: str, salt: str) -> Keys:
+    def derive(cls, passphrase: str, salt: str) -> SshKeys:
         seeds = hashlib.scrypt(
             passphrase.encode(), salt=salt.encode(), n=1 << 15, r=8, p=1, maxmem=1 << 26, dklen=64
         )

@@ -1,96 +1,68 @@
-"""A run's machines in one zone: creates them, and replaces lost ones."""
+"""A cluster's machines on a cloud: creates them, and replaces lost ones."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
 
 from gpuflow.core.concurrency import on_all
-from gpuflow.core.errors import GpuflowError, NoCapacity, NodeLost
+from gpuflow.core.errors import GpuflowError, NoCapacity, NodeLost, TryAgain
 from gpuflow.core.job.clouds import CloudTarget
+from gpuflow.core.job.schema import Job
 from gpuflow.core.job.targets import Host
 from gpuflow.core.progress import note
 from gpuflow.core.units import count
 from gpuflow.infra.remote.addresses import peer_address
 from gpuflow.infra.remote.connect import Route
-from gpuflow.infra.remote.node import Role
+from gpuflow.infra.remote.node import Node, Role
 from gpuflow.infra.remote.ssh import SshNode
-from gpuflow.infra.targets.cloud.contract import NODE_TAG, CloudResource
+from gpuflow.infra.targets.base import Unusable
+from gpuflow.infra.targets.cloud.contract import NODE_TAG, Cloud, CloudResource
+from gpuflow.infra.targets.cloud.errors import Denied
 from gpuflow.infra.targets.cloud.guest import SCRATCH, USER, prove_timer
 from gpuflow.infra.targets.cloud.health import HealthCheck, is_alive
-from gpuflow.infra.targets.cloud.placement import Machine, SiteRecord
+from gpuflow.infra.targets.cloud.rented import Rented
 from gpuflow.infra.targets.cloud.request import nodes_of, resources_for
-from gpuflow.infra.targets.cloud.site import Belonging, LiveSite
+from gpuflow.infra.targets.cloud.state import Machine
 from gpuflow.infra.targets.cloud.sweep import settled_at, sweep
-from gpuflow.infra.targets.registry import cloud_of
+from gpuflow.infra.targets.machines import Machines
 
 # A spot machine's programs may fail a little before the cloud lists it as taken.
 _PREEMPTION_LAG_SECONDS = 15.0
+_FOLDER = "~/.gpuflow"
 
 
-class Machines(LiveSite):
-    def __init__(self, target: CloudTarget, record: SiteRecord, belonging: Belonging) -> None:
-        super().__init__(target, record, belonging)
-        self._target, self._cloud, self._groups = target, cloud_of(target.kind), nodes_of(target)
-        self._nodes: dict[tuple[str, str], SshNode] = {}
+class CloudMachines(Rented, Machines):
+    _vendor: Cloud[Any]
+    # Set by `provision`.
+    _config: CloudTarget
 
-    async def why_unusable(self) -> str | None:
-        if self.record.is_creating:
-            return "An earlier create did not finish, so all that it made is removed first"
-        if not self._has_keys():
-            return "This machine lacks the run's passphrase, so new machines replace the run's"
-        return None
-
-    async def create(self, save: Callable[[], None]) -> None:
-        """Whatever of the site does not exist."""
-        record, (store_id, run_id) = self.record, self._ids
-        host_private = self._keys.host_private
-        resources = resources_for(
-            self._target,
-            store_id=store_id,
-            run_id=run_id,
-            number=record.number,
-            zone=record.zone,
-            deadline=record.deadline,
-            nodes={name: self._groups[name] for name in record.nodes},
-            known=record.known,
-            login_public=record.login_public,
-            host_private=host_private,
-        )
-        record.is_creating = True
-        save()
-        await self._up(resources, host_private)
-        record.is_creating = False
-        save()
-
-    async def gather(self, save: Callable[[], None], replacements: int) -> list[SshNode]:
-        """All nodes, ready for use. Those that are lost are replaced, so many times at most."""
-        for left in range(replacements, -1, -1):
-            roll = HealthCheck(
-                self._target, self.record, self._session, self._instances, self._node
+    async def provision(self, job: Job, config: CloudTarget) -> list[Node]:
+        self._config, self._groups = config, nodes_of(config)
+        self._use([])
+        if not self._has_begun:
+            await self._begin(config, self._groups)
+            await self._create()
+        elif self._state.is_creating:
+            raise Unusable("An earlier create did not finish, so all that it made is removed first")
+        elif not self._has_keys():
+            raise Unusable(
+                "This machine lacks the run's passphrase, so new machines replace the run's"
             )
-            await roll.hold()
-            save()
-            if not roll.lost:
-                break
-            reasons = "\n".join(f"{name} is lost: {why}" for name, why in roll.lost.items())
-            if any(self._groups[name].recovery == "manual" for name in roll.lost):
-                raise GpuflowError(f"{reasons}\nStopping, as its recovery is manual.")
-            if not left:
-                raise NoCapacity(f"{self._where} keeps losing machines: {reasons}")
-            note(f"{reasons}\nReplacing {', '.join(roll.lost)}")
-            await self._replace(list(roll.lost), save)
-        nodes = [roll.present[name] for name in self.record.nodes]
+        nodes = await self._wait_for_nodes(replacements=job.limits.recoveries)
         for node in nodes:
             own = Host(host=node.name, address=self._machine(node.name).private_address)
             node.address, node.interface = peer_address(own, node.facts, len(self._groups) == 1)
         # Here already, before the driver's install is paid for.
         await on_all(nodes, prove_timer)
         await on_all(nodes, SshNode.make_folder)
-        return nodes
+        return self._use(nodes)
 
-    async def attach(self) -> list[SshNode]:
-        known = {name: each for name, each in self.record.nodes.items() if each and each.root}
+    async def attach(self) -> list[Node]:
+        machines = self._state.nodes if self._has_begun else {}
+        known = {name: each for name, each in machines.items() if each and each.root}
         if known and not self._has_keys():
             raise GpuflowError(
                 "This machine lacks the run's passphrase, and so its SSH key. Set "
@@ -98,77 +70,113 @@ class Machines(LiveSite):
             )
 
         async def reached(name: str) -> SshNode | None:
-            try:
-                await (node := self._node(name, known[name])).reach()
-            except GpuflowError:
-                return None
-            return node
+            with suppress(GpuflowError):
+                await (node := self._connection(name, known[name], Role(), _FOLDER)).reach()
+                return node
+            return None
 
         return [node for node in await on_all(known, reached) if node]
 
-    async def check(self, after_failure: bool) -> None:
-        await self._raise_if_node_lost()
-        if after_failure and any(group.spot for group in self._groups.values()):
-            await asyncio.sleep(_PREEMPTION_LAG_SECONDS)
-            await self._raise_if_node_lost()
+    async def raise_if_node_lost(self, after_failure: bool) -> None:
+        # A cloud that does not answer says nothing about the nodes, which train on.
+        with suppress(TryAgain, Denied):
+            await self._raise_if_unlisted()
+            if after_failure and any(group.spot for group in self._groups.values()):
+                await asyncio.sleep(_PREEMPTION_LAG_SECONDS)
+                await self._raise_if_unlisted()
 
-    async def _raise_if_node_lost(self) -> None:
+    def close(self) -> None:
+        super().close()
+        for node in self._connections.values():
+            node.close()
+
+    async def _create(self) -> None:
+        """Whatever of the cluster does not exist."""
+        state, host_private = self._state, self._keys.host_private
+        resources = resources_for(self._vendor, self._config, state, self._ids, host_private)
+        state.is_creating = True
+        self._save()
+        await self._up(resources, self._config.create_timeout, host_private)
+        state.is_creating = False
+        self._save()
+
+    async def _wait_for_nodes(self, replacements: int) -> list[SshNode]:
+        """Until all answer. Those that are lost are replaced, so many times at most."""
+        while True:
+            health = HealthCheck(
+                self._config, self._state, self._session, self._instances, self._node
+            )
+            await health.run()
+            self._save()
+            if not health.lost:
+                return [health.present[name] for name in self._state.nodes]
+            reasons = "\n".join(f"{name} is lost: {why}" for name, why in health.lost.items())
+            if any(self._groups[name].recovery == "manual" for name in health.lost):
+                raise GpuflowError(f"{reasons}\nStopping, as its recovery is manual.")
+            if (replacements := replacements - 1) < 0:
+                raise NoCapacity(f"{self._where} keeps losing machines: {reasons}")
+            note(f"{reasons}\nReplacing {', '.join(health.lost)}")
+            await self._replace(list(health.lost))
+
+    async def _raise_if_unlisted(self) -> None:
         listed = {each.id: each for each in await self._instances()}
-        for name, machine in self.record.nodes.items():
+        for name, machine in self._state.nodes.items():
             if machine and not is_alive(listed.get(machine.id)):
                 raise NodeLost(f"{name} has been stopped or taken away by the cloud")
 
-    def close(self) -> None:
-        for node in self._nodes.values():
-            node.close()
-
     def _may_be_unlisted(self) -> bool:
-        record = self.record
-        return record.is_creating or record.had_failed_create or not all(record.nodes.values())
+        state = self._state
+        return state.is_creating or state.had_failed_create or not all(state.nodes.values())
 
     async def _instances(self) -> list[CloudResource]:
         return await self._session.find(*self._ids, only_instances=True)
 
     def _machine(self, name: str) -> Machine:
-        machine = self.record.nodes[name]
+        machine = self._state.nodes[name]
         assert machine is not None
         return machine
 
     def _node(self, name: str, machine: Machine) -> SshNode:
-        is_private = self._target.network.private
+        offer = self._vendor.offer(self._config, group := self._groups[name])
+        timer = None if self._vendor.keeps_deadline else self._state.deadline
+        role = Role(offer.gpus, group.recipes, True, True, offer.fabric, offer.needs_fabric, timer)
+        return self._connection(
+            name, machine, role, f"{SCRATCH}/gpuflow" if offer.has_scratch else _FOLDER
+        )
+
+    @cached_property
+    def _connections(self) -> dict[tuple[str, str, str | None], SshNode]:
+        return {}
+
+    def _connection(self, name: str, machine: Machine, role: Role, folder: str) -> SshNode:
+        is_private = self._cluster.settings["network"]["private"]
         address = machine.private_address if is_private else machine.public_address
-        if (key := (name, f"{machine.id} {address}")) not in self._nodes:
-            group = self._groups[name]
-            offer = self._cloud.offer(self._target, group)
-            timer = None if self._cloud.keeps_deadline else self.record.deadline
-            role = Role(
-                offer.gpus, group.recipes, True, True, offer.fabric, offer.needs_fabric, timer
-            )
+        if (key := (name, machine.id, address)) not in self._connections:
             route = Route(
                 f"{USER}@{address}", pinned=(self._keys.login, self._keys.host.convert_to_public())
             )
-            folder = f"{SCRATCH}/gpuflow" if offer.has_scratch else "~/.gpuflow"
-            node = self._nodes[key] = SshNode(name, role, route, folder, self._ids[1], machine.root)
+            node = SshNode(name, role, route, folder, self._cluster.id, machine.root)
             node.cloud_id, node.public_address = machine.id, machine.public_address
-        return self._nodes[key]
+            self._connections[key] = node
+        return self._connections[key]
 
-    async def _replace(self, names: list[str], save: Callable[[], None]) -> None:
+    async def _replace(self, names: list[str]) -> None:
         await self._delete_machines_of(names)
-        self.record.nodes |= dict.fromkeys(names)
+        self._state.nodes |= dict.fromkeys(names)
         try:
-            await self.create(save)
+            await self._create()
         except NoCapacity as refusal:
-            rest = {name: each for name, each in self.record.nodes.items() if name not in names}
-            if len(rest) < (self._target.min_nodes or self._target.node_count):
+            rest = {name: each for name, each in self._state.nodes.items() if name not in names}
+            if len(rest) < (self._config.min_nodes or self._config.node_count):
                 raise
             note(f"{refusal}\nGoing on with {count(len(rest), 'node')}")
             await self._delete_machines_of(names, not_before=settled_at())
-            self.record.nodes = rest
-            self.record.is_creating, self.record.had_failed_create = False, True
-            save()
+            self._state.nodes = rest
+            self._state.is_creating, self._state.had_failed_create = False, True
+            self._save()
 
     async def _delete_machines_of(self, names: list[str], not_before: float = 0) -> None:
-        ids = {each.id for name in names if (each := self.record.nodes[name])}
+        ids = {each.id for name in names if (each := self._state.nodes[name])}
 
         def is_theirs(found: CloudResource) -> bool:
             is_named = found.tags.get(NODE_TAG) in names

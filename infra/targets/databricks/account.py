@@ -12,11 +12,12 @@ from databricks.sdk.service import compute, jobs
 
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.job.managed import DatabricksTarget
+from gpuflow.core.run.cluster import Place
 from gpuflow.core.store.databricks import workspace
-from gpuflow.infra.targets.cloud.contract import CloudResource, Place, State
-from gpuflow.infra.targets.databricks import ERRORS
+from gpuflow.infra.targets.cloud.contract import CloudResource, State
+from gpuflow.infra.targets.databricks.errors import ERRORS
 from gpuflow.infra.targets.databricks.request import run_name, tags_in
-from gpuflow.infra.targets.managed.contract import Status
+from gpuflow.infra.targets.managed.contract import JobState
 
 _ENDED = ("TERMINATED", "SKIPPED", "INTERNAL_ERROR")
 # Longer than any run's life.
@@ -52,7 +53,7 @@ class CloudAccount:
         runs = self._client.jobs.list_runs(run_type=jobs.RunType.SUBMIT_RUN, start_time_from=since)
         return next((str(run.run_id) for run in runs if run.run_name == run_name(tags)), None)
 
-    def status(self, job_id: str) -> Status:
+    def status(self, job_id: str) -> JobState:
         run = self._client.jobs.get_run(int(job_id))
         state, result = _name(run.state.life_cycle_state), _name(run.state.result_state)
         links = {"run page": run.run_page_url}
@@ -63,12 +64,12 @@ class CloudAccount:
             # The run as a whole is RUNNING while its task still waits for the cluster.
             states = [_name(task.state.life_cycle_state) for task in run.tasks or () if task.state]
             shown = next(iter(states), state) if state == "RUNNING" else state
-            return Status("running" if shown == "RUNNING" else "waiting", shown, links=links)
+            return JobState("running" if shown == "RUNNING" else "waiting", shown, links=links)
         if result == "SUCCESS":
-            return Status("succeeded", result, links=links)
+            return JobState("succeeded", result, links=links)
         if result == "CANCELED":
-            return Status("cancelled", result, links=links)
-        return Status("failed", result or state, self._reason(run), links)
+            return JobState("cancelled", result, links=links)
+        return JobState("failed", result or state, self._reason(run), links)
 
     def find(self, tag: str, value: str, only_instances: bool = False) -> list[CloudResource]:
         found = []

@@ -7,7 +7,7 @@ import re
 from gpuflow.core.job.managed import DatabricksTarget
 from gpuflow.core.job.schema import Job, runs_in_workspace
 from gpuflow.infra.targets.aws.catalog import gpus_of as aws_gpus
-from gpuflow.infra.targets.cloud.contract import Unsupported
+from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.gcp.catalog import own_gpus as gcp_gpus
 
 _RUNTIME = "17.3.x-{}-ml-scala2.13"

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuflow.core.job.managed import DatabricksTarget, Library
-from gpuflow.core.run.run import MODEL
+from gpuflow.core.store import keys
 from gpuflow.infra.pulumi.resources import Resource, filled_in
 from gpuflow.infra.targets.databricks.catalog import runtime_of
-from gpuflow.infra.targets.managed.contract import Submission
+from gpuflow.infra.targets.managed.contract import STARTER, Submission
 from gpuflow.training.formats.files import digest_of
-from gpuflow.training.formats.launch import AGENT, STARTER
+from gpuflow.training.formats.launch import ARCHIVE
 
 _SINGLE_NODE = {"spark.databricks.cluster.profile": "singleNode", "spark.master": "local[*]"}
 
@@ -21,7 +21,7 @@ _SINGLE_NODE = {"spark.databricks.cluster.profile": "singleNode", "spark.master"
 def program(target: DatabricksTarget, submission: Submission) -> list[Resource]:
     if target.cluster != "all_purpose":
         return []
-    provider = {"host": submission.known["host"], "profile": target.profile}
+    provider = {"host": submission.state.known["host"], "profile": target.profile}
     cluster = _cluster(target, submission) | {
         "cluster_name": f"gpuflow-{submission.run_id}",
         "autotermination_minutes": round(target.autotermination / 60),
@@ -36,7 +36,7 @@ def program(target: DatabricksTarget, submission: Submission) -> list[Resource]:
 def submit_run(target: DatabricksTarget, submission: Submission) -> dict[str, Any]:
     task = {"task_key": "train", **_work(target, submission)}
     if target.cluster == "all_purpose":
-        task["existing_cluster_id"] = submission.known["cluster"]
+        task["existing_cluster_id"] = submission.state.known["cluster"]
     else:
         task["libraries"] = list(map(_library, target.libraries)) or None
         task["new_cluster"] = _cluster(target, submission) if target.cluster == "job" else None
@@ -45,7 +45,7 @@ def submit_run(target: DatabricksTarget, submission: Submission) -> dict[str, An
         "run_name": run_name(submission.tags),
         # The SDK sends a submit again by itself after a 503.
         "idempotency_token": digest_of(submission.tags),
-        "timeout_seconds": max(1, submission.deadline - int(time.time())),
+        "timeout_seconds": max(1, submission.state.deadline - int(time.time())),
         "tasks": [filled_in(task, str, str)],
     }
 
@@ -61,7 +61,7 @@ def tags_in(name: str) -> dict[str, str]:
 
 def _work(target: DatabricksTarget, submission: Submission) -> dict[str, Any]:
     train, folder = submission.job.train, submission.folder
-    output = f"{submission.mount}/runs/{submission.run_id}/{MODEL}"
+    output = f"{submission.mount}/{keys.of_run(submission.run_id, keys.MODEL)}"
     args = [re.sub(r"\$\{?GPUFLOW_OUTPUT_DIR\b\}?", lambda _: output, arg) for arg in train.args]
     if train.notebook:
         parameters = {"GPUFLOW_OUTPUT_DIR": output, **dict(arg.split("=", 1) for arg in args)}
@@ -69,7 +69,7 @@ def _work(target: DatabricksTarget, submission: Submission) -> dict[str, Any]:
     if train.main_class:
         return {"spark_jar_task": {"main_class_name": train.main_class, "parameters": args}}
     where = "driver" if target.single_node else "workers"
-    argv = [f"{folder}/{AGENT}", "databricks", folder, where, *filter(None, [submission.pad])]
+    argv = [f"{folder}/{ARCHIVE}", "databricks", folder, where, *filter(None, [submission.pad])]
     return {"spark_python_task": {"python_file": f"{folder}/{STARTER}", "parameters": argv}}
 
 
@@ -84,7 +84,7 @@ def _cluster(target: DatabricksTarget, submission: Submission) -> dict[str, Any]
         "autoscale": scale and scale.model_dump(),
         # The only mode that has both Unity Catalog and the ML runtimes.
         "data_security_mode": "SINGLE_USER",
-        "single_user_name": submission.known["user"],
+        "single_user_name": submission.state.known["user"],
         "spark_conf": (_SINGLE_NODE if single else {}) | target.spark_conf or None,
         "custom_tags": tags,
         f"{target.cloud}_attributes": getattr(target, f"{target.cloud}_attributes") or None,

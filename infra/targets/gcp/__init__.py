@@ -1,17 +1,26 @@
 """Google Compute Engine."""
 
-from gpuflow.infra.targets.cloud.contract import Cloud
+from gpuflow.core.run.cluster import Place
+from gpuflow.infra.targets.cloud.contract import Account, Cloud
 from gpuflow.infra.targets.gcp import catalog
 from gpuflow.infra.targets.gcp.errors import ERRORS
 from gpuflow.infra.targets.gcp.program import program
 
+
+def _account(place: Place) -> Account:
+    from gpuflow.infra.targets.gcp.account import CloudAccount
+
+    return CloudAccount(place)
+
+
 CLOUD = Cloud(
+    kind="gcp",
     check=catalog.check,
     offer=catalog.offer,
     program=program,
     errors=ERRORS,
     place=lambda target, _zone: {"kind": "gcp", "project": target.project},
-    account_module="gpuflow.infra.targets.gcp.account",
+    account=_account,
     needs=("pulumi", "pulumi_gcp", "google.cloud.compute_v1"),
     keeps_deadline=True,
     deadline_terms="GCP itself deletes the machines, even hung ones. One that was powered off "

@@ -15,7 +15,8 @@ from google.cloud import compute_v1
 
 from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
 from gpuflow.core.job.clouds import OWN_TAG_PREFIX, GcpTarget
-from gpuflow.infra.targets.cloud.contract import CloudResource, Place, State
+from gpuflow.core.run.cluster import Place
+from gpuflow.infra.targets.cloud.contract import CloudResource, State
 from gpuflow.infra.targets.gcp.catalog import region_of
 
 _SECONDS = 60

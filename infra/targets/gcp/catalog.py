@@ -5,13 +5,8 @@ from __future__ import annotations
 import re
 
 from gpuflow.core.job.clouds import GcpTarget, NodeGroup, RentedTarget
-from gpuflow.infra.targets.cloud.contract import (
-    HOURS_A_MONTH,
-    Offer,
-    Unsupported,
-    built_in_gpus,
-    short_name,
-)
+from gpuflow.infra.targets.base import Unsupported
+from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH, Offer, built_in_gpus, short_name
 
 PRICE_TERMS = "on demand in us-central1 or europe-west4, collected in December 2026."
 _PRICES = {

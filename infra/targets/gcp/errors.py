@@ -12,7 +12,8 @@ ERRORS = ErrorTable(
     r"|does not have available resources",
     over_quota=r"QUOTA_EXCEEDED|Quota '\w+' exceeded",
     transient=r"Rate Limit Exceeded|rateLimitExceeded|RESOURCE_OPERATION_RATE_EXCEEDED"
-    r"|RESOURCE_NOT_READY|resourceNotReady|Error (429|50[023])|INTERNAL_ERROR",
+    r"|RESOURCE_NOT_READY|resourceNotReady|Error (429|50[023])|INTERNAL_ERROR"
+    "|Quota exceeded for quota metric",
     remedy="Run `gcloud auth application-default login`, enable the Compute Engine API, and "
     "see that the account has the role Compute Admin in the project.",
 )

@@ -3,65 +3,53 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 from gpuflow.core.concurrency import to_the_end
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.home import gpuflow_home
-from gpuflow.core.job.schema import job_from
-from gpuflow.core.run.budget import Budget
+from gpuflow.core.job.schema import Job
+from gpuflow.core.job.targets import LocalTarget
 from gpuflow.core.run.process import ProcessId
-from gpuflow.core.run.record import RunRecord
 from gpuflow.infra.remote.local import LocalNode
 from gpuflow.infra.remote.node import Node, Role
 from gpuflow.infra.remote.processes import end_marked
+from gpuflow.infra.targets.machines import Machines
 
 
-class LocalMachine:
-    def __init__(self, record: RunRecord) -> None:
-        own, folder = ProcessId.own(), gpuflow_home() / "nodes" / record.run_id
+class LocalMachine(Machines):
+    """The state names this machine, and the cluster's `folder` on it."""
+
+    async def provision(self, job: Job, config: LocalTarget) -> list[Node]:
+        own, folder = ProcessId.own(), gpuflow_home() / "nodes" / self._cluster.id
         here = {"host": own.host, "space": own.space, "folder": str(folder)}
-        self._record, self._placement = record, record.placement or here
-        self._is_here = any(self._placement[key] == here[key] for key in ("host", "space"))
-        self._folder = Path(self._placement["folder"])
-        job = job_from(record.job)
-        nodes, self._role = job.target.node_count, Role(gpus=job.target.gpus)
-        self._allowance = Budget(record, job)
-        self._node_folders = [self._folder / f"node-{index}" for index in range(nodes)]
-        if self._folder.name != record.run_id:
-            raise GpuflowError(f"The record of {record.run_id} names another run's folder")
-
-    async def provision(self, save: Callable[[], None]) -> list[Node]:
-        self._require_here()
-        self._allowance.hold_free_nodes()
-        self._record.placement = self._placement
-        save()
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for folder in self._node_folders:
-            folder.mkdir(exist_ok=True)
-        return await self.attach()
+        self._cluster.state = self._cluster.state or here
+        folders = [self._folder() / f"node-{index}" for index in range(config.nodes)]
+        self._owner.save()
+        self._folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        for each in folders:
+            each.mkdir(exist_ok=True)
+        return self._use([LocalNode(each, Role(gpus=config.gpus)) for each in folders])
 
     async def attach(self) -> list[Node]:
-        self._require_here()
-        return [LocalNode(folder, self._role) for folder in self._node_folders if folder.is_dir()]
-
-    async def check(self, after_failure: bool) -> None:
-        """Nobody can take a local node away."""
+        folders = self._folder().glob("node-*") if self._cluster.state else ()
+        return [LocalNode(each, Role()) for each in sorted(folders, key=lambda f: int(f.name[5:]))]
 
     async def teardown(self) -> None:
-        self._require_here()
-        await to_the_end(end_marked, self._folder)
-        if self._folder.exists():
-            await to_the_end(_remove, self._folder)
+        if self._cluster.state:
+            await to_the_end(end_marked, folder := self._folder())
+            if folder.exists():
+                await to_the_end(_remove, folder)
 
-    def close(self) -> None:
-        pass
-
-    def _require_here(self) -> None:
-        if not self._is_here:
-            host = self._placement["host"]
-            raise GpuflowError(f"The run's processes are on {host}. Give the command there.")
+    def _folder(self) -> Path:
+        state, own = self._cluster.state, ProcessId.own()
+        if state["host"] != own.host and state["space"] != own.space:
+            raise GpuflowError(
+                f"The run's processes are on {state['host']}. Give the command there."
+            )
+        if Path(state["folder"]).name != self._cluster.id:
+            raise GpuflowError(f"The record of {self._cluster.id} names another run's folder")
+        return Path(state["folder"])
 
 
 def _remove(folder: Path) -> None:

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from gpuflow.core.job.clouds import OWN_TAG_PREFIX
 from gpuflow.core.job.managed import ManagedTarget
 from gpuflow.core.job.schema import Job
+from gpuflow.core.store import keys
 from gpuflow.infra.pulumi.resources import Resource
+from gpuflow.infra.targets.base import Phase
 from gpuflow.infra.targets.cloud.contract import Account, Vendor, own_tags
+from gpuflow.infra.targets.cloud.state import ZoneState
 
 TRY_TAG = f"{OWN_TAG_PREFIX}try"
 
+# In the attempt's folder, for a platform that runs a file and not a command.
+STARTER = "start.py"
 _Target = TypeVar("_Target", bound=ManagedTarget)
 
 
@@ -22,32 +27,30 @@ class Submission:
     job: Job
     store_id: str
     run_id: str
-    number: int
-    zone: str
-    deadline: int
-    # What `Account.look_up` has answered, and the id of a `cluster` that the program has made.
-    known: Mapping[str, str]
-    # The exchange, as the job sees it.
+    state: ZoneState
+    # The attempt's number.
+    attempt: int
+    # Where the job sees the store, or the copy of it that it reaches.
     mount: str
-    # What opens the job's secrets, if it has any.
+    # What decrypts the job's secrets, if it has any.
     pad: str
 
     @property
     def tags(self) -> dict[str, str]:
-        return own_tags(self.store_id, self.run_id, self.deadline) | {TRY_TAG: str(self.number)}
+        return job_tags(self.store_id, self.run_id, self.state)
 
     @property
     def folder(self) -> str:
-        return f"{self.mount}/{job_folder(self.run_id, self.number)}"
+        return f"{self.mount}/{keys.attempt(self.run_id, self.attempt)}"
 
 
-def job_folder(run_id: str, number: int) -> str:
-    return f"runs/{run_id}/jobs/{number}"
+def job_tags(store_id: str, run_id: str, state: ZoneState) -> dict[str, str]:
+    return own_tags(store_id, run_id, state.deadline) | {TRY_TAG: str(state.number)}
 
 
 @dataclass(frozen=True)
-class Status:
-    phase: Literal["waiting", "running", "succeeded", "failed", "cancelled"]
+class JobState:
+    phase: Phase
     # In the platform's words: its state, and why it has ended.
     state: str
     reason: str = ""
@@ -67,7 +70,7 @@ class PlatformAccount(Account, Protocol):
     def submitted(self, tags: Mapping[str, str]) -> str | None:
         """The job with just these tags of ours, even if it has ended."""
 
-    def status(self, job_id: str) -> Status: ...
+    def status(self, job_id: str) -> JobState: ...
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,9 @@ class Platform(Vendor, Generic[_Target]):
     # Each replica's GPUs, by its name.
     replicas: Callable[[_Target], dict[str, int]]
     hourly_cost: Callable[[_Target], float | None]
-    # From the store's location and id: the exchange as a URL, and as the job sees it.
-    exchange: Callable[[_Target, str, str], tuple[str, str]]
+    # From the target's settings and the store's location and id: the store or the copy of it that
+    # the job reaches, as a URL and as the job sees it.
+    mount: Callable[[Mapping[str, Any], str, str], tuple[str, str]]
     # What must exist before the request is sent, if anything.
     program: Callable[[_Target, Submission], list[Resource]]
     request: Callable[[_Target, Submission], dict[str, Any]]

@@ -1,79 +1,95 @@
-"""Carries a run's files between the store and an exchange that is not the store."""
+"""A copy of a run's part of the store, in a volume, for a job that cannot reach the store."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from gpuflow.core.errors import TryAgain
 from gpuflow.core.progress import note
-from gpuflow.core.registry.gate import champion_for_nodes
 from gpuflow.core.run.checkpoints import Checkpoints
-from gpuflow.core.run.run import CODE, DATASET, MODEL, REQUIREMENTS, Run, shard_key
-from gpuflow.core.store import Store
+from gpuflow.core.store import Store, keys
 from gpuflow.core.units import count
-from gpuflow.training.formats.checkpoint_store import StoredCheckpoint
 from gpuflow.training.formats.files import FormatError
-from gpuflow.training.formats.model import DESCRIPTION
-from gpuflow.training.formats.spec import CHAMPION
+from gpuflow.training.formats.launch import LAUNCH, Launch
 
 _TRANSFERS = 8
 
 
-def send_inputs(run: Run, exchange: Store, shards: set[str]) -> None:
-    have, wanted = exchange.sizes(shard_key("")), run.store.sizes(shard_key(""))
-    lacking = [shard_key(name) for name in shards if have.get(name, -1) != wanted.get(name)]
-    own = set(run.store.children(run.key("").rstrip("/"))) & {CODE, DATASET, REQUIREMENTS}
-    pretrained = [run.record.pretrained] if run.record.pretrained else []
-    _copy(run.store, exchange, [*lacking, *map(run.key, own), *pretrained])
-    if generation := run.checkpoints.newest_complete():
-        _copy_checkpoint(run.store, exchange, run.id, generation)
-    copy_model(run.store, exchange, run.id)
-    if champion := champion_for_nodes(run):
-        for name in run.store.sizes(champion.folder):
-            with run.store.fetched(f"{champion.folder}/{name}") as path:
-                exchange.upload(path, f"{run.key(CHAMPION)}/{name}")
-    note(f"Sent the code and {count(len(lacking), 'shard')} to {exchange.location}")
+class Mirror:
+    def __init__(self, store: Store, volume: Store, run_id: str) -> None:
+        self._store, self._volume, self._run_id = store, volume, run_id
 
+    def send(self, launch: Launch) -> None:
+        """All that the launch reads, and the launch itself."""
+        store, volume, own = self._store, self._volume, launch.keys
+        have, wanted = volume.sizes(keys.SHARDS), store.sizes(keys.SHARDS)
+        shards = {name for node in launch.nodes for name in node.shards}
+        # A shard that the store lacks is reported by the runner that needs it.
+        lacking = [keys.shard(n) for n in shards & wanted.keys() if have.get(n) != wanted[n]]
+        inputs = [
+            *lacking,
+            own.code,
+            own.requirements,
+            own.pretrained,
+            launch.trainer and own.dataset,
+        ]
+        _copy(store, volume, {key: key for key in inputs if isinstance(key, str)})
+        if stored := Checkpoints(store, self._run_id).newest_complete():
+            Checkpoints(volume, self._run_id).copy_from(store, stored)
+        self._copy_model(store, volume)
+        if own.champion:
+            # In the run's folder, so that teardown removes it.
+            folder = keys.of_run(self._run_id, keys.CHAMPION)
+            _copy(
+                store,
+                volume,
+                {f"{own.champion}/{n}": f"{folder}/{n}" for n in store.sizes(own.champion)},
+            )
+            launch = replace(launch, keys=replace(own, champion=folder))
+        volume.write(f"{own.attempt}/{LAUNCH}", launch.dump())
+        note(f"Sent the code and {count(len(lacking), 'shard')} to {volume.location}")
 
-def fetch_checkpoint(exchange: Store, store: Store, run_id: str) -> None:
-    theirs, ours = Checkpoints(exchange, run_id).newest(), Checkpoints(store, run_id).newest()
-    if theirs and theirs != ours:
+    def fetch_checkpoint(self) -> None:
+        theirs, ours = (
+            Checkpoints(self._volume, self._run_id),
+            Checkpoints(self._store, self._run_id),
+        )
+        if (newest := theirs.newest()) is None or newest == ours.newest():
+            return
         try:
-            _copy_checkpoint(exchange, store, run_id, theirs)
+            ours.copy_from(self._volume, newest)
         except FormatError as error:
             # The job may have pruned it meanwhile.
-            if Checkpoints(exchange, run_id).newest() != theirs:
+            if theirs.newest() != newest:
                 raise TryAgain(
                     f"The checkpoint was replaced while it was copied: {error}"
                 ) from None
-            note(f"{theirs} is damaged, and is passed over: {error}")
+            note(f"{newest} is damaged, and is passed over: {error}")
+
+    def fetch_model(self, has_succeeded: bool) -> None:
+        """A notebook's model has no description, so only its job's success shows it complete."""
+        self._copy_model(self._volume, self._store, has_succeeded)
+
+    def remove(self) -> None:
+        """The shards stay for the next run."""
+        self._volume.delete(keys.of_run(self._run_id))
+
+    def _copy_model(self, source: Store, destination: Store, is_complete: bool = False) -> None:
+        folder, last = keys.of_run(self._run_id, keys.MODEL), keys.model_description(self._run_id)
+        files = {f"{folder}/{name}" for name in source.sizes(folder)}
+        if is_complete or last in files:
+            for part in (files - {last}, files & {last}):
+                _copy(source, destination, {key: key for key in part})
 
 
-def copy_model(source: Store, destination: Store, run_id: str) -> None:
-    folder = f"runs/{run_id}/{MODEL}"
-    names = source.sizes(folder).keys()
-    if DESCRIPTION in names:
-        _copy(source, destination, (f"{folder}/{name}" for name in names - {DESCRIPTION}))
-        _copy(source, destination, [f"{folder}/{DESCRIPTION}"])
-
-
-def _copy_checkpoint(
-    source: Store, destination: Store, run_id: str, generation: StoredCheckpoint
-) -> None:
-    checkpoints = Checkpoints(destination, run_id)
-    for file in generation.checkpoint.files:
-        with source.fetched(generation.key(file)) as path:
-            checkpoints.add(generation, file, path)
-    checkpoints.finish(generation)
-
-
-def _copy(source: Store, destination: Store, keys: Iterable[str]) -> None:
+def _copy(source: Store, destination: Store, new_keys: Mapping[str, str]) -> None:
     def copy(key: str) -> None:
         with source.fetched(key) as path:
             if not path.exists():
                 raise FormatError(f"{source.url(key)} is missing")
-            destination.upload(path, key)
+            destination.upload(path, new_keys[key])
 
     with ThreadPoolExecutor(_TRANSFERS) as pool:
-        list(pool.map(copy, keys))
+        list(pool.map(copy, new_keys))

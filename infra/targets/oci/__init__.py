@@ -1,7 +1,8 @@
 """Oracle Cloud Infrastructure."""
 
 from gpuflow.core.job.clouds import OciTarget
-from gpuflow.infra.targets.cloud.contract import Cloud, Place
+from gpuflow.core.run.cluster import Place
+from gpuflow.infra.targets.cloud.contract import Account, Cloud
 from gpuflow.infra.targets.oci import catalog
 from gpuflow.infra.targets.oci.errors import ERRORS
 from gpuflow.infra.targets.oci.program import program
@@ -11,13 +12,20 @@ def _place(target: OciTarget, _zone: str) -> Place:
     return target.model_dump(include={"kind", "region", "compartment", "profile", "auth"})
 
 
+def _account(place: Place) -> Account:
+    from gpuflow.infra.targets.oci.account import CloudAccount
+
+    return CloudAccount(place)
+
+
 CLOUD = Cloud(
+    kind="oci",
     check=catalog.check,
     offer=catalog.offer,
     program=program,
     errors=ERRORS,
     place=_place,
-    account_module="gpuflow.infra.targets.oci.account",
+    account=_account,
     needs=("pulumi", "pulumi_oci", "oci"),
     keeps_deadline=False,
     deadline_terms="a timer on each machine terminates it through the API, which needs a dynamic "

@@ -10,7 +10,8 @@ import oci
 
 from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
 from gpuflow.core.job.clouds import NodeGroup, OciTarget
-from gpuflow.infra.targets.cloud.contract import CloudResource, Place, State
+from gpuflow.core.run.cluster import Place
+from gpuflow.infra.targets.cloud.contract import CloudResource, State
 from gpuflow.infra.targets.oci.catalog import IMAGES
 
 _SECONDS = 10, 60

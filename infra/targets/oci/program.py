@@ -134,7 +134,7 @@ class _Program:
             "Instance",
             name,
             self._rules,
-            # A word here, and a flag in an instance configuration.
+            # This is a string here, and a boolean in an instance configuration.
             **self._launch(group, str(not self._target.network.private).lower()),
             source_details=self._source(group, "source_id"),
             compute_cluster_id=cluster,

@@ -4,91 +4,90 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from functools import cached_property
 
 from gpuflow.core.concurrency import on_all
 from gpuflow.core.errors import GpuflowError, Unreachable
-from gpuflow.core.job.schema import job_from
-from gpuflow.core.job.targets import SshTarget
+from gpuflow.core.job.schema import Job
+from gpuflow.core.job.targets import SshTarget, node_name
 from gpuflow.core.progress import note
-from gpuflow.core.run.budget import Budget
-from gpuflow.core.run.record import RunRecord
 from gpuflow.core.units import count, duration
 from gpuflow.infra.remote.addresses import peer_address
 from gpuflow.infra.remote.commands import run_checked, script
 from gpuflow.infra.remote.connect import Route
 from gpuflow.infra.remote.node import BULK_SECONDS, Node, Role
 from gpuflow.infra.remote.ssh import SshNode
+from gpuflow.infra.targets.machines import Machines
 
 _POLL_SECONDS = 2.0
 
 
-class SshHosts:
-    """The placement lists the `active` hosts, and our folder on each host that was `touched`."""
+class SshHosts(Machines):
+    """The state lists the `active` hosts, and our folder on each host that was `touched`."""
 
-    def __init__(self, record: RunRecord) -> None:
-        job = job_from(record.job)
-        assert isinstance(job.target, SshTarget)
-        self._record, self._config, self._allowance = record, job.target, Budget(record, job)
-        self._hosts = job.target.named_hosts()
-        self._nodes = {name: self._node(name) for name in self._hosts}
-
-    async def provision(self, save: Callable[[], None]) -> list[Node]:
-        record = self._record
-        names = await self._choose(record.placement.get("active", []))
-        nodes = [self._nodes[name] for name in names]
+    async def provision(self, job: Job, config: SshTarget) -> list[Node]:
+        state, hosts = self._cluster.state, config.named_hosts()
+        self._use([])
+        names = await self._choose(config, state.get("active", []))
+        nodes = [self._hosts[name] for name in names]
         self._require_distinct(nodes)
         for node in nodes:
-            alone = len(self._nodes) == 1
-            node.address, node.interface = peer_address(self._hosts[node.name], node.facts, alone)
-        touched = record.placement.get("touched", {}) | {node.name: node.root for node in nodes}
-        self._allowance.hold_free_nodes()
-        record.placement = {"active": names, "touched": touched}
-        save()
+            allowed = config.allow_install, config.allow_reboot
+            node.role = Role(config.gpus, config.recipes_of(node.name), *allowed)
+            node.address, node.interface = peer_address(
+                hosts[node.name], node.facts, len(hosts) == 1
+            )
+        state["touched"] = state.get("touched", {}) | {node.name: node.root for node in nodes}
+        state["active"] = names
+        self._owner.save()
         await on_all(nodes, SshNode.make_folder)
-        return list(nodes)
+        return self._use(nodes)
 
     async def attach(self) -> list[Node]:
-        names = self._record.placement.get("active", [])
+        names = self._cluster.state.get("active", [])
         problems = await self._reach(names, tolerated=GpuflowError)
-        return [self._nodes[name] for name in names if name not in problems]
-
-    async def check(self, after_failure: bool) -> None:
-        """All that is known of a host is whether it answers."""
+        return [self._hosts[name] for name in names if name not in problems]
 
     async def teardown(self) -> None:
-        placement = self._record.placement
+        touched = self._cluster.state.get("touched", {})
 
         async def clean(name: str) -> GpuflowError | None:
             try:
-                await self._clean(self._nodes[name])
+                await self._clean(self._hosts[name])
             except GpuflowError as error:
                 return error
-            del placement["touched"][name]
+            del touched[name]
             return None
 
-        # One host's trouble must not leave the others as they are.
-        errors = [error for error in await on_all(list(placement["touched"]), clean) if error]
-        if errors:
+        # A failure on one host does not stop the cleaning of the others.
+        if errors := [error for error in await on_all(list(touched), clean) if error]:
             raise type(errors[0])("\n".join(map(str, errors)))
 
     def close(self) -> None:
-        for node in self._nodes.values():
+        super().close()
+        for node in self._hosts.values():
             node.close()
 
-    def _node(self, name: str) -> SshNode:
-        config, record = self._config, self._record
-        role = Role(config.gpus, config.recipes_of(name), config.allow_install, config.allow_reboot)
-        access = config.key, config.known_hosts, config.ssh_config, config.jump
-        route = Route(self._hosts[name].host, *access)
-        root = record.placement.get("touched", {}).get(name, "")
-        return SshNode(name, role, route, config.folder, record.run_id, root)
+    @cached_property
+    def _hosts(self) -> dict[str, SshNode]:
+        settings, roots = self._cluster.settings, self._cluster.state.get("touched", {})
+        access = [settings[key] for key in ("key", "known_hosts", "ssh_config", "jump")]
+        logins = (
+            host["host"] for each in (settings, *settings["groups"]) for host in each["hosts"]
+        )
+        routes = {node_name(login): Route(login, *access) for login in logins}
+        return {
+            name: SshNode(
+                name, Role(), route, settings["folder"], self._cluster.id, roots.get(name, "")
+            )
+            for name, route in routes.items()
+        }
 
-    async def _choose(self, before: list[str]) -> list[str]:
+    async def _choose(self, config: SshTarget, before: list[str]) -> list[str]:
         """The hosts that were in use, else spares, else after a wait fewer."""
-        config, wanted = self._config, self._config.node_count
-        slots = before or list(self._nodes)[:wanted]
-        spares = [name for name in self._nodes if name not in slots]
+        wanted = config.node_count
+        slots = before or list(self._hosts)[:wanted]
+        spares = [name for name in self._hosts if name not in slots]
         deadline, announced = time.monotonic() + (config.wait_for_node if before else 0), False
         problems = await self._reach(slots)
         while True:
@@ -97,9 +96,9 @@ class SshHosts:
                 absent = await self._reach(spares)
                 usable = [name for name in spares if name not in absent]
             # A spare takes the lost host's own place, so that the others keep their shards.
-            stand_ins = iter(usable)
-            filled = [next(stand_ins, "") if name in problems else name for name in slots]
-            chosen = [name for name in (*filled, *stand_ins) if name][:wanted]
+            replacements = iter(usable)
+            filled = [next(replacements, "") if name in problems else name for name in slots]
+            chosen = [name for name in (*filled, *replacements) if name][:wanted]
             if len(chosen) >= len(slots) or time.monotonic() >= deadline:
                 break
             if not announced:
@@ -120,7 +119,7 @@ class SshHosts:
     ) -> dict[str, GpuflowError]:
         async def reach(name: str) -> GpuflowError | None:
             try:
-                await self._nodes[name].reach()
+                await self._hosts[name].reach()
             except tolerated as error:
                 return error
             return None
@@ -138,7 +137,7 @@ class SshHosts:
     async def _clean(self, node: SshNode) -> None:
         await node.reach()
         await node.end_processes()
-        kilobytes = int(self._config.cache_gb * 1e9 / 1024)
-        argv = ["sh", "-s", "--", node.root, self._record.run_id, str(kilobytes)]
+        kilobytes = int(self._cluster.settings["cache_gb"] * 1e9 / 1024)
+        argv = ["sh", "-s", "--", node.root, self._cluster.id, str(kilobytes)]
         stdin = script("clean_host.sh")
         await run_checked(node, argv, "removing the run's files", stdin=stdin, timeout=BULK_SECONDS)

@@ -10,9 +10,10 @@ from google.api_core.exceptions import BadRequest, NotFound
 from google.cloud import aiplatform_v1
 
 from gpuflow.core.errors import GpuflowError
-from gpuflow.infra.targets.cloud.contract import CloudResource, Place
-from gpuflow.infra.targets.managed.contract import Status
-from gpuflow.infra.targets.vertex import ERRORS
+from gpuflow.core.run.cluster import Place
+from gpuflow.infra.targets.cloud.contract import CloudResource
+from gpuflow.infra.targets.managed.contract import JobState
+from gpuflow.infra.targets.vertex.errors import ERRORS
 
 _SECONDS = 60
 # Any other state is waited out, and so is a paused job, which may run again.
@@ -46,11 +47,11 @@ class CloudAccount:
     def submitted(self, tags: Mapping[str, str]) -> str | None:
         return next((str(job.name) for job in self._list(tags)), None)
 
-    def status(self, job_id: str) -> Status:
+    def status(self, job_id: str) -> JobState:
         try:
             return self._status(self._jobs.get_custom_job(name=job_id, timeout=_SECONDS))
         except NotFound:
-            return Status("cancelled", "deleted")
+            return JobState("cancelled", "deleted")
 
     def find(self, tag: str, value: str, only_instances: bool = False) -> list[CloudResource]:
         jobs = ((job, self._status(job)) for job in self._list({tag: value}))
@@ -69,15 +70,15 @@ class CloudAccount:
         jobs = self._jobs.list_custom_jobs(request, timeout=_SECONDS)
         return [job for job in jobs if tags.items() <= dict(job.labels).items()]
 
-    def _status(self, job: Any) -> Status:
+    def _status(self, job: Any) -> JobState:
         # A state that is newer than the SDK comes as a bare number.
         state = getattr(job.state, "name", str(job.state)).removeprefix("JOB_STATE_")
         page = f"locations/{self.place['region']}/training/{job.name.rpartition('/')[2]}"
         link = (
             f"https://console.cloud.google.com/ai/platform/{page}?project={self.place['project']}"
         )
-        return Status(_PHASES.get(state, "waiting"), state, job.error.message, {"console": link})
+        return JobState(_PHASES.get(state, "waiting"), state, job.error.message, {"console": link})
 
 
-def _going(status: Status) -> Literal["going", "ready"]:
+def _going(status: JobState) -> Literal["going", "ready"]:
     return "going" if status.state == "CANCELLING" else "ready"

@@ -9,10 +9,11 @@ from gpuflow.core.job.clouds import NodeGroup
 from gpuflow.core.job.managed import VertexTarget
 from gpuflow.core.job.schema import Job
 from gpuflow.infra.pulumi.resources import filled_in
-from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH, Unsupported
+from gpuflow.infra.targets.base import Unsupported
+from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH
 from gpuflow.infra.targets.gcp import catalog
 from gpuflow.infra.targets.managed.contract import Submission
-from gpuflow.training.formats.launch import AGENT
+from gpuflow.training.formats.launch import ARCHIVE
 
 _FEE = 1.15
 _SSD_GB_MONTH = 0.17
@@ -65,11 +66,11 @@ def custom_job(target: VertexTarget, submission: Submission) -> dict[str, Any]:
     python, folder = submission.job.environment.python or "python3", submission.folder
     container = {
         "image_uri": target.image,
-        "command": [python, f"{folder}/{AGENT}"],
+        "command": [python, f"{folder}/{ARCHIVE}"],
         "args": ["vertex", folder, *filter(None, [submission.pad])],
     }
     scheduling = {
-        "timeout": f"{max(1, submission.deadline - int(time.time()))}s",
+        "timeout": f"{max(1, submission.state.deadline - int(time.time()))}s",
         # The others cannot go on without a replica, and all resume from the checkpoint.
         "restart_job_on_worker_restart": True,
         "strategy": "SPOT" if target.spot else "FLEX_START" if target.flex_start else None,
@@ -83,7 +84,7 @@ def custom_job(target: VertexTarget, submission: Submission) -> dict[str, Any]:
     }
     labels = target.tags | submission.tags
     job = {"display_name": submission.run_id, "labels": labels, "job_spec": spec}
-    parent = f"projects/{target.project}/locations/{submission.zone}"
+    parent = f"projects/{target.project}/locations/{submission.state.zone}"
     return {"parent": parent, "custom_job": filled_in(job, str, str)}
 
 

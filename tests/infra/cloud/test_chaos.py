@@ -8,7 +8,7 @@ import pytest
 
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.run.record import find_record
-from gpuflow.infra.lifecycle.teardown import reap
+from gpuflow.infra.lifecycle.reaper import reap
 from support.cloud.impatient import WAYS
 
 pytestmark = pytest.mark.slow
@@ -74,12 +74,15 @@ def test_nothing_is_left_and_no_stored_checkpoint_is_lost(
     assert not any(each.error for each in reap(store))
     assert cloud.left == []
     assert all(int(each.tags["gpuflow-deadline"]) > time.time() for each in cloud.instances())
+    assert store.children("clusters") == []
     for run_id in store.children("runs"):
         assert find_record(store, run_id).torn_down
         announced = max(map(int, re.findall(r"Stored checkpoint (\d+)", run.stderr)), default=0)
         newest = Checkpoints(store, run_id).newest_complete()
         assert announced <= (int(newest.folder[-6:]) if newest else 0)
-        assert bool(announced) == (list(MOMENTS).index(moment) >= list(MOMENTS).index("train"))
+        # From the shard stage on, the runners may already have saved.
+        order = list(MOMENTS).index
+        assert moment == "shard" or bool(announced) == (order(moment) >= order("train"))
 
 
 @pytest.mark.chaos

@@ -9,11 +9,11 @@ import pytest
 
 from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.job.schema import job_from
-from gpuflow.core.progress import Advance, listening
+from gpuflow.core.progress import listening
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.flows import train
 from gpuflow.flows.training import resume
-from gpuflow.infra.lifecycle.teardown import reap
+from gpuflow.infra.lifecycle.reaper import reap
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -24,7 +24,8 @@ def clock(monkeypatch):
     """The controller's idea of the time, which can be put forward."""
     clock = SimpleNamespace(ahead=0)
     clock.time = lambda: time.time() + clock.ahead
-    monkeypatch.setattr("gpuflow.core.run.budget.time", clock)
+    for module in ("gpuflow.core.run.budget", "gpuflow.infra.lifecycle.teardown"):
+        monkeypatch.setattr(f"{module}.time", clock)
     return clock
 
 
@@ -113,7 +114,7 @@ def test_near_max_cost_the_checkpoint_is_stored_and_a_resume_needs_a_higher_limi
     cloud, run_on, store, clock, monkeypatch
 ):
     def nearly_an_hour_passes():
-        clock.ahead = 3100
+        clock.ahead = 3310
 
     monkeypatch.setattr("gpuflow.core.run.budget.SHORTEST_RENTAL_SECONDS", 600)
     command = (
@@ -123,7 +124,7 @@ def test_near_max_cost_the_checkpoint_is_stored_and_a_resume_needs_a_higher_limi
     with listening(saved), pytest.raises(GpuflowError, match=r"max_cost \(\$100.00\)") as end:
         run_on(cloud.target("aws", price=100), command, keep="1h", limits={"max_cost": 100})
     result = end.value.result
-    assert 86 < result.cost < 100
+    assert 91 < result.cost < 100
     assert Checkpoints(store, result.run_id).newest_complete()
     assert not cloud.left
 
@@ -140,15 +141,12 @@ def test_near_max_cost_the_checkpoint_is_stored_and_a_resume_needs_a_higher_limi
     assert seconds_left == pytest.approx((200 - result.cost) * 36, abs=120)
 
 
-def test_near_max_duration_the_trainer_saves_out_of_turn(in_process, store, clock):
-    def nearly_an_hour_passes():
-        clock.ahead = 3010
-
+def test_near_max_duration_the_trainer_saves_out_of_turn(in_process, store, monkeypatch):
+    monkeypatch.setattr("gpuflow.core.run.budget.Budget.last_moments", lambda _: (0, 2**40))
     settings = {"epochs": 10**6, "lr": 0.001, "checkpoint": {"every": "1h"}}
     document = {"name": "test", "data": {"source": "sklearn:digits"}, "train": settings}
     job = job_from(document | {"limits": {"max_duration": "1h"}})
-    stepping = When(lambda u: isinstance(u, Advance) and "step" in u.text, nearly_an_hour_passes)
-    with listening(stepping), pytest.raises(GpuflowError, match=r"max_duration \(1h00m\)") as end:
+    with pytest.raises(GpuflowError, match=r"max_duration \(1h00m\)") as end:
         train(job)
     assert end.value.result.torn_down
     assert Checkpoints(store, end.value.result.run_id).newest_complete().checkpoint.step > 0

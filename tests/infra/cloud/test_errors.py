@@ -1,41 +1,68 @@
 """What a run makes of each cloud's errors, and of NCCL's log."""
 
+import re
+
 import pytest
 
 from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
 from gpuflow.infra.setup.fabric import networks_in
 from gpuflow.infra.targets.cloud.errors import Denied, diagnostics
-from gpuflow.infra.targets.registry import cloud_of
+from gpuflow.infra.targets.registry import backend_of, session_for
+from support.cloud.vendor_errors import RECORDED
+
+
+def classified(kind, said):
+    return backend_of(kind).vendor.errors.classify("there", said, GpuflowError)
+
+
+@pytest.mark.parametrize(("kind", "outcome", "said"), RECORDED)
+def test_a_recorded_error_says_what_to_do_next(kind, outcome, said):
+    error = classified(kind, said)
+    assert (type(error), said in str(error)) == (outcome, True)
+
+
+@pytest.mark.slow
+def test_every_code_for_capacity_quota_or_throttling_in_databricks_sdk_is_understood():
+    from databricks.sdk.service.compute import TerminationReasonCode
+
+    for code in (each.value for each in TerminationReasonCode):
+        if re.search("THROTTL|RATE_|REQUEST_LIMIT", code):
+            assert type(classified("databricks", code)) is TryAgain, code
+        elif re.search("CAPACITY|QUOTA|STOCKOUT", code):
+            assert type(classified("databricks", code)) is NoCapacity, code
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "place",
+    [
+        {"kind": "gcp", "project": "p"},
+        {"kind": "aws", "region": "us-east-1"},
+        {"kind": "oci", "region": "r", "compartment": "c", "profile": "DEFAULT", "auth": "api_key"},
+        {"kind": "databricks", "host": "", "profile": ""},
+    ],
+    ids=lambda place: place["kind"],
+)
+def test_each_sdks_own_error_for_no_credentials_is_a_denial(place, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    with pytest.raises(Denied, match="refused access"):
+        session_for(place).call_now(lambda account: account.find("a", "b"))
 
 
 @pytest.mark.parametrize(
     ("kind", "said", "outcome"),
     [
-        ("gcp", "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS", NoCapacity),
-        ("gcp", "The zone 'z' does not have enough resources available to fulfill", NoCapacity),
-        ("gcp", "Error 403: Quota 'GPUS_ALL_REGIONS' exceeded.  Limit: 0.0 globally.", NoCapacity),
-        ("gcp", "Error 400: Machine type with name 'a' does not exist in zone 'z'.", NoCapacity),
-        ("gcp", "googleapi: Error 403: Rate Limit Exceeded", TryAgain),
-        ("gcp", "Error 403: Required 'compute.networks.create' permission for 'p'", Denied),
-        ("gcp", "Error 400: Invalid value for field 'resource.disks[0]'", GpuflowError),
-        ("aws", "StatusCode: 500, api error InsufficientInstanceCapacity: We", NoCapacity),
-        ("aws", "api error Unsupported: Your requested instance type", NoCapacity),
+        ("aws", "api error Unsupported: no", NoCapacity),
         ("aws", "api error UnsupportedOperation: no", GpuflowError),
-        ("aws", "api error VcpuLimitExceeded: You have requested more", NoCapacity),
-        ("aws", "api error RequestLimitExceeded: Request limit exceeded.", TryAgain),
-        ("aws", "api error AuthFailure.ServiceLinkedRoleCreationNotPermitted: no", Denied),
         ("aws", "InsufficientInstanceCapacity\nUnauthorizedOperation", Denied),
         ("aws", "dial tcp: lookup ec2.us-east-1.amazonaws.com: no such host", TryAgain),
-        ("oci", "500-InternalError, Out of host capacity.", NoCapacity),
         ("oci", "500-InternalError, Something else", TryAgain),
-        ("oci", "400-LimitExceeded, The following service limits were exceeded", NoCapacity),
-        ("oci", "429-TooManyRequests, Too many requests for the user", TryAgain),
-        ("oci", "404-NotAuthorizedOrNotFound, Authorization failed", Denied),
+        ("gcp", "Error 400: Invalid value for field 'resource.disks[0]'", GpuflowError),
     ],
 )
-def test_an_error_says_what_to_do_next(kind, said, outcome):
-    error = cloud_of(kind).errors.classify("there", said, GpuflowError)
-    assert (type(error), said in str(error)) == (outcome, True)
+def test_only_whole_codes_match_and_a_denial_comes_first(kind, said, outcome):
+    assert type(classified(kind, said)) is outcome
 
 
 def test_only_pulumis_errors_are_judged_and_each_is_shown_once():

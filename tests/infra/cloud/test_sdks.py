@@ -9,8 +9,8 @@ from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.store import open_store
 from gpuflow.data.source import Source
 from gpuflow.infra.pulumi.cli import pulumi_root
-from gpuflow.infra.targets.cloud.accounts import Session
 from gpuflow.infra.targets.cloud.sweep import sweep
+from gpuflow.infra.targets.registry import session_for
 from support.cloud.oci import COMPARTMENT
 from support.cloud.variants import AWS, job_on
 
@@ -22,7 +22,7 @@ def test_a_sweep_empties_moto(s3_endpoint, monkeypatch):
 
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
     monkeypatch.setattr("gpuflow.infra.targets.cloud.sweep.POLL_SECONDS", 0.1)
-    ec2, session = boto3.client("ec2"), Session({"kind": "aws", "region": "us-east-1"})
+    ec2, session = boto3.client("ec2"), session_for({"kind": "aws", "region": "us-east-1"})
 
     def make(operation, kind, **arguments):
         tags = [{"Key": "gpuflow-store", "Value": "s"}, {"Key": "gpuflow-run", "Value": "r"}]
@@ -66,7 +66,9 @@ def test_the_sign_in_that_the_oci_timer_passes_is_the_one_that_the_sdk_passes(cl
     monkeypatch.setenv("OCI_METADATA_BASE_URL", f"{os.environ['STANDIN_CLOUD']}/metadata/self")
     planted = cloud.plant("oci", {"a": "b"})
     place = {"region": "us-ashburn-1", "compartment": COMPARTMENT, "auth": "instance_principal"}
-    found = Session({"kind": "oci", **place}).call_now(lambda account: account.find("a", "b", True))
+    found = session_for({"kind": "oci", **place}).call_now(
+        lambda account: account.find("a", "b", True)
+    )
     assert [each.id for each in found] == [planted.id]
 
 
@@ -96,12 +98,12 @@ def test_a_missing_or_old_pulumi_is_installed_once(tmp_path, home, monkeypatch):
 
 
 def test_nodes_get_a_token_that_reads_only_the_shards_of_a_gs_store(cloud):
-    from gpuflow.core.store.gcs import token_urls
+    from gpuflow.core.store.gcs import token_url
 
-    assert token_urls("gs://b/our store/shards", ["a"]) == {
-        "a": "https://storage.googleapis.com/storage/v1/b/b/o/our%20store%2Fshards%2Fa"
+    assert token_url("gs://b/our store/shards/a") == (
+        "https://storage.googleapis.com/storage/v1/b/b/o/our%20store%2Fshards%2Fa"
         "?alt=media&access_token=narrow%2Ftoken"
-    }
+    )
     (rule,) = cloud.apis["gcp"].narrowed_to["accessBoundary"]["accessBoundaryRules"]
     assert rule["availablePermissions"] == ["inRole:roles/storage.objectViewer"]
     assert "buckets/b/objects/our store/shards/" in rule["availabilityCondition"]["expression"]

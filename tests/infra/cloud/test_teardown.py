@@ -7,11 +7,12 @@ import httpx
 import pytest
 
 from gpuflow.core.errors import MayBeRunning
+from gpuflow.core.run.cluster import find_cluster
 from gpuflow.core.run.record import load_record
 from gpuflow.core.store import open_store, store_id
-from gpuflow.infra.lifecycle.teardown import Reaped, reap
-from gpuflow.infra.targets.cloud.accounts import Session, remember_place
-from gpuflow.infra.targets.registry import cloud_of
+from gpuflow.infra.lifecycle.reaper import Reaped, reap
+from gpuflow.infra.targets.cloud.accounts import remember_place
+from gpuflow.infra.targets.registry import backend_of, session_for
 from support.cloud.ledger import Refusal
 from support.cloud.variants import job_on
 from support.waiting import wait_for
@@ -24,7 +25,7 @@ WAITING = "touch /shared/began; until [ -e /shared/go ]; do sleep 0.1; done"
 
 def has_used(store, cloud, kind):
     target = job_on(cloud.target(kind)).target
-    session = Session(cloud_of(kind).place(target, target.zones[0]))
+    session = session_for(backend_of(kind).vendor.place(target, target.zones[0]))
     remember_place(store, session.call_now(lambda account: account.place))
 
 
@@ -48,7 +49,7 @@ def test_deletes_that_keep_failing_are_exit_4_and_a_reap_with_no_passphrase_fini
     assert f"billing. End it with `gpuflow down {run_id} --store {store.location}`" in str(
         end.value
     )
-    assert load_record(store, run_id).placement["site"]["nodes"]["main-0"]
+    assert find_cluster(store, run_id).state["site"]["nodes"]["main-0"]
 
     cloud.hooks.clear()
     monkeypatch.setenv("GPUFLOW_HOME", str(tmp_path / "another machine"))
@@ -99,6 +100,7 @@ def test_a_live_run_is_spared_by_both_teams_reapers_though_prefect_calls_it_cras
         assert f"{instance.host.address}, {instance.id})" in impatient("show", run_id).stdout
         assert impatient("exec", run_id, "--", "whoami").stdout == "[main-0] gpuflow\n"
         stored = b"".join(store.read(f"runs/{name}") for name in store.sizes("runs"))
+        stored += store.read(f"clusters/{run_id}.json")
         assert b'"ciphertext"' in store.read(f"runs/{run_id}/pulumi.json")
         secrets = instance.inputs["userData"][-200:], (impatient.home / "passphrase").read_text()
         assert not any(each.encode() in stored for each in (*secrets, "PRIVATE KEY"))

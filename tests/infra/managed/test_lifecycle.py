@@ -11,8 +11,8 @@ from gpuflow.core.errors import MayBeRunning
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.run.record import find_record
 from gpuflow.core.store.bucket import BucketStore
-from gpuflow.infra.lifecycle.teardown import reap
-from gpuflow.infra.targets.cloud.accounts import Session
+from gpuflow.infra.lifecycle.reaper import reap
+from gpuflow.infra.targets.registry import session_for
 from support.cloud.impatient import WAYS
 from support.cloud.ledger import Refusal
 
@@ -53,7 +53,7 @@ def job_of(entry):
 def test_every_state_is_understood_and_every_page_is_read(platform, cloud):
     from support.cloud.jobs import Job
 
-    session, unended = Session(PLACES[platform.kind]), set()
+    session, unended = session_for(PLACES[platform.kind]), set()
     for phase, states in STATES[platform.kind].items():
         for state in states:
             number = str(len(cloud.entries) + 1)
@@ -69,10 +69,10 @@ def test_every_state_is_understood_and_every_page_is_read(platform, cloud):
     assert {each.id for each in session.call_now(lambda account: account.find("a", "b"))} == unended
 
 
-def test_a_lost_reply_to_submit_a_429_and_a_503_give_one_job(platform, cloud):
+def test_a_lost_reply_to_submit_and_then_an_outage_give_one_job(platform, cloud):
     cloud.on("created", Refusal(500, "INTERNAL", "The reply was lost"), "Job")
     for event, status in itertools.product(("asking", "listing"), (429, 503)):
-        cloud.on(event, Refusal(status, "UNAVAILABLE", "Later"), when=lambda _: cloud.jobs)
+        cloud.on(event, Refusal(status, "UNAVAILABLE", "Later"), times=2, when=lambda _: cloud.jobs)
     result = platform.run()
     assert (result.status, len(cloud.jobs), cloud.left) == ("completed", 1, [])
 

@@ -9,8 +9,9 @@ import pytest
 
 from gpuflow.core import GpuflowError
 from gpuflow.core.errors import MayBeRunning
+from gpuflow.core.progress import listening
 from gpuflow.core.run.record import load_record
-from gpuflow.infra.lifecycle.teardown import down, reap
+from gpuflow.infra.lifecycle.reaper import down, reap
 from support.command import Command
 from support.hosts import V100
 from support.servers import new_bucket, s3_server
@@ -48,7 +49,7 @@ def test_shards_travel_while_the_driver_installs(network, on_hosts, files, said)
     network.add(2, gpus=[V100], faults={"install-seconds": 4})
     shared = files | {"data.each_node": "share"}
     on_hosts(overrides=shared, allow_install=True, allow_reboot=True)
-    assert sum("2 shards sent ahead" in line for line in said) == 2
+    assert sum("prefetched 20" in line for line in said) == 2
     assert sum("2 shards, none copied" in line for line in said) == 2
 
 
@@ -71,8 +72,8 @@ def test_nodes_fetch_from_a_bucket_or_else_through_the_controller(
         chain = "add chain ip wall out { type filter hook output priority 0; }"
         far.in_network("nft", f"add table ip wall; {chain}; add rule ip wall out {rule}")
         on_hosts('test -s "$GPUFLOW_DATA_DIR/3.bin"', files | {"store": new_bucket()})
-    assert said.has(f"{near.address} has fetched its shards from the bucket")
-    assert said.has(f"{far.address} cannot fetch from the bucket")
+    assert said.has(f"{near.address}: fetching its shards straight from the bucket")
+    assert said.has(f"{far.address}: cannot fetch from the bucket")
 
 
 def test_an_environment_is_built_with_uv_once_for_its_requirements(
@@ -136,15 +137,17 @@ SAVE_AND_WAIT = """
 
 @pytest.fixture
 def after_each_checkpoint(monkeypatch):
-    from gpuflow.core.run.checkpoints import Checkpoints
+    monkeypatch.setattr("gpuflow.infra.targets.runners.LOST_SECONDS", 1)
+    actions = []
 
-    monkeypatch.setattr("gpuflow.infra.attempts.follow.LOST_SECONDS", 1)
-    finish = Checkpoints.finish
+    class Listener:
+        def hear(self, update):
+            if getattr(update, "text", "").startswith("Stored checkpoint"):
+                for action in actions:
+                    action()
 
-    def arrange(action):
-        monkeypatch.setattr(Checkpoints, "finish", lambda *args: (finish(*args), action()))
-
-    return arrange
+    with listening(Listener()):
+        yield actions.append
 
 
 def test_a_spare_replaces_a_lost_host_which_stays_in_doubt_until_it_is_back(

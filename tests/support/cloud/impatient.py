@@ -3,8 +3,8 @@
 With STOP_AT, it sends itself STOP_SIGNAL at the first line that matches. SIGUSR1 raises.
 """
 
-import importlib
 import os
+import pkgutil
 import re
 import signal
 import sys
@@ -15,9 +15,9 @@ WAITS = {
     "gpuflow.infra.targets.cloud.sweep.SETTLE_SECONDS": 2,
     "gpuflow.infra.targets.cloud.sweep._PATIENCE_SECONDS": 1,
     "gpuflow.infra.targets.cloud.machines._PREEMPTION_LAG_SECONDS": 0.5,
-    "gpuflow.infra.targets.managed.job._POLL_SECONDS": 0.3,
-    "gpuflow.infra.targets.managed.job._REASON_SECONDS": 2,
-    "gpuflow.infra.attempts.cluster._WATCH_SECONDS": 2,
+    "gpuflow.infra.targets.managed.target.ManagedJob.poll_seconds": 0.3,
+    "gpuflow.infra.targets.managed.target._REASON_SECONDS": 2,
+    "gpuflow.infra.lifecycle.context._WATCH_SECONDS": 2,
     "gpuflow.infra.remote.ssh._REBOOT_POLL_SECONDS": 0.2,
 }
 WAYS = {
@@ -51,8 +51,8 @@ if __name__ == "__main__":
     from gpuflow.core.progress import listening
 
     for path, seconds in WAITS.items():
-        module, _, name = path.rpartition(".")
-        setattr(importlib.import_module(module), name, seconds)
+        owner, _, name = path.rpartition(".")
+        setattr(pkgutil.resolve_name(owner), name, seconds)
     signal.signal(signal.SIGUSR1, fail)
     with listening(Stopper()):
         main()

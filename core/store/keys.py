@@ -1,0 +1,69 @@
+"""Every key in a store. They are part of its format, so none may change."""
+
+from __future__ import annotations
+
+from gpuflow.training.formats.files import digest_of
+from gpuflow.training.formats.model import DESCRIPTION
+
+STORE_ID = "store.json"
+CLUSTERS, MODELS, PLACES, RUNS = "clusters", "models", "places", "runs"
+PRETRAINED, SHARDS = "pretrained", "shards"
+
+# In a run's folder.
+RECORD, LEASE, LOG, REPORT = "record.json", "lease", "log", "report.html"
+CODE, DATASET, REQUIREMENTS = "code.zip", "data.json", "requirements.zip"
+ATTEMPTS, CHECKPOINTS, MODEL, PULUMI_STATE = "jobs", "checkpoints", "model", "pulumi.json"
+# Only in a platform's copy of the run's folder.
+CHAMPION = "champion"
+
+
+def of_run(run_id: str, *names: str) -> str:
+    return "/".join([RUNS, run_id, *names])
+
+
+def attempt(run_id: str, number: int) -> str:
+    return of_run(run_id, ATTEMPTS, str(number))
+
+
+def model_description(run_id: str) -> str:
+    """It is written last, and so marks the model as complete."""
+    return of_run(run_id, MODEL, DESCRIPTION)
+
+
+def recipe_name(location: str) -> str:
+    """In a run's folder."""
+    return f"recipes/{digest_of(location)}"
+
+
+def cluster(cluster_id: str) -> str:
+    return f"{CLUSTERS}/{cluster_id}.json"
+
+
+def place(name: str) -> str:
+    return f"{PLACES}/{name}"
+
+
+def of_model(job_name: str, *names: str) -> str:
+    return "/".join([MODELS, job_name, *names])
+
+
+def shard(name: str) -> str:
+    """Shards are named by their checksums, and shared by all runs."""
+    return f"{SHARDS}/{name}"
+
+
+def shard_index(name: str) -> str:
+    """Says which source files are in which shards."""
+    return f"cuts/{name}"
+
+
+def pretrained(name: str) -> str:
+    return f"{PRETRAINED}/{name}"
+
+
+def code_bundle(sha256: str) -> str:
+    return f"shipments/{sha256}"
+
+
+def probe(name: str) -> str:
+    return f"probes/{name}"

@@ -1,0 +1,63 @@
+"""A cluster, as the process that holds its lease sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from gpuflow.core.concurrency import to_the_end
+from gpuflow.core.errors import GpuflowError, TryAgain
+from gpuflow.core.progress import note
+from gpuflow.core.run.cluster import ClusterRecord, save_cluster
+from gpuflow.core.run.lease import Lease
+from gpuflow.core.store import Store, keys
+from gpuflow.infra.attempts.follow import Follower
+from gpuflow.infra.remote.node import Node
+from gpuflow.infra.targets.base import Owner
+from gpuflow.infra.targets.cloud.sweep import sweep
+from gpuflow.infra.targets.registry import backend_of, session_for
+
+
+class Cluster:
+    def __init__(
+        self,
+        record: ClusterRecord,
+        store: Store,
+        lease: Lease,
+        on_save: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.record, self._store, self._lease, self._on_save = record, store, lease, on_save
+        self.target = backend_of(record.kind).open(record, store, Owner(self.save, lease.confirm))
+        self.follower = Follower(self.target, record, store)
+        # Its machines, once it is provisioned. A scheduler has none.
+        self.nodes: list[Node] = []
+
+    def save(self) -> None:
+        self._lease.confirm()
+        save_cluster(self._store, self.record)
+        self._on_save()
+
+    async def teardown(self) -> None:
+        """Needs no working store, as an outage there must not leave machines running."""
+        if not await to_the_end(self._lease.is_surely_ours):
+            self._lease.raise_if_lost()
+            raise TryAgain("The store cannot be reached, and the run may have another owner by now")
+        await self.follower.close()
+        self.nodes = []
+        await self.target.teardown()
+
+    async def confirm_gone(self) -> None:
+        """After teardown: look again in the places that were left earlier, and drop the record."""
+        record = self.record
+        sessions = [session_for(place) for place in record.places]
+        for session in sessions if len(sessions) > 1 else ():
+            await sweep(session, record.store_id, record.id)
+        if sessions:
+            note(f"Nothing with the run's tag is listed on {', '.join(map(str, sessions))}")
+        await to_the_end(self.drop_record)
+
+    def drop_record(self) -> None:
+        # If these stay, a later reap finds nothing to remove, and deletes them.
+        with suppress(GpuflowError, OSError):
+            self._store.delete(keys.of_run(self.record.id, keys.ATTEMPTS))
+            self._store.delete(keys.cluster(self.record.id))

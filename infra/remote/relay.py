@@ -1,0 +1,90 @@
+"""Carries out a runner's calls to the store, for a node that cannot reach it."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gpuflow.core.concurrency import to_the_end
+from gpuflow.core.errors import (
+    Displaced,
+    GpuflowError,
+    NodeLost,
+    TryAgain,
+    Unreachable,
+    describe,
+    is_disk_full,
+)
+from gpuflow.core.home import scratch_folder
+from gpuflow.core.progress import note
+from gpuflow.core.store import Store
+from gpuflow.infra.remote.commands import put_stored
+from gpuflow.infra.remote.node import Node
+from gpuflow.training.formats.launch import StoreKeys
+
+_READING = ("read", "download", "children", "sizes")
+
+
+@dataclass
+class Relay:
+    store: Store
+    keys: StoreKeys
+    # Raises Displaced if the run has another owner by now.
+    confirm: Callable[[], None]
+    _can_sign: bool = True
+
+    async def answer(self, node: Node, request: dict[str, Any]) -> dict[str, Any]:
+        """Raises only what keeps the answer from the node, which will then ask again."""
+        reply = {"id": request["id"]}
+        try:
+            return reply | {"result": await self._carry_out(node, request)}
+        except (Displaced, NodeLost, Unreachable):
+            raise
+        except FileNotFoundError as error:
+            return reply | {"missing": str(error)}
+        except (GpuflowError, OSError) as error:
+            is_transient = isinstance(error, TryAgain | OSError) and not is_disk_full(error)
+            text = describe(error).removeprefix(f"{node.name}: ")
+            return reply | {
+                "failure": {"text": text, "cause": "transient" if is_transient else "permanent"}
+            }
+
+    async def _carry_out(self, node: Node, request: dict[str, Any]) -> Any:
+        store, method, key = self.store, request["method"], request["key"]
+        # The user's code runs on the node, so its word must not reach other runs' keys.
+        may_use = self.keys.may_read if method in _READING else self.keys.may_write
+        if not may_use(key) or not self.keys.may_read(request.get("source", key)):
+            raise GpuflowError(f"it may not {method} {key}")
+        if method in ("write", "delete"):
+            await to_the_end(self.confirm)
+        match method:
+            case "read":
+                data = await to_the_end(store.read, key)
+                return None if data is None else base64.b64encode(data).decode()
+            case "write":
+                return await to_the_end(store.write, key, base64.b64decode(request["data"]))
+            case "download":
+                if request["takes_url"] and (url := await self._signed_url(node, key)):
+                    return url
+                return await put_stored(node, store, key, request["path"])
+            case "upload":
+                with scratch_folder() as folder:
+                    await node.get(request["path"], folder / "file")
+                    return await to_the_end(store.take, folder / "file", key)
+            case "copy":
+                return await to_the_end(store.copy, request["source"], key)
+        by_name = {"children": store.children, "sizes": store.sizes, "delete": store.delete}
+        return await to_the_end(by_name[method], key)
+
+    async def _signed_url(self, node: Node, key: str) -> str | None:
+        if node.is_controller or not self._can_sign or not key.startswith(f"{self.keys.shards}/"):
+            return None
+        try:
+            return await to_the_end(self.store.signed_url, key)
+        except GpuflowError as error:
+            if self._can_sign:
+                note(f"Shards go through this machine, which cannot sign URLs: {error}")
+            self._can_sign = False
+            return None

@@ -1,0 +1,154 @@
+"""The protocol that every target implements.
+
+A `Backend` is a kind of target: it checks and plans a job, with no cluster. It opens a `Target`,
+which acts on one cluster.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gpuflow.core.errors import BadInput, GpuflowError
+from gpuflow.core.job.schema import Job
+from gpuflow.core.run.cluster import ClusterRecord
+from gpuflow.core.store import Store
+from gpuflow.infra.remote.node import Node
+from gpuflow.training.formats.events import Event
+from gpuflow.training.formats.launch import Launch
+
+Phase = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
+# Each with the name of its node.
+Events = list[tuple[str, Event]]
+
+
+class Unsupported(Exception):
+    """No zone could give what a target or group asks for. The message has the remedy."""
+
+
+class Unusable(GpuflowError):
+    """What an earlier try or owner has created must be torn down, and made again."""
+
+
+@dataclass(frozen=True)
+class Status:
+    phase: Phase
+    # Those that no earlier status has had.
+    events: Events = field(default_factory=list)
+    # The target's own account of a failure. The runners' account, if they gave one, comes first.
+    error: GpuflowError | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase not in ("waiting", "running")
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The process that holds the cluster's lease. Both raise Displaced if it has lost that."""
+
+    # Writes the cluster's record to the store.
+    save: Callable[[], None]
+    confirm: Callable[[], None]
+
+
+class Target(ABC):
+    """Only `provision` is given the job. `cancel` and `teardown` go by the record alone."""
+
+    # How long to wait between two calls of `status`.
+    poll_seconds: float
+
+    def __init__(self, cluster: ClusterRecord, store: Store, owner: Owner) -> None:
+        self._cluster, self._store, self._owner = cluster, store, owner
+
+    @abstractmethod
+    async def provision(self, job: Job, config: Any) -> list[Node]:
+        """Create what is missing in the cluster's zone. `config` is the job's section for it.
+
+        It notes what it is about to create in the record's `state`, and saves that first.
+        Returns the machines, of which a scheduler has none. Raises NoCapacity or Unusable.
+        """
+
+    @abstractmethod
+    async def submit(self, launch: Launch, secrets: dict[str, str]) -> None:
+        """Save the record, which names the attempt, and start a runner on every node."""
+
+    @abstractmethod
+    async def status(self) -> Status:
+        """Of the record's attempt, even if another process has submitted it."""
+
+    @abstractmethod
+    async def cancel(self) -> Events:
+        """End the record's attempt, and store what it has left. Returns its last events."""
+
+    @abstractmethod
+    async def teardown(self) -> None:
+        """Remove all that is the cluster's, and confirm it. Removing what is absent succeeds."""
+
+    @abstractmethod
+    def gpus_by_node(self) -> dict[str, int]:
+        """Where the runners of the next attempt will be, in the order of their ranks."""
+
+    async def attach(self) -> list[Node]:
+        """The machines that exist and answer. It creates nothing."""
+        raise BadInput(f"{self._cluster.kind} gives no shell on its machines. See `gpuflow logs`.")
+
+    async def raise_if_node_lost(self, after_failure: bool) -> None:
+        """Ask whoever supplies the machines. Most have nobody to ask."""
+        return
+
+    def close(self) -> None:
+        """Drop any connections."""
+        return
+
+
+@dataclass(frozen=True)
+class GroupPlan:
+    name: str
+    nodes: int
+    machine: str
+    gpus: int | None
+    disk_gb: int
+    spot: bool
+    hourly_cost: float | None
+
+
+@dataclass(frozen=True)
+class TargetPlan:
+    target: str
+    nodes: int
+    hourly_cost: float | None = 0
+    zones: list[str] = field(default_factory=list)
+    groups: list[GroupPlan] = field(default_factory=list)
+    resources: list[dict[str, Any]] = field(default_factory=list)
+    request: dict[str, Any] | None = None
+    deadline: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+class Backend(ABC):
+    """The defaults suit machines that cost nothing. Only `check_access` may use the network."""
+
+    @abstractmethod
+    def open(self, cluster: ClusterRecord, store: Store, owner: Owner) -> Target: ...
+
+    def check(self, path: str, job: Job, config: Any) -> None:
+        """Raise BadInput for what no zone could supply. `path` is where the job has `config`."""
+        return
+
+    def check_installed(self) -> None:
+        """Raise BadInput if a library that it needs is missing."""
+        return
+
+    def check_access(self, job: Job, config: Any) -> None:
+        """Before anything is created, prove that it could be found again."""
+        return
+
+    def hourly_cost(self, config: Any) -> float | None:
+        return 0
+
+    def plan(self, job: Job, config: Any, seconds: float) -> TargetPlan:
+        """For a cluster that may live so long."""
+        return TargetPlan(config.kind, config.node_count, notes=["Nothing is rented."])

@@ -1,0 +1,113 @@
+"""What all targets with machines share: the controller starts a runner on each, and follows it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from gpuflow.core.concurrency import on_all, to_the_end
+from gpuflow.core.errors import GpuflowError
+from gpuflow.core.run.cluster import Attempt
+from gpuflow.core.store import keys
+from gpuflow.infra.remote.commands import remove
+from gpuflow.infra.remote.node import Node
+from gpuflow.infra.remote.runner import put_runner
+from gpuflow.infra.targets.base import Events, Status, Target
+from gpuflow.infra.targets.runners import POLL_SECONDS, Runners
+from gpuflow.training.formats.events import JOURNAL
+from gpuflow.training.formats.launch import LAUNCH, Launch, attempt_folder
+
+
+class Machines(Target):
+    """A subclass supplies the machines, and hands them to `_use`."""
+
+    poll_seconds = POLL_SECONDS
+    _nodes: Sequence[Node] = ()
+    _runners: Runners | None = None
+
+    def gpus_by_node(self) -> dict[str, int]:
+        return {node.name: len(self._cluster.setups[node.name].gpus) for node in self._nodes}
+
+    async def submit(self, launch: Launch, secrets: dict[str, str]) -> None:
+        self._attempt.addresses = {node.name: node.address for node in self._nodes}
+        self._owner.save()
+        self._runners = self._runners_of(launch)
+        await self._runners.start(list(self._nodes), self._attempt.addresses, secrets)
+
+    async def status(self) -> Status:
+        self._runners = self._runners or self._runners_of(await self._stored_launch())
+        return await self._runners.status(list(self._nodes))
+
+    async def cancel(self) -> Events:
+        runners, self._runners = self._runners, None
+        events = runners.take_events() if runners else []
+        if runners:
+            runners.disconnect()
+        present = [
+            n for n in self._nodes or await self.attach() if n.name in self._attempt.addresses
+        ]
+        nodes = [node for node in await on_all(present, _stopped) if node]
+        if self._attempt.purpose == "train" and not (runners and runners.is_saved):
+            runners = self._runners_of(runners.launch if runners else await self._stored_launch())
+            events += await self._salvage(runners, nodes)
+        if runners and runners.is_saved:
+            await on_all(nodes, self._tidy)
+        return events
+
+    def close(self) -> None:
+        self._use([])
+
+    def _use(self, nodes: Sequence[Node]) -> list[Node]:
+        if self._runners:
+            self._runners.disconnect()
+        self._nodes = nodes
+        return list(nodes)
+
+    @property
+    def _attempt(self) -> Attempt:
+        assert self._cluster.attempt is not None
+        return self._cluster.attempt
+
+    def _runners_of(self, launch: Launch) -> Runners:
+        return Runners(launch, self._cluster.setups, self._store, self._owner.confirm)
+
+    async def _stored_launch(self) -> Launch:
+        key = f"{keys.attempt(self._cluster.id, self._attempt.number)}/{LAUNCH}"
+        if (data := await to_the_end(self._store.read, key)) is None:
+            raise GpuflowError(f"{self._store.url(key)} is missing from the store")
+        return Launch.load(data)
+
+    async def _salvage(self, runners: Runners, nodes: list[Node]) -> Events:
+        """New runners store what the old ones have left on disk, even after a reboot."""
+
+        async def has_attempt(node: Node) -> bool:
+            journal = f"{attempt_folder(node.folder, self._attempt.number)}/{JOURNAL}"
+            return not (await node.run(["test", "-f", journal])).code
+
+        has = dict(
+            zip((node.name for node in nodes), await on_all(nodes, has_attempt), strict=True)
+        )
+        holders = [
+            n
+            for share in runners.launch.nodes
+            for n in nodes
+            if n.name == share.name and has[n.name]
+        ]
+        if not holders:
+            return []
+        # The archive there may be that of an earlier release.
+        await on_all(holders, put_runner)
+        await runners.start(holders, self._attempt.addresses, {}, salvage=True)
+        return (await runners.follow(holders)).events
+
+    async def _tidy(self, node: Node) -> None:
+        with suppress(GpuflowError):
+            await remove(node, attempt_folder(node.folder, self._attempt.number))
+
+
+async def _stopped(node: Node) -> Node | None:
+    """None if it is out of reach. The other nodes' saves can still be stored."""
+    with suppress(GpuflowError):
+        await node.end_processes()
+        return node
+    return None

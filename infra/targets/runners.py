@@ -1,0 +1,161 @@
+"""One attempt's runners on machines that the controller reaches."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from gpuflow.core.concurrency import on_all
+from gpuflow.core.errors import TryAgain
+from gpuflow.core.run.cluster import NodeSetup
+from gpuflow.core.store import Store
+from gpuflow.infra.remote.link import Link
+from gpuflow.infra.remote.node import Node
+from gpuflow.infra.remote.relay import Relay
+from gpuflow.infra.remote.runner import ask
+from gpuflow.infra.targets.base import Events, Status
+from gpuflow.training.formats.events import Event
+from gpuflow.training.formats.launch import Launch
+
+POLL_SECONDS = 0.05
+LOST_SECONDS = 60.0
+# Once a failure is reported, there is no training left to wait for.
+_LOST_AMID_FAILURE_SECONDS = 5.0
+_RENDEZVOUS_SECONDS = 120
+
+
+class Runners:
+    def __init__(
+        self,
+        launch: Launch,
+        setups: Mapping[str, NodeSetup],
+        store: Store,
+        confirm: Callable[[], None],
+    ) -> None:
+        self.launch, self._setups, self._store = launch, setups, store
+        relay, self._names = (
+            Relay(store, launch.keys, confirm),
+            [each.name for each in launch.nodes],
+        )
+        self._links = {
+            name: Link(launch.number, relay, partial(self._hear, name)) for name in self._names
+        }
+        self._tasks: list[asyncio.Task[None]] = []
+        self._events: Events = []
+        self._finished: dict[str, Event] = {}
+        self._has_failed = False
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether the leader has said that the store has all that the attempt has made."""
+        return any(event["is_saved"] for event in self._finished.values())
+
+    async def start(
+        self,
+        nodes: list[Node],
+        addresses: Mapping[str, str],
+        secrets: dict[str, str],
+        salvage: bool = False,
+    ) -> None:
+        """To salvage, `nodes` are those that remain of the launch's."""
+        self._links = {node.name: self._links[node.name] for node in nodes}
+
+        async def start(node: Node, port: int) -> int:
+            setup, rank = self._setups[node.name], self._names.index(node.name)
+            host = {
+                "rank": rank,
+                "leader": addresses[nodes[0].name],
+                "port": port,
+                "rendezvous_seconds": _RENDEZVOUS_SECONDS,
+                "folder": node.folder,
+                "shard_dir": shard_dir(node, self.launch.nodes[rank].data_dir),
+                "secrets": secrets,
+                "is_verified": True,
+                "addresses": [addresses[name] for name in self._names],
+                "interface": node.interface,
+                "fabric": node.role.fabric,
+                "salvaging": [self._names.index(each.name) for each in nodes] if salvage else None,
+                **setup.model_dump(include={"python", "cores", "gpus"}),
+            }
+            store = {
+                "store": self._store.location,
+                "sees_store": node.is_controller and self._store.is_folder,
+            }
+            launch = self.launch.dump().decode()
+            started = await ask(
+                node, setup.python, "start", launch=launch, host=host, now=time.time(), **store
+            )
+            self._links[node.name].offset = started["offset"]
+            return int(started["port"])
+
+        port = await start(nodes[0], 0)
+        await on_all(nodes[1:], lambda node: start(node, port))
+
+    async def status(self, nodes: list[Node]) -> Status:
+        """Raises NodeLost if one stays out of reach, which may be the cause of any failure."""
+        self._tasks = self._tasks or self._connect(nodes)
+        while True:
+            if failed := next((t for t in self._tasks if t.done() and t.exception()), None):
+                self.disconnect()
+                failed.result()
+            # What has happened so far is read first, since it may show that the attempt is over.
+            if all(link.has_caught_up or link.is_over for link in self._links.values()):
+                break
+            await asyncio.sleep(POLL_SECONDS)
+        if not all(link.is_connected or link.is_over for link in self._links.values()):
+            return Status("waiting", self.take_events())
+        over = [name for name, link in self._links.items() if link.is_over]
+        if vanished := [name for name in over if name not in self._finished]:
+            error = TryAgain(f"{vanished[0]}: its processes have vanished")
+            return Status("failed", self.take_events(), error)
+        if len(over) < len(self._links):
+            return Status("running", self.take_events())
+        return Status("failed" if self._has_failed else "succeeded", self.take_events())
+
+    async def follow(self, nodes: list[Node], until: Callable[[], bool] = lambda: False) -> Status:
+        """To their end, or to `until`. The status has all their events."""
+        events: Events = []
+        try:
+            while not (status := await self.status(nodes)).has_ended and not until():
+                events += status.events
+                await asyncio.sleep(POLL_SECONDS)
+        finally:
+            self.disconnect()
+        return Status(status.phase, events + status.events)
+
+    def take_events(self) -> Events:
+        events, self._events = self._events, []
+        return events
+
+    def disconnect(self) -> None:
+        """The next `status` reads on from where this has left off."""
+        for task in self._tasks:
+            task.cancel()
+        self._tasks = []
+        for link in self._links.values():
+            link.is_connected = link.has_caught_up = False
+
+    def _connect(self, nodes: list[Node]) -> list[asyncio.Task[None]]:
+        at_hand, tasks = {node.name: node for node in nodes if node.name in self._setups}, []
+        for name, link in self._links.items():
+            link.is_over |= name not in at_hand
+            if not link.is_over:
+                following = link.follow(at_hand[name], self._setups[name].python, self._patience)
+                tasks.append(asyncio.create_task(following))
+        return tasks
+
+    def _patience(self) -> float:
+        return min(LOST_SECONDS, _LOST_AMID_FAILURE_SECONDS) if self._has_failed else LOST_SECONDS
+
+    def _hear(self, name: str, event: Event) -> None:
+        self._events.append((name, event))
+        self._has_failed |= event["kind"] == "failed"
+        if event["kind"] == "finished":
+            self._finished[name] = event
+
+
+def shard_dir(node: Node, data_dir: str | None) -> str:
+    """Data that lies on a node is indexed in the run's folder, and not in the shared cache."""
+    return f"{node.folder}/own-shards" if data_dir else node.shard_cache

@@ -1,0 +1,129 @@
+"""The watcher of a script's checkpoint folder, driven by a pretend clock."""
+
+import io
+import json
+import pickle
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from gpuflow.training.formats.events import JOURNAL, JournalParser
+from gpuflow.training.runner.saves import SaveWatcher, adopt, settle
+
+
+def archive(text):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as file:
+        file.writestr(zipfile.ZipInfo("data"), text * 1000)
+    return buffer.getvalue()
+
+
+class Script:
+    def __init__(self, root, restored=(), own=()):
+        self.folder, self._attempt, self._now = root / "checkpoint", root / "attempt", 0
+        self.write(dict(restored))
+        adopt(str(self._attempt), str(self.folder), list(own))
+        (self._attempt / JOURNAL).touch()
+        self._watcher = SaveWatcher(self._attempt, self.folder)
+
+    def write(self, files):
+        for name, content in files.items():
+            path = self.folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # A new inode, since the file system's clock may not tick between two writes.
+            path.with_name("new").write_bytes(content)
+            path.with_name("new").replace(path)
+        return self
+
+    def idles(self, seconds=2):
+        for _ in range(seconds):
+            self._now += 1
+            self._watcher.poll(self._now)
+        return self
+
+    def ends(self, succeeded=False):
+        settle(str(self._attempt), str(self.folder), succeeded)
+        return self
+
+    @property
+    def snapshot(self):
+        events = JournalParser().feed((self._attempt / JOURNAL).read_bytes())
+        saved = [event for event in events if event["kind"] == "saved"]
+        files = saved[-1]["files"] if saved else []
+        return {f["path"]: Path(saved[-1]["folder"], f["path"]).read_bytes() for f in files}
+
+
+@pytest.fixture
+def script(tmp_path):
+    return Script(tmp_path)
+
+
+WHOLE = {
+    "state.pt": archive,
+    "state.json": lambda text: json.dumps([text] * 500).encode(),
+    "state.pkl": lambda text: pickle.dumps(text * 1000),
+    "state.bin": lambda text: text.encode() * 1000,
+}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_save_is_taken_while_running_and_just_before_a_crash(script, name):
+    first, second = ({name: WHOLE[name](text)} for text in "ab")
+    assert script.write(first).idles().snapshot == first
+    assert script.write(second).ends().snapshot == second
+
+
+@pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.parametrize("kept", [0, 600])
+def test_half_a_file_never_replaces_a_whole_one(script, name, kept):
+    whole = {name: WHOLE[name]("a")}
+    script.write(whole).idles().write({name: WHOLE[name]("b")[:kept]})
+    assert script.idles(10).ends().snapshot == whole
+
+
+def test_a_file_that_is_still_open_is_never_taken_however_long_it_lies(script):
+    script.write({"state.bin": b"old"}).idles()
+    with (script.folder / "state.bin").open("wb", buffering=0) as file:
+        file.write(b"longer, and unfinished")
+        script.idles(65)
+    assert script.ends().snapshot == {"state.bin": b"old"}
+
+
+@pytest.mark.parametrize("folders", [("", ""), ("step-1/", "step-2/")])
+def test_a_save_of_several_files_waits_for_all_of_them(script, folders):
+    first = {f"{folders[0]}{name}.pt": archive("a") for name in ("model", "optimizer")}
+    script.write(first).idles().write({f"{folders[1]}model.pt": archive("b")})
+    assert script.idles(10).ends().snapshot == first
+    script.write({f"{folders[1]}optimizer.pt": archive("b")})
+    assert script.idles().snapshot[f"{folders[1]}model.pt"] == archive("b")
+
+
+def test_a_save_of_a_new_shape_is_taken_in_the_end(script):
+    script.write({"a.pt": archive("a"), "b.pt": archive("a")}).idles()
+    assert script.write({"a.pt": archive("b")}).idles(65).snapshot["a.pt"] == archive("b")
+
+
+def test_a_config_or_a_best_model_need_not_be_written_each_time(script):
+    script.write({"last.pt": archive("a"), "best.pt": archive("a"), "config.json": b"{}"}).idles()
+    assert script.write({"last.pt": archive("b")}).idles().snapshot["last.pt"] == archive("b")
+
+
+def test_deleting_the_old_save_first_does_not_lose_it(script):
+    script.write({"1.pt": archive("a")}).idles()
+    (script.folder / "1.pt").unlink()
+    assert list(script.idles(65).ends().snapshot) == ["1.pt"]
+    assert list(script.write({"2.pt": archive("b")}).idles().snapshot) == ["2.pt"]
+
+
+def test_open_logs_and_scratch_files_delay_nothing(script):
+    with (script.folder / "train.log").open("w"):
+        script.write({"state.pt": archive("a"), "state.pt.tmp": b"PK\x03\x04"}).idles()
+    assert script.snapshot.keys() == {"state.pt", "train.log"}
+
+
+def test_other_nodes_restored_files_are_not_offered_as_this_nodes(tmp_path):
+    restored = {"rank0.pt": archive("a"), "rank1.pt": archive("a")}
+    script = Script(tmp_path, restored, own=["rank1.pt"])
+    assert script.idles().snapshot == {}
+    assert script.write({"rank1.pt": archive("b")}).idles().snapshot == {"rank1.pt": archive("b")}

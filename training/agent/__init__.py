@@ -1,1 +1,0 @@
-"""The controller's helper on a node. It starts with the standard library alone."""

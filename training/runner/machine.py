@@ -1,0 +1,97 @@
+"""Facts about the node and its Python."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any
+
+from ..formats.events import Journal
+
+# Below the ports that the kernel hands to outgoing connections, which could take ours meanwhile.
+_PORTS = range(20000, 32000)
+_GPU_SAMPLE_SECONDS = 10
+_SIOCGIFADDR = 0x8915
+
+
+def describe(folder: str, modules: list[str]) -> dict[str, Any]:
+    return {
+        "python": sys.executable,
+        "version": list(sys.version_info[:2]),
+        "missing": [name for name in modules if find_spec(name) is None],
+        "cores": usable_cores(),
+        "free_bytes": shutil.disk_usage(folder).free,
+    }
+
+
+def usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def interface_with(address: str) -> str | None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))
+                if socket.inet_ntoa(answer[20:24]) == address:
+                    return name
+    return None
+
+
+def visible_gpus() -> dict[str, Any]:
+    """The GPUs that nvidia-smi lists and CUDA_VISIBLE_DEVICES allows, or why there are none."""
+    query = ["nvidia-smi", "--query-gpu=index,uuid,driver_version,name", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=120)
+    except FileNotFoundError:
+        return {"gpus": [], "problem": "nvidia-smi is not installed"}
+    if answer.returncode:
+        said = (answer.stdout + answer.stderr).strip()
+        return {"gpus": [], "problem": f"nvidia-smi exits with {answer.returncode}: {said}"}
+    keys = ("index", "uuid", "driver", "name")
+    rows = (map(str.strip, line.split(",", 3)) for line in answer.stdout.splitlines() if line)
+    gpus = [dict(zip(keys, row, strict=True)) for row in rows]
+    if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = [name for name in map(str.strip, allowed.split(",")) if name]
+        gpus = [
+            g for name in names for g in gpus if name == g["index"] or g["uuid"].startswith(name)
+        ]
+    return {"gpus": gpus, "problem": None if gpus else "no GPU is visible"}
+
+
+def free_port() -> int:
+    for port in random.sample(_PORTS, 200):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("", port))
+            except OSError:
+                continue
+        return port
+    raise OSError(f"No free port from {_PORTS.start} to {_PORTS.stop}")
+
+
+def sample_gpus(journal: Journal, gpus: list[str], is_halted: threading.Event) -> None:
+    query = [
+        "nvidia-smi",
+        f"--id={','.join(gpus)}",
+        "--query-gpu=utilization.gpu,memory.used,memory.total",
+        "--format=csv,noheader,nounits",
+    ]
+    while not is_halted.is_set():
+        try:
+            answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
+            rows = [[float(cell) for cell in row.split(",")] for row in answer.stdout.splitlines()]
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
+            journal.write("note", text=f"GPU use cannot be read: {error}")
+            return
+        journal.write("gpu", gpus=rows)
+        is_halted.wait(_GPU_SAMPLE_SECONDS)

@@ -1,0 +1,152 @@
+"""The connections from the leader to each node's runner, over which it calls their methods.
+
+torch's own rendezvous cannot serve here, since a node may have no torch.
+"""
+
+from __future__ import annotations
+
+import hmac
+import itertools
+import json
+import queue
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from ..formats.events import Event, json_line
+from .failure import Failure
+from .threads import in_thread
+
+_HELLO_SECONDS = 10
+# A peer that has lost power is noticed after three minutes.
+_KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 12}
+
+
+class Channel:
+    """JSON lines over a socket. Any thread may send."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket, self._lines, self._sending = (
+            connection,
+            connection.makefile("rb"),
+            threading.Lock(),
+        )
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            for name in _KEEPALIVE.keys() & vars(socket).keys():
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
+
+    def send(self, message: dict[str, Any]) -> None:
+        # Whoever reads notices that the connection has ended.
+        with self._sending, suppress(OSError):
+            self.socket.sendall(json_line(message))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        with suppress(OSError, ValueError):
+            yield from map(json.loads, self._lines)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+
+class Peers:
+    """The leader's end. Its own node is a peer like any other."""
+
+    def __init__(self, channels: dict[int, Channel], names: list[str]) -> None:
+        self.ranks = sorted(channels)
+        # Each node's events, and None once its runner is gone.
+        self.events: queue.SimpleQueue[tuple[int, Event | None]] = queue.SimpleQueue()
+        self._channels, self._names, self._ids = channels, names, itertools.count()
+        self._calls: dict[int, dict[int, Future[Any]]] = {rank: {} for rank in channels}
+        self._lock = threading.Lock()
+        for rank in channels:
+            in_thread(self._listen, rank)
+
+    def call(self, rank: int, method: str, **arguments: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self._lock:
+            if rank not in self._calls:
+                future.set_exception(self._gone(rank))
+                return future
+            self._calls[rank][number := next(self._ids)] = future
+        self._channels[rank].send({"id": number, "method": method, "arguments": arguments})
+        return future
+
+    def call_all(self, method: str, **arguments: Any) -> list[Future[Any]]:
+        return [self.call(rank, method, **arguments) for rank in self.ranks]
+
+    @property
+    def has_lost_one(self) -> bool:
+        return len(self._calls) < len(self.ranks)
+
+    def _listen(self, rank: int) -> None:
+        for message in self._channels[rank]:
+            if "id" not in message:
+                self.events.put((rank, message))
+            elif "failure" in message:
+                self._calls[rank].pop(message["id"]).set_exception(Failure(**message["failure"]))
+            else:
+                self._calls[rank].pop(message["id"]).set_result(message["result"])
+        with self._lock:
+            unanswered = self._calls.pop(rank)
+        self.events.put((rank, None))
+        for future in unanswered.values():
+            future.set_exception(self._gone(rank))
+
+    def _gone(self, rank: int) -> Failure:
+        return Failure(f"{self._names[rank]}: its processes have vanished", "transient")
+
+
+def accept_workers(
+    server: socket.socket, awaited: dict[int, str], token: str, seconds: float
+) -> dict[int, Channel]:
+    """`awaited` has the nodes' names by their ranks."""
+    channels: dict[int, Channel] = {}
+    deadline = time.monotonic() + seconds
+    while absent := [name for rank, name in awaited.items() if rank not in channels]:
+        try:
+            server.settimeout(max(deadline - time.monotonic(), 0.01))
+            connection = server.accept()[0]
+        except TimeoutError:
+            port = server.getsockname()[1]
+            raise Failure(
+                f"{', '.join(absent)} did not connect to its port {port} in {seconds:.0f} seconds. "
+                "Allow all TCP traffic between the nodes.",
+                "transient",
+            ) from None
+        # Something else may connect, such as a load balancer's health check.
+        with suppress(OSError, ValueError):
+            connection.settimeout(_HELLO_SECONDS)
+            hello = connection.recv(len(token) + 8, socket.MSG_WAITALL)
+            if hmac.compare_digest(hello[:-8], token.encode()) and int(hello[-8:]) in awaited:
+                connection.settimeout(None)
+                channels[int(hello[-8:])] = Channel(connection)
+    return channels
+
+
+def connect_to_leader(address: str, port: int, rank: int, token: str, seconds: float) -> Channel:
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            connection = socket.create_connection((address, port), _HELLO_SECONDS)
+            connection.sendall(b"%s%08d" % (token.encode(), rank))
+        except OSError as error:
+            if time.monotonic() > deadline:
+                problem = f"the first node cannot be reached at {address}:{port} ({error})"
+                raise Failure(problem, "transient") from None
+            time.sleep(0.5)
+        else:
+            connection.settimeout(None)
+            return Channel(connection)
+
+
+def reachable(addresses: list[str], called_at: list[str]) -> list[str]:
+    """Nodes on the leader's machine connect by loopback, which is of no use to the others."""
+    own = next((each for each in called_at if not each.startswith("127.")), "127.0.0.1")
+    return [own if each.startswith("127.") else each for each in addresses]

@@ -1,0 +1,142 @@
+"""Runs a program, and journals its output and how it ended."""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+import re
+import signal
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from ..formats.events import MAX_TEXT, Journal
+from ..formats.redaction import redactor
+
+SECRET_NAMES = "GPUFLOW_SECRET_NAMES"
+
+_TAIL_LINES = 300
+_PLAIN_TAIL_LINES = 20
+_REDRAW_SECONDS = 2.0
+_DRAIN_SECONDS = 2.0
+_LINE = re.compile(rb"([^\r\n]*)(\r*\n|\r+(?=[^\r\n]))")
+_TRACEBACK = "Traceback (most recent call last)"
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+
+
+class Process:
+    """`rank` is None for a node's launcher, which is torchrun or the user's command."""
+
+    def __init__(
+        self,
+        argv: Sequence[str],
+        cwd: str,
+        env: Mapping[str, str],
+        journal: Journal,
+        rank: int | None,
+    ) -> None:
+        self._journal, self._rank, self._output = journal, rank, _Output(journal, rank, env)
+        self._process: subprocess.Popen[bytes] | None = None
+        try:
+            self._process = subprocess.Popen(
+                argv,
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                # A program that signals its own process group must not reach the runner.
+                start_new_session=rank is None,
+            )
+        except OSError as error:
+            self._output.take(f"Cannot start {argv[0]}: {error.strerror}".encode())
+        else:
+            journal.tell("started", rank=rank, pid=self._process.pid)
+
+    def wait(self) -> int:
+        """Returns the exit code, or minus the signal that ended the program."""
+        code = 127
+        if self._process:
+            reader = threading.Thread(
+                target=self._output.read, args=[self._process.stdout], daemon=True
+            )
+            reader.start()
+            code = self._process.wait()
+            # A child that was left behind may hold the pipe open for ever.
+            reader.join(_DRAIN_SECONDS)
+        text, failed_at = self._output.last_words() if code else ("", time.time())
+        self._journal.tell("ended", rank=self._rank, code=code, output=text, failed_at=failed_at)
+        return code
+
+    def kill_after(self, seconds: float) -> None:
+        """For a launcher that `end_marked` cannot find: one with no /proc, or with no marker."""
+        if self._process:
+            try:
+                self._process.wait(seconds)
+            except subprocess.TimeoutExpired:
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+
+def run_rank(attempt: Path, cwd: str, *argv: str) -> None:
+    """Stands between torchrun and one rank's program, to see exactly how that ends."""
+    journal, rank = Journal(attempt), int(os.environ["RANK"])
+    # Whoever stops us signals the program too, so all that is left to do is to note it.
+    signal.signal(signal.SIGTERM, lambda *_: journal.tell("stopping", rank=rank))
+    code = Process(argv, cwd, os.environ, journal, rank).wait()
+    raise SystemExit(128 - code if code < 0 else code)
+
+
+def end_marked(entry: str) -> None:
+    """End the processes that have this entry in their environment, and their descendants."""
+    script = pkgutil.get_data(__package__, "end_processes.sh")
+    subprocess.run(["sh", "-s", "--", entry], input=script, capture_output=True)
+
+
+class _Output:
+    def __init__(self, journal: Journal, rank: int | None, env: Mapping[str, str]) -> None:
+        self._journal, self._rank = journal, rank
+        self._tail: deque[tuple[float, str]] = deque(maxlen=_TAIL_LINES)
+        self._redrawn = 0.0
+        names = env.get(SECRET_NAMES, "").split()
+        self._redact = redactor(env.get(name, "") for name in names)
+
+    def read(self, pipe: IO[bytes]) -> None:
+        pending = b""
+        while chunk := os.read(pipe.fileno(), 1 << 16):
+            pending += chunk
+            end = 0
+            while match := _LINE.match(pending, end):
+                self.take(match[1], redraw=not match[2].endswith(b"\n"))
+                end = match.end()
+            pending = pending[end:]
+            if len(pending) > 64 * MAX_TEXT:
+                self.take(pending)
+                pending = b""
+        if pending.strip():
+            self.take(pending.rstrip())
+
+    def last_words(self) -> tuple[str, float]:
+        """The last traceback with its causes, else the last lines; and when that began."""
+        tail = list(self._tail)
+        starts = [index for index, (_, text) in enumerate(tail) if _TRACEBACK in text]
+        if not starts:
+            return "\n".join(text for _, text in tail[-_PLAIN_TAIL_LINES:])[-MAX_TEXT:], time.time()
+        first = starts.pop()
+        while starts and any(phrase in tail[first - 2][1] for phrase in _CHAINED):
+            first = starts.pop()
+        return "\n".join(text for _, text in tail[first:])[-MAX_TEXT:], tail[first][0]
+
+    def take(self, line: bytes, redraw: bool = False) -> None:
+        now = time.time()
+        # Progress bars redraw their line many times a second.
+        if redraw:
+            if not line or now - self._redrawn < _REDRAW_SECONDS:
+                return
+            self._redrawn = now
+        text = self._redact(line.decode(errors="replace"))[:MAX_TEXT]
+        self._tail.append((now, text))
+        self._journal.tell("log", rank=self._rank, text=text)

@@ -1,0 +1,150 @@
+"""The command and the variables with which a node starts each kind of program."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+import re
+from dataclasses import dataclass
+
+from ..formats.launch import Launch, UserProgram
+from ..formats.spec import CHAMPION, SPEC
+from .host import Host
+from .machine import interface_with, usable_cores
+
+# In a node's folder.
+CODE, DATA, CHECKPOINT, OUTPUT, PRETRAINED = "code", "data", "checkpoint", "output", "pretrained"
+_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
+# Nodes start torchrun at once, but a cold disk can take minutes to import torch.
+_RENDEZVOUS_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    cwd: str
+    env: dict[str, str]
+
+
+class Programs:
+    def __init__(self, launch: Launch, host: Host, port: int) -> None:
+        """`port` is a free one on the first node."""
+        self._launch, self._host, self._port = launch, host, port
+        self._share, self._attempt = launch.nodes[host.rank], host.attempt(launch.number)
+        self._code = str(host.path(CODE))
+
+    def main(self, restored_ranks: int) -> Command:
+        """What the launch is for, on all nodes."""
+        launch, env = self._launch, self._variables(self._host.addresses)
+        if launch.purpose == "train" and launch.program:
+            return self._users(launch.program, env)
+        if launch.purpose == "check" and self._host.fabric:
+            # NCCL says which network it uses only in its log.
+            log = f"{self._attempt}/nccl-%p.log"
+            env |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": log}
+        (self._attempt / SPEC).write_text(json.dumps(self._spec(restored_ranks)))
+        cwd = self._code if os.path.isdir(self._code) else self._host.folder  # noqa: PTH112
+        argv = [*self._host.runner, launch.purpose, str(self._attempt)]
+        return self._under_torchrun(Command(argv, cwd, env))
+
+    def evaluation(self, program: UserProgram) -> Command:
+        # A script that joins a process group finds itself the only member.
+        alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+        env = self._variables(self._host.addresses[:1]) | self._users_variables() | alone
+        argv = [self._host.python, f"./{program.script}", *self._expanded(program.args, env)]
+        return Command(argv, self._code, self._defaults() | env)
+
+    def _users(self, program: UserProgram, env: dict[str, str]) -> Command:
+        env = env | self._users_variables()
+        if self._launch.keys.champion:
+            env["GPUFLOW_CHAMPION_DIR"] = str(self._host.path(CHAMPION))
+        args, script = self._expanded(program.args, env), f"./{program.script}"
+        if program.script:
+            argv = [self._host.python, script, *args]
+            if rehearsal := self._launch.rehearsal:
+                argv = [*self._host.runner, "rehearse", script, str(rehearsal[0]), *args]
+            return self._under_torchrun(Command(argv, self._code, env))
+        if isinstance(program.command, str):
+            line = f'{program.command.strip()} "$@"' if args else program.command
+            argv = ["/bin/sh", "-c", line, "sh", *args]
+        else:
+            argv = [*self._expanded(program.command or [], env), *args]
+        return Command(argv, self._code, self._defaults() | env)
+
+    def _spec(self, restored_ranks: int) -> dict[str, object]:
+        launch, path = self._launch, self._host.path
+        return {
+            **(launch.trainer or {}),
+            "device": launch.device,
+            "backend": launch.backend,
+            "shard_dir": self._host.shard_dir,
+            "code_dir": self._code,
+            "output_dir": str(path(OUTPUT)),
+            "pretrained": launch.keys.pretrained and str(path(PRETRAINED)),
+            "champion_dir": str(path(CHAMPION)),
+            "restored_ranks": restored_ranks,
+        }
+
+    def _under_torchrun(self, each_rank: Command) -> Command:
+        host, attempt = self._host, str(self._attempt)
+        argv = [
+            *(*host.runner, "torchrun"),
+            f"--nnodes={len(host.addresses)}",
+            f"--node-rank={host.rank}",
+            f"--nproc-per-node={self._share.processes}",
+            f"--master-addr={host.addresses[0]}",
+            f"--master-port={self._port}",
+            f"--local-addr={host.addresses[host.rank]}",
+            f"--rdzv-id={self._launch.run_id}",
+            f"--rdzv-conf=timeout={_RENDEZVOUS_SECONDS}",
+            f"--log-dir={host.folder}/torchrun",
+            "--max-restarts=0",
+            "--no-python",
+            *(*host.runner, "rank", attempt, each_rank.cwd, *each_rank.argv),
+        ]
+        return Command(argv, attempt, self._defaults() | each_rank.env)
+
+    def _defaults(self) -> dict[str, str]:
+        """The job's own variables override these."""
+        host, address = self._host, self._host.addresses[self._host.rank]
+        cores = host.cores or usable_cores() // host.addresses.count(address)
+        env = {
+            "PATH": f"{posixpath.dirname(host.python)}:{os.environ.get('PATH', os.defpath)}",
+            "PYTHONUNBUFFERED": "1",
+            "CUDA_VISIBLE_DEVICES": ",".join(host.gpus),
+            "OMP_NUM_THREADS": str(max(1, cores // self._share.processes)),
+        }
+        # Left to themselves, both would go by the host's name, which peers may not resolve.
+        if interface := host.interface or interface_with(address):
+            env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+        if host.fabric == "EFA":
+            env["NCCL_NET_PLUGIN"] = "ofi"
+        return env | self._launch.env
+
+    def _variables(self, addresses: list[str]) -> dict[str, str]:
+        return {
+            "GPUFLOW_NODE_DIR": self._host.folder,
+            "GPUFLOW_NODE_RANK": str(self._host.rank),
+            "GPUFLOW_NUM_NODES": str(len(addresses)),
+            "GPUFLOW_NODE_ADDRS": ",".join(addresses),
+            "GPUFLOW_GPUS_PER_NODE": str(self._share.gpus),
+            "MASTER_ADDR": addresses[0],
+            "MASTER_PORT": str(self._port),
+        }
+
+    def _users_variables(self) -> dict[str, str]:
+        path, own_path = self._host.path, self._launch.env.get("PYTHONPATH")
+        search = [self._code, f"{self._code}/src", *([own_path] if own_path else [])]
+        return {
+            "GPUFLOW_DATA_DIR": self._share.data_dir or str(path(DATA)),
+            "GPUFLOW_CHECKPOINT_DIR": str(path(CHECKPOINT)),
+            "GPUFLOW_OUTPUT_DIR": str(path(OUTPUT)),
+            "PYTHONPATH": os.pathsep.join(search),
+            **({"GPUFLOW_REHEARSAL": "1"} if self._launch.rehearsal else {}),
+        }
+
+    def _expanded(self, args: list[str], variables: dict[str, str]) -> list[str]:
+        """Secrets are not among the variables, since anyone on a node can read a command line."""
+        known = self._launch.env | variables
+        return [_VARIABLE.sub(lambda at: known.get(at[1] or at[2], at[0]), arg) for arg in args]

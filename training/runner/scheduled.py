@@ -1,0 +1,116 @@
+"""Starts a runner inside a scheduler's job, which sees the store as a mounted folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import shutil
+import signal
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ..formats.events import Event, Journal, JournalTail, json_line
+from ..formats.launch import ARCHIVE, JOURNALS, LAUNCH, SECRETS, Launch, page_key, xor
+from ..formats.storage import FolderStorage, Storage
+from .failure import Failure
+from .host import Host
+from .runner import Runner
+from .threads import in_thread
+
+# Nodes start as the scheduler finds machines for them.
+_RENDEZVOUS_SECONDS = 3 * 3600
+_PAGE_SECONDS = 2.0
+# Databricks keeps its large disk here.
+_LARGE_DISK = Path("/local_disk0")
+# TorchDistributor's own torchrun sets these, and they would mislead ours.
+_OUTER = (
+    "TORCHELASTIC_",
+    "LOCAL_",
+    "GROUP_",
+    "ROLE_",
+    "MASTER_",
+    "RANK",
+    "NODE_RANK",
+    "WORLD_SIZE",
+)
+
+
+def on_vertex(folder: Path, pad: str = "") -> None:
+    """A job with one replica may have no cluster in its CLUSTER_SPEC."""
+    spec = json.loads(os.environ.get("CLUSTER_SPEC") or "{}")
+    task, cluster = spec.get("task", {}), spec.get("cluster", {})
+    rank = task["index"] + 1 if task.get("type") in ("workerpool1", "worker") else 0
+    first = cluster.get("workerpool0") or cluster.get("chief") or ["localhost:0"]
+    leader, _, port = first[0].rpartition(":")
+    run_in_job(folder, rank, leader, int(port), pad)
+
+
+def on_spark_driver(folder: Path, where: str, pad: str = "") -> None:
+    if where == "driver":
+        run_in_job(folder, 0, "localhost", 0, pad)
+        return
+    from pyspark.ml.torch.distributor import TorchDistributor
+    from pyspark.sql import SparkSession
+
+    nodes, port = Launch.load((folder / LAUNCH).read_bytes()).nodes, random.randrange(20000, 32000)
+    SparkSession.builder.getOrCreate()
+    distributor = TorchDistributor(len(nodes), local_mode=False, use_gpu=bool(nodes[0].gpus))
+    distributor.run(f"{folder}/{ARCHIVE}", "spark-task", str(folder), str(port), pad or "-")
+
+
+def on_spark_worker(folder: Path, port: str, pad: str) -> None:
+    rank, leader = int(os.environ["RANK"]), os.environ["MASTER_ADDR"]
+    for name in [name for name in os.environ if name.startswith(_OUTER)]:
+        del os.environ[name]
+    run_in_job(folder, rank, leader, int(port), pad)
+
+
+def run_in_job(folder: Path, rank: int, leader: str, port: int, pad: str) -> None:
+    """`folder` is the attempt's in the mounted store, and `pad` decrypts the secrets there."""
+    launch = Launch.load((folder / LAUNCH).read_bytes())
+    store = FolderStorage(Path(str(folder).removesuffix(launch.keys.attempt)), is_mount=True)
+    encrypted = store.read(f"{launch.keys.attempt}/{SECRETS}")
+    secrets = json.loads(xor(encrypted, bytes.fromhex(pad))) if encrypted else {}
+    disk = _LARGE_DISK if _LARGE_DISK.is_dir() else None
+    with tempfile.TemporaryDirectory("", "gpuflow-", disk, ignore_cleanup_errors=True) as own:
+        host = Host(rank, leader, port, _RENDEZVOUS_SECONDS, own, f"{own}/shards", secrets)
+        shutil.copyfile(folder / ARCHIVE, host.path(ARCHIVE))
+        (attempt := host.attempt(launch.number)).mkdir()
+        Journal(attempt).note("Started")
+        # A node that the platform restarts begins another journal.
+        key = f"{launch.keys.attempt}/{JOURNALS}/{launch.nodes[rank].name}@{time.time_ns()}"
+        is_done = threading.Event()
+        publisher = in_thread(_publish, JournalTail(attempt), store, key, is_done)
+
+        def flush() -> None:
+            is_done.set()
+            publisher.result()
+
+        with suppress(ValueError):
+            signal.signal(signal.SIGTERM, _stopped)
+        succeeded = Runner(launch, host).run(store, flush)
+    # Databricks takes even an exit with 0 for a failure.
+    if not succeeded:
+        raise SystemExit(1)
+
+
+def _publish(tail: JournalTail, store: Storage, key: str, is_done: threading.Event) -> None:
+    pages, is_last, pause = 0, False, 0.1
+    waiting: list[Event] = []
+    while not is_last:
+        is_last, pause = is_done.wait(pause), _PAGE_SECONDS
+        waiting += tail.new_events()
+        # Events that cannot be stored now wait for the next page.
+        with suppress(OSError):
+            if waiting:
+                store.write(page_key(key, pages), b"".join(map(json_line, waiting)))
+                pages, waiting = pages + 1, []
+
+
+def _stopped(*_: object) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise Failure("The platform has stopped the job", "transient")

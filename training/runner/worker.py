@@ -1,0 +1,225 @@
+"""Does on one node what the leader asks, and keeps the leader told of its program."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..formats.checkpoint_store import StoredCheckpoint
+from ..formats.checkpoints import CLAIM, Checkpoint, SavedFile
+from ..formats.commits import files_for_ranks, files_for_script, heir_of
+from ..formats.events import Journal, JournalTail
+from ..formats.files import has_checksum
+from ..formats.launch import Launch
+from ..formats.model import DESCRIPTION, METRICS, written_since
+from ..formats.spec import CHAMPION, DATASET, RESTORE, SAVE_REQUEST
+from ..formats.storage import Storage
+from . import environment, inputs, saves
+from .failure import Failure, as_failure
+from .host import Host
+from .machine import sample_gpus
+from .peers import Channel
+from .process import SECRET_NAMES, Process, end_marked
+from .programs import CHECKPOINT, CODE, DATA, OUTPUT, PRETRAINED, Programs
+from .threads import in_parallel, in_thread
+from .unpack import list_files, unpack_files
+
+_POLL_SECONDS = 0.05
+# Every process of a program inherits this, by which `halt` finds it.
+_MARKER = "GPUFLOW_ATTEMPT_DIR"
+# The events that the leader needs in full. Of the others it hears only that there were some.
+_FOR_LEADER = {"started", "stopping", "ended", "halting", "saving", "saved", "progress"}
+
+
+class Worker:
+    """The leader calls the methods that follow `serve`, each in a thread of its own."""
+
+    def __init__(self, launch: Launch, host: Host, store: Storage, leader: Channel) -> None:
+        self._launch, self._host, self._store, self._leader = launch, host, store, leader
+        self._share, self._attempt = launch.nodes[host.rank], host.attempt(launch.number)
+        self._journal, self._tail = Journal(self._attempt), JournalTail(self._attempt)
+        self._forwarding, self._is_halted = threading.Lock(), threading.Event()
+        self._helpers: list[Future[Any]] = []
+        self._process: Process | None = None
+        self._restored_ranks = 0
+        self._env = {
+            _MARKER: str(self._attempt),
+            SECRET_NAMES: " ".join(host.secrets),
+            **host.secrets,
+        }
+
+    def serve(self) -> dict[str, Any]:
+        """Returns what the leader has said at the end. If the leader is lost, that is nothing."""
+        is_over = threading.Event()
+        in_thread(self._keep_forwarding, is_over)
+        try:
+            for message in self._leader:
+                if message["method"] == "finish":
+                    return dict(message["arguments"])
+                in_thread(self._answer, message)
+            return {}
+        finally:
+            is_over.set()
+            self.halt()
+
+    def set_up(self, addresses: list[str]) -> dict[str, Any]:
+        host, env = self._host, self._launch.env | self._env
+        host.python = environment.build_python(self._store, self._launch, Path(host.folder), env)
+        gpus = environment.check_node(self._launch, host.runner, self._share.gpus)
+        host.gpus, host.addresses = [gpu["uuid"] for gpu in gpus], addresses
+        return {"address": addresses[host.rank], "gpus": gpus}
+
+    def check_gpus(self) -> None:
+        if self._host.gpus:
+            environment.check_gpus(self._host.runner, self._host.gpus)
+
+    def fetch_shards(self) -> dict[str, int]:
+        # A prefetch leaves as much again for the driver that is being installed.
+        room, folder = 1 + (self._launch.purpose == "prefetch"), Path(self._host.shard_dir)
+        return inputs.fetch_shards(
+            self._store, self._launch.keys, self._share, folder, self._journal, room
+        )
+
+    def fetch_inputs(self) -> None:
+        """All else that the program reads."""
+        launch, share, path, keys = self._launch, self._share, self._host.path, self._launch.keys
+        if share.data_dir and not os.access(share.data_dir, os.R_OK):
+            raise Failure(f"data.on_nodes, {share.data_dir}, is absent or unreadable there")
+        if share.parts is not None:
+            unpack_files(self._host.shard_dir, share.parts, str(path(DATA)))
+        for name in (DATA, CHECKPOINT, OUTPUT):
+            path(name).mkdir(exist_ok=True)
+        if keys.code:
+            inputs.fetch_code(self._store, keys.code, path(CODE))
+        if launch.trainer:
+            self._store.download(keys.dataset, self._attempt / DATASET)
+        if keys.champion:
+            shutil.rmtree(path(CHAMPION), ignore_errors=True)
+            self._fetch_folder(keys.champion, path(CHAMPION))
+
+    def restore(self, folder: str = "", manifest: str = "") -> str | None:
+        """Fetch a stored checkpoint, or with none start afresh. Returns a damaged file's key."""
+        launch, rank = self._launch, self._host.rank
+        stored = StoredCheckpoint(
+            folder, Checkpoint.load(manifest.encode()) if folder else Checkpoint([])
+        )
+        files, self._restored_ranks = stored.checkpoint.files, len(stored.checkpoint.files)
+        if launch.trainer:
+            wanted = files_for_ranks(stored.checkpoint, launch.ranks(rank), launch.world_size)
+            into = self._attempt / RESTORE
+        else:
+            wanted, into = files_for_script(files, rank), self._host.path(CHECKPOINT)
+        shutil.rmtree(into, ignore_errors=True)
+
+        def find_damage(file: SavedFile) -> str | None:
+            with suppress(FileNotFoundError):
+                self._store.download(stored.key(file), into / file.path)
+            return None if has_checksum(into / file.path, file.sha256) else stored.key(file)
+
+        if damaged := next(filter(None, in_parallel(find_damage, wanted)), None):
+            return damaged
+        if not launch.trainer:
+            own = [file.path for file in wanted if heir_of(file, len(launch.nodes)) == rank]
+            saves.adopt(str(self._attempt), str(into), own)
+        elif launch.keys.pretrained and rank == 0 and not files:
+            self._store.download(launch.keys.pretrained, self._host.path(PRETRAINED))
+        return None
+
+    def restore_model(self) -> None:
+        """For the evaluation script. The training script's scores must not pass for its own."""
+        output = self._host.path(OUTPUT)
+        self._fetch_folder(self._launch.keys.model, output)
+        for name in (DESCRIPTION, METRICS):
+            (output / name).unlink(missing_ok=True)
+
+    def start(self, port: int, evaluates: bool) -> None:
+        launch, programs = self._launch, Programs(self._launch, self._host, port)
+        evaluation = launch.evaluation if evaluates else None
+        command = (
+            programs.evaluation(evaluation) if evaluation else programs.main(self._restored_ranks)
+        )
+        env = {**os.environ, **command.env, **self._env}
+        self._is_halted = is_halted = threading.Event()
+        process = self._process = Process(command.argv, command.cwd, env, self._journal, rank=None)
+        self._helpers = [in_thread(process.wait)]
+        if launch.purpose == "train" and launch.program and not evaluates:
+            watcher = saves.SaveWatcher(self._attempt, self._host.path(CHECKPOINT))
+            self._helpers.append(in_thread(watcher.run, is_halted))
+        if self._host.gpus:
+            in_thread(sample_gpus, self._journal, self._host.gpus, is_halted)
+
+    def request_save(self) -> None:
+        (self._attempt / SAVE_REQUEST).touch()
+
+    def halt(self) -> None:
+        """End the program and all that it has started, since the node may outlive the run."""
+        if self._helpers and not self._is_halted.is_set():
+            self._journal.tell("halting")
+        self._is_halted.set()
+        end_marked(f"{_MARKER}={self._attempt}")
+        if self._process:
+            self._process.kill_after(1)
+        for helper in self._helpers:
+            helper.exception()
+
+    def settle(self, succeeded: bool) -> None:
+        saves.settle(str(self._attempt), str(self._host.path(CHECKPOINT)), succeeded)
+
+    def list_output(self) -> dict[str, Any]:
+        """The folder, and each file's checksum by its path there."""
+        folder = str(self._host.path(OUTPUT))
+        return {"folder": folder, "files": list_files(folder)}
+
+    def list_workdir(self) -> dict[str, Any]:
+        """The same, for the files that the program has written beside its code."""
+        archive, folder = self._attempt / "code.zip", str(self._host.path(CODE))
+        self._store.download(self._launch.keys.code or "", archive)
+        return {"folder": folder, "files": written_since(archive.read_bytes(), list_files(folder))}
+
+    def claim(self, folder: str, is_held: bool) -> None:
+        """A claimed save is not pruned. On a full disk it is uploaded without a claim."""
+        with suppress(OSError):
+            Path(folder, CLAIM).touch() if is_held else Path(folder, CLAIM).unlink()
+
+    def upload(self, files: list[list[str]]) -> None:
+        """Each is a path, its checksum and a key."""
+
+        def upload(file: list[str]) -> None:
+            if not has_checksum(Path(file[0]), file[1]):
+                raise Failure(f"{file[0]} has changed or gone since it was written")
+            self._store.upload(Path(file[0]), file[2])
+
+        in_parallel(upload, files)
+
+    def sync(self) -> None:
+        """Like every call, it returns once the leader has all events so far."""
+
+    def _fetch_folder(self, prefix: str, folder: Path) -> None:
+        names = [name for name in self._store.sizes(prefix) if not (folder / name).exists()]
+        inputs.fetch_files(self._store, {f"{prefix}/{name}": folder / name for name in names})
+
+    def _answer(self, call: dict[str, Any]) -> None:
+        try:
+            reply = {"result": getattr(self, call["method"])(**call["arguments"])}
+        except Exception as error:
+            reply = {"failure": as_failure(error, self._share.name).fields()}
+        self._forward()
+        self._leader.send({"id": call["id"], **reply})
+
+    def _keep_forwarding(self, is_over: threading.Event) -> None:
+        while not is_over.wait(_POLL_SECONDS):
+            self._forward()
+
+    def _forward(self) -> None:
+        with self._forwarding:
+            events = self._tail.new_events()
+            if any(event["kind"] in ("log", "scoring") for event in events):
+                self._leader.send({"kind": "active"})
+            for event in events:
+                if event["kind"] in _FOR_LEADER:
+                    self._leader.send(event)
