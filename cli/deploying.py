@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gpuflow.cli.options import SetOption
-from gpuflow.cli.terminal import tell
+from gpuflow.cli.terminal import SetOption, tell
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.document import parse_assignments, with_overrides
 from gpuflow.core.job.schema import Job

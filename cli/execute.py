@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gpuflow.cli.options import RunId, StoreOption
-from gpuflow.cli.terminal import printable, tell
+from gpuflow.cli.terminal import RunId, StoreOption, printable, tell
 from gpuflow.core.run.record import load_record
 from gpuflow.core.store import open_store
 from gpuflow.core.units import seconds_of

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gpuflow.cli.options import JsonOption, StoreOption
-from gpuflow.cli.terminal import console, print_json, silence_prefect, tell
+from gpuflow.cli.terminal import JsonOption, StoreOption, console, print_json, silence_prefect, tell
 from gpuflow.core.errors import BadInput
 from gpuflow.core.registry.versions import Version, Versions
 from gpuflow.core.store import Store, open_store

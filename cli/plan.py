@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuflow.cli.options import JsonOption, SetOption
-from gpuflow.cli.terminal import console, print_json, printable
+from gpuflow.cli.terminal import JsonOption, SetOption, console, print_json, printable
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.schema import Job
 from gpuflow.core.units import count, dollars, duration

@@ -14,8 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from gpuflow.cli.models import find_version
-from gpuflow.cli.options import JsonOption, StoreOption
-from gpuflow.cli.terminal import print_json
+from gpuflow.cli.terminal import JsonOption, StoreOption, print_json
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.data import Data
 from gpuflow.core.job.fields import is_url

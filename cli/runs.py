@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gpuflow.cli.options import JsonOption, RunId, StoreOption
-from gpuflow.cli.terminal import print_json, printable, tell
+from gpuflow.cli.terminal import JsonOption, RunId, StoreOption, print_json, printable, tell
 from gpuflow.core.run.lease import has_live_owner, is_being_worked_on
 from gpuflow.core.run.log import LogReader
 from gpuflow.core.run.record import RunRecord, find_record, load_record, run_ids

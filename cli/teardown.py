@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gpuflow.cli.options import RunId, StoreOption
-from gpuflow.cli.terminal import tell
+from gpuflow.cli.terminal import RunId, StoreOption, tell
 from gpuflow.core.errors import MayBeRunning, describe
 from gpuflow.core.run.record import find_record
 from gpuflow.core.store import open_store

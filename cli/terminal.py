@@ -1,4 +1,4 @@
-"""The two output streams, and how errors are shown."""
+"""The arguments that several commands take, the two output streams, and how errors are shown."""
 
 from __future__ import annotations
 
@@ -7,14 +7,27 @@ import os
 import re
 import sys
 import traceback
-from typing import Any, TextIO
+from typing import Annotated, Any, TextIO
 
+import typer
 from rich.console import Console
 
 from gpuflow.core.errors import GpuflowError, describe, is_expected
 
 # Colours, cursor movements and the like, which a node's program could send.
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+RunId = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's id, as `gpuflow runs` lists it.")
+]
+StoreOption = Annotated[
+    str | None,
+    typer.Option("--store", help="The store's folder or URL. Default: the one in GPUFLOW_HOME."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="A.B=VALUE", help="Override a field. May be repeated."),
+]
 
 
 def console(stream: TextIO) -> Console:

@@ -9,8 +9,16 @@ from typing import Annotated
 
 import typer
 
-from gpuflow.cli.options import JsonOption, RunId, SetOption, StoreOption
-from gpuflow.cli.terminal import fail, print_json, silence_prefect, tell
+from gpuflow.cli.terminal import (
+    JsonOption,
+    RunId,
+    SetOption,
+    StoreOption,
+    fail,
+    print_json,
+    silence_prefect,
+    tell,
+)
 from gpuflow.core.errors import GpuflowError, MayBeRunning, Rejected
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.rehearsal import rehearsal_job

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import io
+import urllib.request
 import zipfile
 from dataclasses import asdict, dataclass, field
+from http.client import HTTPException
 from pathlib import Path
 
 from gpuflow.core.errors import BadInput
@@ -18,12 +20,13 @@ from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
 from gpuflow.core.units import size
 from gpuflow.data.pretrained import store_pretrained
-from gpuflow.data.recipes import read_recipe
 from gpuflow.data.requirements import pack_requirements
+from gpuflow.data.source import Source
 from gpuflow.data.workdir import pack_workdir
 from gpuflow.training.formats.files import dump_versioned, load_versioned
 
 FORMAT = 1
+_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -99,3 +102,19 @@ def _read(store: Store, key: str) -> bytes:
             "access to the same store, or deploy again."
         )
     return content
+
+
+def read_recipe(location: str) -> bytes:
+    if location.startswith(("http://", "https://")):
+        try:
+            with urllib.request.urlopen(location, timeout=_TIMEOUT_SECONDS) as response:
+                content = bytes(response.read())
+        except (OSError, HTTPException) as error:
+            raise BadInput(f"target.recipes: {location} cannot be fetched: {error}") from None
+    else:
+        source = Source(location, "target.recipes")
+        if not source.is_one_file:
+            raise BadInput(f"target.recipes: {location} is a folder, not a script")
+        content = source.read(next(source.files()).path)
+    # As an editor on Windows saves it, no shell would run it.
+    return content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")

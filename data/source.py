@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from gpuflow.core.errors import BadInput, GpuflowError, TryAgain, describe, is_disk_full
 from gpuflow.core.job.fields import is_url
-from gpuflow.core.store.filesystems import open_filesystem
+from gpuflow.core.store.bucket import open_filesystem
 from gpuflow.training.formats.files import FormatError
 
 # What each kind of file system reports that changes whenever a file's content does.

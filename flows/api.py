@@ -1,4 +1,4 @@
-"""Gives a flow that is called directly a Prefect API, if none is configured."""
+"""How a flow meets Prefect: an API if none is configured, and the name of its last state."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import Flow
 from prefect.context import FlowRunContext
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.states import Completed, Failed
 
 from gpuflow.core.errors import BadInput, Rejected
 from gpuflow.core.progress import note
+from gpuflow.core.report.words import headline, in_full
+from gpuflow.core.result import RunResult
 from gpuflow.flows.server import LocalServer, advertised_url
 
 _Parameters = ParamSpec("_Parameters")
@@ -82,3 +85,13 @@ def _temporary_server() -> LocalServer:
             listener = socket.create_server(("127.0.0.1", 0))
             _temporary_servers[home] = LocalServer("temporary", listener)
         return _temporary_servers[home]
+
+
+def final_state(result: RunResult) -> RunResult:
+    """For a flow to return. Whoever has called the flow gets the result out of it."""
+    if result.status == "rejected":
+        rejection = Rejected(in_full(result))
+        rejection.result = result
+        return cast(RunResult, Failed(name="Rejected", message=str(rejection), data=rejection))
+    name = "Skipped" if result.status == "skipped" else "Completed"
+    return cast(RunResult, Completed(name=name, message=headline(result), data=result))

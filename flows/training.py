@@ -6,8 +6,7 @@ from typing import Any
 from gpuflow.core import Job, RunResult
 from gpuflow.core.store import open_store
 from gpuflow.core.units import seconds_of
-from gpuflow.flows.api import flow_with_api
-from gpuflow.flows.states import final_state
+from gpuflow.flows.api import final_state, flow_with_api
 from gpuflow.tasks import RunContext
 from gpuflow.tasks.evaluate import evaluate
 from gpuflow.tasks.install_drivers import install_drivers

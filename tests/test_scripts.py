@@ -9,6 +9,8 @@ from support.command import ROOT
 def test_shell_scripts_pass_shellcheck():
     if not shutil.which("shellcheck"):
         pytest.skip("needs shellcheck")
-    scripts = [*ROOT.glob("infra/scripts/*.sh"), *ROOT.glob("tests/support/host/*.sh")]
+    scripts = [
+        each for top in ("infra", "training", "tests") for each in (ROOT / top).rglob("*.sh")
+    ]
     result = subprocess.run(["shellcheck", ROOT / ".ci/run", *scripts], capture_output=True)
     assert (result.stdout.decode(), result.returncode) == ("", 0)

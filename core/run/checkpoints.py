@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
-from gpuflow.training.formats.checkpoint_store import CheckpointStore, StoredCheckpoint
+from gpuflow.training.formats.checkpoints import CheckpointStore, StoredCheckpoint
 from gpuflow.training.formats.files import FormatError, has_checksum
 
 

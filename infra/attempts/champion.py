@@ -15,8 +15,8 @@ from gpuflow.core.run.cluster import ClusterRecord, NodeSetup
 from gpuflow.core.run.run import Run
 from gpuflow.infra.attempts.follow import Follower
 from gpuflow.infra.attempts.launch import next_launch
+from gpuflow.infra.remote.commands import put_runner
 from gpuflow.infra.remote.node import BULK_SECONDS
-from gpuflow.infra.remote.runner import put_runner
 from gpuflow.infra.targets.base import Owner
 from gpuflow.infra.targets.registry import backend_of
 from gpuflow.training.formats.spec import CHAMPION_SCORES

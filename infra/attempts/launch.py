@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import posixpath
 import secrets
+import tomllib
+import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -15,11 +18,11 @@ from gpuflow.core.job.trainer import architecture_for, preprocessing_for, settin
 from gpuflow.core.registry.gate import champion_for_nodes, needs_scoring
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
-from gpuflow.infra.attempts.requirements import needed_modules, read_requirements
 from gpuflow.infra.attempts.shards import bounds_of, shares_of
 from gpuflow.training.formats.launch import Launch, Purpose, StoreKeys, UserProgram
 from gpuflow.training.formats.model import ModelDescription
 from gpuflow.training.formats.shards import SPLITS, Dataset
+from gpuflow.training.formats.spec import REQUIREMENTS_POINTER
 
 
 def next_launch(run: Run, purpose: Purpose, gpus: Mapping[str, int]) -> Launch:
@@ -99,3 +102,22 @@ def _pip_arguments(run: Run) -> list[str]:
     # Only building the project can tell what it does not list.
     is_listed = project and "dependencies" not in project.get("dynamic", ())
     return list(project.get("dependencies", ())) if is_listed else ["."]
+
+
+def needed_modules(job: Job, dataset: Dataset | None) -> list[str]:
+    """What must be importable on a node. Each is also the name of its package."""
+    if runs_own_program(job):
+        return ["torch"] if job.train.script else []
+    images = dataset is not None and dataset.kind == "images"
+    # What lies on the nodes is not known before their Python has looked at it.
+    vision = images or job.data.on_nodes or job.model.is_torchvision
+    vision = vision or "trivial" in job.train.augment
+    return ["torch", "numpy", *(["torchvision"] if vision else [])]
+
+
+def read_requirements(archive: bytes) -> tuple[str, dict[str, Any]]:
+    """The file to install from and, if that is a pyproject.toml, its project table."""
+    with zipfile.ZipFile(io.BytesIO(archive)) as members:
+        name = members.read(REQUIREMENTS_POINTER).decode()
+        text = members.read(name).decode("utf-8-sig") if name.endswith(".toml") else ""
+    return name, tomllib.loads(text).get("project", {})

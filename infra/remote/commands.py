@@ -1,19 +1,26 @@
-"""Runs commands on a node, and words their failures."""
+"""Runs commands, scripts and the runner's archive on a node, and words their failures."""
 
 from __future__ import annotations
 
+import io
+import json
 import tempfile
+import zipfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
+from gpuflow import training
 from gpuflow.core.concurrency import to_the_end
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.store import Store
 from gpuflow.infra.remote.node import BULK_SECONDS, COMMAND_SECONDS, MARKER, Completed, Node
 from gpuflow.training.formats.files import is_out_of_space
+from gpuflow.training.formats.launch import ARCHIVE
 
 # The line that it prints tells a failure of the command from one of sudo.
 _IS_ROOT = "gpuflow is root\n"
@@ -22,6 +29,11 @@ set -- sh -c 'echo gpuflow is root >&2; PATH=$PATH:/usr/sbin:/sbin; exec "$@"' s
 [ "$(id -u)" = 0 ] && exec "$@"
 exec sudo -n "$@"
 """
+# Not `training`, which is a likely name in the user's own code.
+_PACKAGE = "gpuflow_training"
+_ROOT = Path(training.__file__).parent
+# The runner ends its program with this, and the controller all of a run's processes.
+END_PROCESSES = _ROOT / "runner/end_processes.sh"
 
 
 async def run_checked(
@@ -106,3 +118,32 @@ async def put_stored(node: Node, store: Store, key: str, remote: str) -> None:
 
 async def remove(node: Node, *paths: str) -> None:
     await run_checked(node, ["rm", "-rf", "--", *paths], "removing files", timeout=BULK_SECONDS)
+
+
+@cache
+def runner_archive() -> bytes:
+    """All of `training/`, as one file that Python can run."""
+    buffer = io.BytesIO()
+    members = {"__main__.py": f"from {_PACKAGE}.runner.main import main\n\nmain()\n"}
+    for path in sorted([*_ROOT.rglob("*.py"), *_ROOT.rglob("*.sh")]):
+        members[f"{_PACKAGE}/{path.relative_to(_ROOT).as_posix()}"] = path.read_text("utf-8")
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, source in members.items():
+            archive.writestr(zipfile.ZipInfo(name), source, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def runner_path(node: Node) -> str:
+    return f"{node.folder}/{ARCHIVE}"
+
+
+async def put_runner(node: Node) -> None:
+    await put_bytes(node, runner_archive(), runner_path(node))
+
+
+async def ask(
+    node: Node, python: str, command: str, timeout: float = COMMAND_SECONDS, /, **request: Any
+) -> Any:
+    argv, stdin = [python, runner_path(node), command], json.dumps(request).encode()
+    answer = await run_checked(node, argv, f"the step `{command}`", stdin=stdin, timeout=timeout)
+    return json.loads(answer.splitlines()[-1])

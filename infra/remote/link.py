@@ -10,9 +10,9 @@ from typing import Any
 
 from gpuflow.core.errors import NodeLost, TryAgain, Unreachable
 from gpuflow.core.progress import note
+from gpuflow.infra.remote.commands import runner_path
 from gpuflow.infra.remote.node import Node, Reader, Writer
 from gpuflow.infra.remote.relay import Relay
-from gpuflow.infra.remote.runner import runner_path
 from gpuflow.training.formats.events import Event, JournalParser, json_line
 from gpuflow.training.formats.launch import attempt_folder
 

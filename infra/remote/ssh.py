@@ -17,6 +17,7 @@ from gpuflow.core.errors import GpuflowError, NodeLost, TryAgain, Unreachable
 from gpuflow.core.run.process import own_boot_id
 from gpuflow.core.units import duration
 from gpuflow.infra.remote.commands import (
+    END_PROCESSES,
     disk_full,
     parse_facts,
     run_as_root,
@@ -34,7 +35,6 @@ from gpuflow.infra.remote.node import (
     Role,
     Writer,
 )
-from gpuflow.infra.remote.runner import END_PROCESSES
 from gpuflow.training.formats.files import PARTIAL_SUFFIX
 
 REBOOT_SECONDS = 1200

@@ -9,10 +9,9 @@ from gpuflow.core.errors import GpuflowError
 from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import NodeSetup
 from gpuflow.core.run.run import Run
-from gpuflow.infra.attempts.requirements import needed_modules
-from gpuflow.infra.remote.commands import remove
+from gpuflow.infra.attempts.launch import needed_modules
+from gpuflow.infra.remote.commands import ask, put_runner, remove
 from gpuflow.infra.remote.node import Node
-from gpuflow.infra.remote.runner import ask, put_runner
 from gpuflow.infra.setup.venvs import build_environment
 
 _OLDEST_PYTHON = [3, 10]

@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import platform
 import shlex
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
+from uv import find_uv_bin
 
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.progress import note
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
-from gpuflow.infra.attempts.requirements import read_requirements
-from gpuflow.infra.remote.commands import disk_full, put_bytes, script
+from gpuflow.infra.attempts.launch import read_requirements
+from gpuflow.infra.remote.commands import disk_full, put_bytes, remove, script
 from gpuflow.infra.remote.node import Node
-from gpuflow.infra.setup.uv import uv_on
+from gpuflow.training.formats.events import redactor
 from gpuflow.training.formats.files import digest_of, is_out_of_space
-from gpuflow.training.formats.redaction import redactor
 
 _BUILD_SECONDS = 3600
 # The newest Python is left out, as pinned packages often have no wheels for it.
 _USUAL_PYTHONS = ">=3.10,<3.14"
 _OLDEST = {"torch": ">=2.6"}
 _NETWORK_FAULTS = ("error sending request", "Request failed after", "timed out", "dns error")
+_DOWNLOAD = """
+set -e
+installer=$(curl --fail --silent --show-error --location "$1" || wget --quiet -O- "$1")
+echo "$installer" | UV_UNMANAGED_INSTALL=$2 sh
+"""
+_DOWNLOAD_SECONDS = 600
 
 
 async def build_environment(
@@ -82,3 +91,31 @@ def _base_python(node: Node, wanted: str | None) -> str:
     if node.is_controller and own in SpecifierSet(wanted or ""):
         return sys.executable
     return f">=3.10,{wanted}" if wanted else _USUAL_PYTHONS
+
+
+async def uv_on(node: Node) -> str:
+    """Our own copy is sent if it runs there. Else the node downloads the same release."""
+    if node.is_controller:
+        return find_uv_bin()
+    release = version("uv")
+    folder = f"{node.tool_cache}/tools/uv-{release}"
+
+    async def works() -> bool:
+        check = 'chmod +x "$1" && "$1" --version'
+        return not (await node.run(["sh", "-c", check, "sh", f"{folder}/uv"])).code
+
+    if await works():
+        return f"{folder}/uv"
+    if (await node.run(["uname", "-sm"])).stdout.split() == [platform.system(), platform.machine()]:
+        await node.put(Path(find_uv_bin()), f"{folder}/uv")
+        if await works():
+            return f"{folder}/uv"
+        await remove(node, f"{folder}/uv")
+    url = f"https://astral.sh/uv/{release}/install.sh"
+    result = await node.run(["sh", "-c", _DOWNLOAD, "sh", url, folder], timeout=_DOWNLOAD_SECONDS)
+    if not await works():
+        raise GpuflowError(
+            f"{node.name} could not download uv, which builds its environment. Give it access "
+            f"to {url}, or name an interpreter in environment.python.\n{result.last_lines(5)}"
+        )
+    return f"{folder}/uv"

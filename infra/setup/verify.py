@@ -12,8 +12,8 @@ from gpuflow.core.run.run import Run
 from gpuflow.core.units import count, size
 from gpuflow.infra.attempts.follow import Follower
 from gpuflow.infra.attempts.launch import next_launch
+from gpuflow.infra.remote.commands import ask
 from gpuflow.infra.remote.node import Node
-from gpuflow.infra.remote.runner import ask
 from gpuflow.infra.setup.fabric import confirm_fabric
 from gpuflow.infra.targets.cloud.guest import prove_timer
 from gpuflow.training.formats.launch import Launch, attempt_folder

@@ -9,9 +9,8 @@ from gpuflow.core.concurrency import on_all, to_the_end
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.run.cluster import Attempt
 from gpuflow.core.store import keys
-from gpuflow.infra.remote.commands import remove
+from gpuflow.infra.remote.commands import put_runner, remove
 from gpuflow.infra.remote.node import Node
-from gpuflow.infra.remote.runner import put_runner
 from gpuflow.infra.targets.base import Events, Status, Target
 from gpuflow.infra.targets.runners import POLL_SECONDS, Runners
 from gpuflow.training.formats.events import JOURNAL

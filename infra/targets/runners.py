@@ -11,10 +11,10 @@ from gpuflow.core.concurrency import on_all
 from gpuflow.core.errors import TryAgain
 from gpuflow.core.run.cluster import NodeSetup
 from gpuflow.core.store import Store
+from gpuflow.infra.remote.commands import ask
 from gpuflow.infra.remote.link import Link
 from gpuflow.infra.remote.node import Node
 from gpuflow.infra.remote.relay import Relay
-from gpuflow.infra.remote.runner import ask
 from gpuflow.infra.targets.base import Events, Status
 from gpuflow.training.formats.events import Event
 from gpuflow.training.formats.launch import Launch

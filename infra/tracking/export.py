@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 from gpuflow.core.progress import note
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
-from gpuflow.training.formats.redaction import redactor
+from gpuflow.training.formats.events import redactor
 
 # MLflow's own retries last minutes.
 _PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}

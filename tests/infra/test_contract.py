@@ -14,7 +14,7 @@ from gpuflow.core.store import keys, open_store
 from gpuflow.data.bundle import CodeBundle, packed_inputs
 from gpuflow.infra.attempts.follow import Follower
 from gpuflow.infra.attempts.launch import next_launch
-from gpuflow.infra.remote.runner import put_runner
+from gpuflow.infra.remote.commands import put_runner
 from gpuflow.infra.targets.base import Owner
 from gpuflow.infra.targets.registry import BACKENDS
 from support.hosts import L4

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import quote
 
 Event = dict[str, Any]
 # The points that all nodes pass, in this order.
@@ -43,6 +46,7 @@ EventKind = Literal[
 
 JOURNAL = "journal.jsonl"
 MAX_TEXT = 16_000
+_SHORTEST = 4
 
 
 class Journal:
@@ -108,3 +112,13 @@ class JournalTail:
 
 def json_line(message: dict[str, Any]) -> bytes:
     return json.dumps(message).encode() + b"\n"
+
+
+def redactor(secrets: Iterable[str]) -> Callable[[str], str]:
+    """Output is handled line by line, so each line of a secret is hidden by itself."""
+    lines = {line.strip() for secret in secrets for line in secret.splitlines()}
+    forms = {form for line in lines if len(line) >= _SHORTEST for form in (line, quote(line, ""))}
+    if not forms:
+        return str
+    pattern = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))))
+    return lambda text: pattern.sub("***", text)

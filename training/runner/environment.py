@@ -104,4 +104,4 @@ def _run(argv: list[str], problem: str, env: dict[str, str] | None = None, **opt
         raise Failure(f"{problem}: it has not finished in {late.timeout} seconds.") from None
     if done.returncode:
         raise Failure("\n".join([f"{problem}:", *(done.stdout + done.stderr).splitlines()[-15:]]))
-    return done.stdout.strip().rpartition("\n")[2]
+    return str(done.stdout).strip().rpartition("\n")[2]

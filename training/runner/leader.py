@@ -9,7 +9,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
-from ..formats.checkpoint_store import StoredCheckpoint
+from ..formats.checkpoints import StoredCheckpoint
 from ..formats.events import Journal, Milestone
 from ..formats.launch import Launch
 from ..formats.model import METRICS

@@ -9,7 +9,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import TypeVar
 
-from ..formats.checkpoint_store import CheckpointStore, StoredCheckpoint
+from ..formats.checkpoints import CheckpointStore, StoredCheckpoint
 from ..formats.commits import Commit, ScriptSaves, TrainerSaves
 from ..formats.events import Event, Journal
 from ..formats.files import FormatError

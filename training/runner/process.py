@@ -14,8 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from ..formats.events import MAX_TEXT, Journal
-from ..formats.redaction import redactor
+from ..formats.events import MAX_TEXT, Journal, redactor
 
 SECRET_NAMES = "GPUFLOW_SECRET_NAMES"
 

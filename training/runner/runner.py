@@ -7,9 +7,8 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
-from ..formats.events import Journal
+from ..formats.events import Journal, redactor
 from ..formats.launch import Launch
-from ..formats.redaction import redactor
 from ..formats.storage import Storage
 from .failure import Failure, as_failure
 from .host import Host

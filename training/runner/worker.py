@@ -10,8 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..formats.checkpoint_store import StoredCheckpoint
-from ..formats.checkpoints import CLAIM, Checkpoint, SavedFile
+from ..formats.checkpoints import CLAIM, Checkpoint, SavedFile, StoredCheckpoint
 from ..formats.commits import files_for_ranks, files_for_script, heir_of
 from ..formats.events import Journal, JournalTail
 from ..formats.files import has_checksum
@@ -22,12 +21,12 @@ from ..formats.storage import Storage
 from . import environment, inputs, saves
 from .failure import Failure, as_failure
 from .host import Host
+from .inputs import list_files, unpack_files
 from .machine import sample_gpus
 from .peers import Channel
 from .process import SECRET_NAMES, Process, end_marked
 from .programs import CHECKPOINT, CODE, DATA, OUTPUT, PRETRAINED, Programs
 from .threads import in_parallel, in_thread
-from .unpack import list_files, unpack_files
 
 _POLL_SECONDS = 0.05
 # Every process of a program inherits this, by which `halt` finds it.

@@ -1,11 +1,16 @@
-"""How a model's tensors lie in memory."""
+"""How a model's tensors lie in memory, and how that memory is kept."""
 
 from __future__ import annotations
 
+import ctypes
+import platform
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_NEVER = -1
 
 
 def place(model: nn.Module, architecture: dict[str, Any], device: torch.device) -> nn.Module:
@@ -23,3 +28,11 @@ def has_channels_last(model: nn.Module) -> bool:
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor back to the kernel, which must then clear its pages anew."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, _NEVER)

@@ -15,12 +15,11 @@ from ..formats.files import write_json
 from ..formats.model import CODE, REPORT, WEIGHTS
 from ..formats.shards import Dataset
 from ..formats.spec import DATASET, RESTORE, TrainerSpec
-from .allocator import keep_freed_memory
 from .batches import feeder_for
 from .champion import score_champion, start_from_champion
 from .checkpointing import Checkpointer
 from .group import process_group
-from .layout import place
+from .layout import keep_freed_memory, place
 from .loop import DivergedError, TrainingLoop
 from .models import build_model, imported_files
 from .optimizers import Optimizer

@@ -17,9 +17,8 @@ from gpuflow.infra.pulumi.cli import pulumi_root
 from gpuflow.infra.pulumi.resources import Resource, filled_in
 from gpuflow.infra.targets.base import Backend, GroupPlan, Owner, Target, TargetPlan, Unsupported
 from gpuflow.infra.targets.cloud.accounts import Session, require_sdk
-from gpuflow.infra.targets.cloud.contract import STORE_TAG, Cloud, Vendor
+from gpuflow.infra.targets.cloud.contract import STORE_TAG, Cloud, Vendor, ZoneState
 from gpuflow.infra.targets.cloud.request import node_price, nodes_of, resources_for
-from gpuflow.infra.targets.cloud.state import ZoneState
 
 _LEFT_OUT = "Left out: traffic, the store, taxes, discounts and other regions' prices."
 

@@ -1,4 +1,4 @@
-"""What a cloud's own folder supplies."""
+"""What a cloud's own folder supplies, and what a cluster's record holds of it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
+from pydantic import Field
+
 from gpuflow.core.job.clouds import OWN_TAG_PREFIX, CloudTarget, NodeGroup
-from gpuflow.core.run.cluster import Place
+from gpuflow.core.run.cluster import Lenient, Place
 from gpuflow.infra.pulumi.resources import Resource
 from gpuflow.infra.remote.node import Fabric
 from gpuflow.infra.targets.base import Unsupported
@@ -154,3 +156,30 @@ class Cloud(Vendor, Generic[_Target]):
     program: Callable[[_Target, StackSpec], list[Resource]]
     # Whether the cloud itself ends a machine at its deadline. Else a timer on the machine does.
     keeps_deadline: bool
+
+
+class Machine(Lenient):
+    id: str
+    private_address: str | None = None
+    public_address: str | None = None
+    # Our folder there, once it has answered.
+    root: str = ""
+
+
+class ZoneState(Lenient):
+    number: int
+    place: Place
+    zone: str
+    deadline: int
+    known: dict[str, str]
+    # The keys are derived from the salt. The public one shows whether a passphrase is right.
+    salt: str
+    login_public: str
+    # The nodes that it is to have, with their machines once the cloud lists them.
+    nodes: dict[str, Machine | None] = Field(default_factory=dict)
+    # On a managed platform.
+    job_id: str | None = None
+    # Set from before a create until it has succeeded: there may be things that no state knows.
+    is_creating: bool = True
+    # A create has failed, and the run went on with fewer nodes.
+    had_failed_create: bool = False

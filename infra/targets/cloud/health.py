@@ -12,8 +12,7 @@ from gpuflow.core.progress import note
 from gpuflow.core.units import duration
 from gpuflow.infra.remote.ssh import SshNode
 from gpuflow.infra.targets.cloud.accounts import Session
-from gpuflow.infra.targets.cloud.contract import NODE_TAG, CloudResource
-from gpuflow.infra.targets.cloud.state import Machine, ZoneState
+from gpuflow.infra.targets.cloud.contract import NODE_TAG, CloudResource, Machine, ZoneState
 from gpuflow.infra.targets.cloud.sweep import pause, settled_at
 
 

@@ -19,13 +19,12 @@ from gpuflow.infra.remote.connect import Route
 from gpuflow.infra.remote.node import Node, Role
 from gpuflow.infra.remote.ssh import SshNode
 from gpuflow.infra.targets.base import Unusable
-from gpuflow.infra.targets.cloud.contract import NODE_TAG, Cloud, CloudResource
+from gpuflow.infra.targets.cloud.contract import NODE_TAG, Cloud, CloudResource, Machine
 from gpuflow.infra.targets.cloud.errors import Denied
 from gpuflow.infra.targets.cloud.guest import SCRATCH, USER, prove_timer
 from gpuflow.infra.targets.cloud.health import HealthCheck, is_alive
 from gpuflow.infra.targets.cloud.rented import Rented
 from gpuflow.infra.targets.cloud.request import nodes_of, resources_for
-from gpuflow.infra.targets.cloud.state import Machine
 from gpuflow.infra.targets.cloud.sweep import settled_at, sweep
 from gpuflow.infra.targets.machines import Machines
 

@@ -19,12 +19,11 @@ from gpuflow.infra.pulumi.resources import Resource
 from gpuflow.infra.pulumi.stack import PulumiFailed, Stack
 from gpuflow.infra.targets.base import Owner, Target
 from gpuflow.infra.targets.cloud.accounts import Session, remember_place
-from gpuflow.infra.targets.cloud.contract import CloudResource, Vendor
+from gpuflow.infra.targets.cloud.contract import CloudResource, Vendor, ZoneState
 from gpuflow.infra.targets.cloud.errors import diagnostics
 from gpuflow.infra.targets.cloud.keys import SshKeys, passphrase
-from gpuflow.infra.targets.cloud.state import ZoneState
 from gpuflow.infra.targets.cloud.sweep import settled_at, sweep
-from gpuflow.training.formats.redaction import redactor
+from gpuflow.training.formats.events import redactor
 
 _DESTROY_SECONDS = 600
 # The key of the ZoneState in the record's state.

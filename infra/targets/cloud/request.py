@@ -7,9 +7,8 @@ from typing import Any
 
 from gpuflow.core.job.clouds import CloudTarget, NodeGroup
 from gpuflow.infra.pulumi.resources import Resource
-from gpuflow.infra.targets.cloud.contract import Cloud, StackSpec, own_tags
+from gpuflow.infra.targets.cloud.contract import Cloud, StackSpec, ZoneState, own_tags
 from gpuflow.infra.targets.cloud.guest import boot_script
-from gpuflow.infra.targets.cloud.state import ZoneState
 
 # A run id ends with its time and a random part. GCP allows names of 63 characters.
 _ID_CHARACTERS = 22

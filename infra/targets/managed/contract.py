@@ -12,8 +12,7 @@ from gpuflow.core.job.schema import Job
 from gpuflow.core.store import keys
 from gpuflow.infra.pulumi.resources import Resource
 from gpuflow.infra.targets.base import Phase
-from gpuflow.infra.targets.cloud.contract import Account, Vendor, own_tags
-from gpuflow.infra.targets.cloud.state import ZoneState
+from gpuflow.infra.targets.cloud.contract import Account, Vendor, ZoneState, own_tags
 
 TRY_TAG = f"{OWN_TAG_PREFIX}try"
 

@@ -19,8 +19,8 @@ from gpuflow.core.job.schema import Job, runs_in_workspace
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
 from gpuflow.core.store.bucket import BucketStore
+from gpuflow.infra.remote.commands import runner_archive
 from gpuflow.infra.remote.node import Node
-from gpuflow.infra.remote.runner import runner_archive
 from gpuflow.infra.targets.base import Events, Status, Unusable
 from gpuflow.infra.targets.cloud.rented import Rented
 from gpuflow.infra.targets.cloud.sweep import pause, settled_at, sweep
