@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
@@ -12,30 +12,22 @@ from rich.text import Text
 
 from gpuflow.cli.terminal import console, printable, tell
 from gpuflow.core.progress import Advance, Note, Output, StageBegan, StageEnded, Update, listening
-from gpuflow.core.run.log import LineFormatter
+from gpuflow.core.run.log import LineWriter
 from gpuflow.core.units import duration
 
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
-    if not sys.stderr.isatty():
-        with listening(_Lines()):
-            yield
-        return
-    view = _Live()
-    with view.progress, listening(view):
-        yield
+    view = _Live() if sys.stderr.isatty() else None
+    show = view.show if view else LineWriter(tell, progress_seconds=2)
 
-
-class _Lines:
-    def __init__(self) -> None:
-        self._formatter = LineFormatter(progress_seconds=2)
-
-    def hear(self, update: Update) -> None:
+    def hear(update: Update) -> None:
         # A closed pipe or terminal must not get in the way of teardown.
         with suppress(OSError):
-            if (line := self._formatter.line(update)) is not None:
-                tell(line)
+            show(update)
+
+    with view.progress if view else nullcontext(), listening(hear):
+        yield
 
 
 class _Live:
@@ -54,11 +46,7 @@ class _Live:
         )
         self._task = self.progress.add_task("starting", total=None, detail="")
 
-    def hear(self, update: Update) -> None:
-        with suppress(OSError):
-            self._show(update)
-
-    def _show(self, update: Update) -> None:
+    def show(self, update: Update) -> None:
         match update:
             case StageBegan(stage):
                 self._print(Text(stage, "bold"))

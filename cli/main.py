@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from gpuflow.cli import deploying, execute, init, models, plan, predict, runs, teardown, training
+from gpuflow.cli import deploying, models, plan, predict, runs, teardown, training
 from gpuflow.cli.terminal import fail
 
 app = typer.Typer(
@@ -25,7 +25,7 @@ app = typer.Typer(
 for command in (
     training.run,
     plan.plan,
-    init.init,
+    plan.init,
     runs.runs,
     runs.show,
     runs.logs,
@@ -39,7 +39,7 @@ for command in (
     predict.predict,
 ):
     app.command()(command)
-app.command("exec")(execute.execute)
+app.command("exec")(runs.execute)
 
 
 def _print_version(asked: bool) -> None:

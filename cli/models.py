@@ -86,7 +86,7 @@ def _emit_promoted(name: str, text: str, facts: dict[str, Any]) -> None:
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     from gpuflow.flows.api import existing_api
-    from gpuflow.tasks import notifications
+    from gpuflow.tasks import reporting
 
     try:
         url = existing_api()
@@ -95,4 +95,4 @@ def _emit_promoted(name: str, text: str, facts: dict[str, Any]) -> None:
         return
     if url:
         with temporary_settings({PREFECT_API_URL: url}):
-            notifications.tell("promoted", name, text, facts, None)
+            reporting.tell("promoted", name, text, facts, None)

@@ -1,17 +1,20 @@
-"""`gpuflow plan`."""
+"""`gpuflow init` and `plan`."""
 
 from __future__ import annotations
 
 import json
 import sys
 from dataclasses import asdict
+from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpuflow.cli.terminal import JsonOption, SetOption, console, print_json, printable
+from gpuflow.core.errors import BadInput
 from gpuflow.core.job.document import parse_assignments
+from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job
 from gpuflow.core.units import count, dollars, duration
 
@@ -64,3 +67,32 @@ def _print_target(target: TargetPlan, title: str) -> None:
         print(f"An hour costs: {dollars(target.hourly_cost)}")
         print(f"Deadline: {target.deadline}")
     print(*map(printable, target.notes), "", sep="\n")
+
+
+def init(
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="The target's kind.")] = "local",
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write.")] = Path(
+        "job.yaml"
+    ),
+) -> None:
+    """Write a commented job file."""
+    templates = files("gpuflow.cli") / "templates"
+    targets = {
+        file.name.removeprefix("target-").removesuffix(".yaml"): file
+        for file in templates.iterdir()
+        if file.name.startswith("target-")
+    }
+    if kind not in targets:
+        known = sorted(targets)
+        raise BadInput(
+            f"KIND should be one of {', '.join(known)}, not {kind}.{suggestion(kind, known)}"
+        )
+    text = (templates / "job.yaml").read_text().replace("# TARGET\n", targets[kind].read_text())
+    try:
+        with output.open("x") as file:
+            file.write(text)
+    except FileExistsError:
+        raise BadInput(f"{output} exists already. Name another file with --output.") from None
+    except OSError as error:
+        raise BadInput(f"{output} cannot be written: {error.strerror}") from None
+    print(f"Wrote {output}. Edit it, then: gpuflow run {output}")

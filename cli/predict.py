@@ -16,9 +16,9 @@ import typer
 from gpuflow.cli.models import find_version
 from gpuflow.cli.terminal import JsonOption, StoreOption, print_json
 from gpuflow.core.errors import BadInput
-from gpuflow.core.job.data import Data
 from gpuflow.core.job.fields import is_url
 from gpuflow.core.job.problems import suggestion
+from gpuflow.core.job.training import Data
 from gpuflow.core.registry.versions import Versions
 from gpuflow.core.run.record import find_record
 from gpuflow.core.store import Store, keys, open_store
@@ -32,7 +32,7 @@ def predict(
     model: Annotated[
         str,
         typer.Argument(
-            metavar="keys.MODEL", help="A job's name, NAME@VERSION, a run, a folder or a URL."
+            metavar="MODEL", help="A job's name, NAME@VERSION, a run, a folder or a URL."
         ),
     ],
     inputs: Annotated[
@@ -80,12 +80,12 @@ def _model_folder(model: str, store: str | None) -> Iterator[Path]:
         return
     from gpuflow.data.source import Source
 
-    source = Source(location, "keys.MODEL")
+    source = Source(location, "MODEL")
     with tempfile.TemporaryDirectory(prefix="gpuflow-") as folder:
         for file in source.files():
             target = Path(folder, file.path)
             if not target.resolve().is_relative_to(Path(folder).resolve()):
-                raise BadInput(f"keys.MODEL: {file.path} lies outside {location}")
+                raise BadInput(f"MODEL: {file.path} lies outside {location}")
             target.parent.mkdir(parents=True, exist_ok=True)
             with source.open(file.path) as stream, target.open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
@@ -98,12 +98,12 @@ def _locate(model: str, store: Store) -> str:
         return store.url(find_version(store, model)[1].folder)
     if record := find_record(store, model):
         if record.model is None:
-            raise BadInput(f"keys.MODEL: the run {model} is {record.status}, and has no model")
+            raise BadInput(f"MODEL: the run {model} is {record.status}, and has no model")
         # Not the recorded location, since the store may have moved.
         return store.url(keys.of_run(model, keys.MODEL))
     if not Path(model).exists():
         raise BadInput(
-            f"keys.MODEL: {model} is neither a folder nor a job or run in {store.location}."
+            f"MODEL: {model} is neither a folder nor a job or run in {store.location}."
             f"{suggestion(model, store.children(keys.MODELS))}"
         )
     return model

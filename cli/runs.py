@@ -1,7 +1,8 @@
-"""`gpuflow runs`, `show` and `logs`."""
+"""`gpuflow runs`, `show`, `logs` and `exec`."""
 
 from __future__ import annotations
 
+import asyncio
 import time
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from gpuflow.core.run.lease import has_live_owner, is_being_worked_on
 from gpuflow.core.run.log import LogReader
 from gpuflow.core.run.record import RunRecord, find_record, load_record, run_ids
 from gpuflow.core.store import Store, open_store
+from gpuflow.core.units import seconds_of
 from gpuflow.training.formats.files import FormatError, NewerFormatError
 
 
@@ -74,3 +76,25 @@ def _status(store: Store, record: RunRecord) -> str:
     if not has_live_owner(store, record.run_id):
         return f"{record.status}, abandoned: resume or reap it"
     return record.status if record.status == "running" else f"{record.status}, nodes still up"
+
+
+def execute(
+    run_id: RunId,
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="What to run.")],
+    timeout: Annotated[str, typer.Option("--timeout", help="When to give up.")] = "10m",
+    store: StoreOption = None,
+) -> None:
+    """Run a command on all of a live or kept run's nodes."""
+    from gpuflow.infra.lifecycle.execute import execute_on_nodes
+
+    opened, seconds = open_store(store), seconds_of(timeout, "--timeout")
+    outcomes = asyncio.run(execute_on_nodes(opened, load_record(opened, run_id), command, seconds))
+    for name, outcome in outcomes.items():
+        for line in outcome.stdout.splitlines():
+            print(printable(f"[{name}] {line}"), flush=True)
+        for line in outcome.stderr.splitlines():
+            tell(f"[{name}] {line}")
+        if outcome.code:
+            tell(f"[{name}] exit {outcome.code}")
+    if any(outcome.code for outcome in outcomes.values()):
+        raise typer.Exit(1)

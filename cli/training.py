@@ -9,22 +9,12 @@ from typing import Annotated
 
 import typer
 
-from gpuflow.cli.terminal import (
-    JsonOption,
-    RunId,
-    SetOption,
-    StoreOption,
-    fail,
-    print_json,
-    silence_prefect,
-    tell,
-)
+from gpuflow.cli import terminal
 from gpuflow.core.errors import GpuflowError, MayBeRunning, Rejected
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.rehearsal import rehearsal_job
 from gpuflow.core.job.schema import Job, job_from, with_new_limits
 from gpuflow.core.progress import RunBegan, Update, listening
-from gpuflow.core.result import RunResult
 from gpuflow.core.run.record import load_record, require_resumable
 from gpuflow.core.store import open_store
 from gpuflow.core.units import seconds_of
@@ -44,7 +34,7 @@ def run(
             metavar="[JOB]", help="A YAML or JSON job. Default: the built-in digits job."
         ),
     ] = None,
-    assignments: SetOption = None,
+    assignments: terminal.SetOption = None,
     rehearse: Annotated[
         bool, typer.Option("--rehearse", help="Run a few steps on this machine instead.")
     ] = False,
@@ -56,7 +46,7 @@ def run(
         bool,
         typer.Option("--skip-unchanged", help="Skip, as on a schedule, if nothing is new."),
     ] = False,
-    as_json: JsonOption = False,
+    as_json: terminal.JsonOption = False,
 ) -> None:
     """Run a job, from provisioning to teardown."""
     from gpuflow.data.checks import check_inputs
@@ -80,10 +70,10 @@ def run(
 
 
 def resume(
-    run_id: RunId,
-    assignments: SetOption = None,
-    store: StoreOption = None,
-    as_json: JsonOption = False,
+    run_id: terminal.RunId,
+    assignments: terminal.SetOption = None,
+    store: terminal.StoreOption = None,
+    as_json: terminal.JsonOption = False,
 ) -> None:
     """Continue a run from its last checkpoint. Only its limits can be changed."""
     opened, overrides = open_store(store), parse_assignments(assignments or [])
@@ -98,45 +88,41 @@ def resume(
     _carry_out(start, as_json, store and opened.location)
 
 
-class _ResultCatcher:
-    """A signal ends the flow with no result, but the record has the outcome all the same."""
-
-    result: Callable[[], RunResult] | None = None
-
-    def hear(self, update: Update) -> None:
-        if isinstance(update, RunBegan):
-            self.result = update.result
-
-
 def _carry_out(start: Callable[[], None], as_json: bool, store: str | None) -> None:
     from gpuflow.cli.live import showing_progress
     from gpuflow.cli.report import print_result
 
-    silence_prefect()
-    catcher, error = _ResultCatcher(), None
+    terminal.silence_prefect()
+    began, error = list[RunBegan](), None
+
+    # A signal ends the flow with no result, but the record has the outcome all the same.
+    def catch_run(update: Update) -> None:
+        if isinstance(update, RunBegan):
+            began.append(update)
+
     try:
-        with showing_progress(), listening(catcher):
+        with showing_progress(), listening(catch_run):
             from gpuflow.flows.api import start_api_early
 
             start_api_early()
             start()
     except BaseException as caught:
         error = caught if isinstance(caught, Exception) else GpuflowError("Interrupted")
-    if catcher.result is None:
+    if not began:
         assert error is not None
         raise error
-    result = catcher.result()
+    result = began[0].result()
     if as_json:
-        print_json(result.model_dump(mode="json"))
+        terminal.print_json(result.model_dump(mode="json"))
     else:
         print_result(result)
     if result.status in ("completed", "skipped", "rejected") and result.torn_down:
         raise typer.Exit(Rejected.exit_code if result.status == "rejected" else 0)
     assert error is not None
     if result.error and isinstance(error, MayBeRunning):
-        tell(f"Error: {result.error}")
-    code = fail(error)
+        terminal.tell(f"Error: {result.error}")
+    code = terminal.fail(error)
     if result.status in ("failed", "cancelled") and not result.rehearsal:
         where = f" --store {shlex.quote(store)}" if store else ""
-        tell(f"To continue it: gpuflow resume {result.run_id}{where}")
+        terminal.tell(f"To continue it: gpuflow resume {result.run_id}{where}")
     raise typer.Exit(code)

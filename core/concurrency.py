@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn, TypeVar
+
+from gpuflow.core.errors import GpuflowError
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -95,6 +97,25 @@ async def on_all(
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def try_on_all(
+    items: Collection[_Item],
+    work: Callable[[_Item], Awaitable[object]],
+    tolerated: type[GpuflowError] = GpuflowError,
+    limit: int | None = None,
+) -> dict[_Item, GpuflowError]:
+    """A failure in one does not stop the others. Returns the errors of those that have failed."""
+    errors = {}
+
+    async def one(item: _Item) -> None:
+        try:
+            await work(item)
+        except tolerated as error:
+            errors[item] = error
+
+    await on_all(items, one, limit)
+    return {item: errors[item] for item in items if item in errors}
 
 
 async def to_the_end(function: Callable[..., _Result], *arguments: Any) -> _Result:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
+
+from gpuflow.core.errors import describe
 
 if TYPE_CHECKING:
     from gpuflow.core.result import RunResult
@@ -69,10 +71,8 @@ class GpusSampled:
 Update = RunBegan | StageBegan | StageEnded | Note | Output | Advance | StepsTaken | GpusSampled
 
 
-class Listener(Protocol):
-    """Updates may arrive from any thread."""
-
-    def hear(self, update: Update) -> None: ...
+# Updates may arrive from any thread.
+Listener = Callable[[Update], None]
 
 
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("gpuflow_listeners", default=())
@@ -89,8 +89,17 @@ def listening(listener: Listener) -> Iterator[None]:
 
 def announce(update: Update) -> None:
     for listener in _listeners.get():
-        listener.hear(update)
+        listener(update)
 
 
 def note(text: str) -> None:
     announce(Note(text))
+
+
+@contextmanager
+def tolerated(consequence: str) -> Iterator[None]:
+    """For work whose failure is reported, and must not change how a run ends."""
+    try:
+        yield
+    except Exception as error:
+        note(f"{consequence}: {describe(error)}")

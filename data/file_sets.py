@@ -5,23 +5,16 @@ from __future__ import annotations
 from collections import Counter
 
 from gpuflow.core.errors import BadInput
-from gpuflow.core.job.data import Data
+from gpuflow.core.job.trainer import warn_of_test_only_classes
+from gpuflow.core.job.training import Data
 from gpuflow.core.progress import note
 from gpuflow.core.units import count
 from gpuflow.data.catalog import Catalog, version_of
-from gpuflow.data.class_checks import warn_of_test_only_classes
-from gpuflow.data.file_index import FileIndex
 from gpuflow.data.packing import Packer
-from gpuflow.data.shard_store import ShardStore
+from gpuflow.data.shard_store import FileIndex, ShardStore
 from gpuflow.data.source import Source
+from gpuflow.training.formats import folders
 from gpuflow.training.formats.files import digest_of
-from gpuflow.training.formats.folders import (
-    is_clutter,
-    is_system_file,
-    label_of_image,
-    sorted_classes,
-    splits_by_role,
-)
 from gpuflow.training.formats.holdout import Holdout
 from gpuflow.training.formats.shards import Dataset, Shard, Split, interleaved
 
@@ -29,7 +22,7 @@ _NAMED_FILES = 10
 
 
 def shard_files(source: Source, catalog: Catalog, shard_store: ShardStore) -> Dataset:
-    wanted = catalog.keys(lambda path: not is_system_file(path))
+    wanted = catalog.keys(lambda path: not folders.is_system_file(path))
     if not len(wanted):
         raise BadInput(f"data.source: {source.location} holds no files")
     series = digest_of("files", source.location)
@@ -39,8 +32,8 @@ def shard_files(source: Source, catalog: Catalog, shard_store: ShardStore) -> Da
 
 
 def shard_images(source: Source, catalog: Catalog, shard_store: ShardStore, data: Data) -> Dataset:
-    labels = Counter(map(label_of_image, catalog.paths()))
-    splits = splits_by_role({label.role for label in labels if label})
+    labels = Counter(map(folders.label_of_image, catalog.paths()))
+    splits = folders.splits_by_role({label.role for label in labels if label})
     if unused := sum(n for label, n in labels.items() if label and label.role not in splits):
         note(f"The {count(unused, 'image')} in val are not used: test is held out")
     if labels[None]:
@@ -48,10 +41,12 @@ def shard_images(source: Source, catalog: Catalog, shard_store: ShardStore, data
     used = [label for label in labels if label and label.role in splits]
     classes = [label.name for label in used]
     warn_of_test_only_classes((label.name, splits[label.role]) for label in used)
-    wanted = catalog.keys(lambda path: (label := label_of_image(path)) and label.role in splits)
+    wanted = catalog.keys(
+        lambda path: (label := folders.label_of_image(path)) and label.role in splits
+    )
 
     def split_of(path: str) -> Split | None:
-        label = label_of_image(path)
+        label = folders.label_of_image(path)
         return splits[label.role] if label else None
 
     holdout = Holdout(data.split.fraction, data.split.by)
@@ -62,7 +57,7 @@ def shard_images(source: Source, catalog: Catalog, shard_store: ShardStore, data
     _report_unreadable(index, data.skip_unreadable)
     train, test = _shards(index, "train"), _shards(index, "test")
     version = version_of(settings, wanted)
-    return Dataset("images", source.location, version, sorted_classes(classes), train, test)
+    return Dataset("images", source.location, version, folders.sorted_classes(classes), train, test)
 
 
 def _shards(index: FileIndex, split: Split) -> list[Shard]:
@@ -70,7 +65,11 @@ def _shards(index: FileIndex, split: Split) -> list[Shard]:
 
 
 def _note_other_files(catalog: Catalog) -> None:
-    others = (path for path in catalog.paths() if not label_of_image(path) and not is_clutter(path))
+    others = (
+        path
+        for path in catalog.paths()
+        if not folders.label_of_image(path) and not folders.is_clutter(path)
+    )
     if example := next(others, None):
         files = count(1 + sum(1 for _ in others), "file")
         note(f"Left out {files}, such as {example}, for not being images in a class's folder")

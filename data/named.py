@@ -14,8 +14,8 @@ import numpy as np
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.home import gpuflow_home
-from gpuflow.core.job.data import NAMED_SOURCES
 from gpuflow.core.job.problems import suggestion
+from gpuflow.core.job.training import NAMED_SOURCES
 from gpuflow.data.shard_store import ShardStore
 from gpuflow.training.formats.array_files import Chunk
 from gpuflow.training.formats.array_shards import rows_per_chunk
@@ -44,17 +44,15 @@ def check_name(source: str) -> None:
 def shard_named(source: str, shard_store: ShardStore, holdout: Holdout) -> Dataset:
     identity = [source, vars(holdout) if source == DIGITS else None]
 
+    def shard(chunks: Iterator[Chunk]) -> Part:
+        return shard_arrays(source, chunks, None, holdout, shard_store.scratch, shard_store.keep)
+
     def make_part() -> Part:
         if source == DIGITS:
-            return shard_arrays(
-                source, _digits(), None, holdout, shard_store.scratch, shard_store.keep
-            )
+            return shard(_digits())
         sets = _download(source)
         names = [name.partition(" - ")[0] for name in sets[0].classes]
-        part = shard_arrays(
-            source, _chunks(sets, names), None, holdout, shard_store.scratch, shard_store.keep
-        )
-        return replace(part, classes=names)
+        return replace(shard(_chunks(sets, names)), classes=names)
 
     part = shard_store.part(identity, make_part)
     dataset = join_parts("arrays", source, digest_of(identity), [part], join_array_features([part]))

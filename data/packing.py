@@ -19,8 +19,7 @@ import numpy as np
 from gpuflow.core.progress import Advance, announce
 from gpuflow.core.store.keys import shard_index
 from gpuflow.data.catalog import Catalog, Entry
-from gpuflow.data.file_index import FileIndex, Packed
-from gpuflow.data.shard_store import ShardStore
+from gpuflow.data.shard_store import FileIndex, Packed, ShardStore
 from gpuflow.data.source import Source
 from gpuflow.training.formats.arrays import Array, as_raw
 from gpuflow.training.formats.files import CHUNK_BYTES, FormatError
@@ -41,7 +40,7 @@ class Packer:
     """With a holdout the files are labelled images; without one they are taken as they are."""
 
     def __init__(self, source: Source, shard_store: ShardStore, holdout: Holdout | None) -> None:
-        self._source, self._shelf, self._holdout = source, shard_store, holdout
+        self._source, self._shard_store, self._holdout = source, shard_store, holdout
         self._stopping = threading.Event()
 
     def update(
@@ -49,7 +48,7 @@ class Packer:
     ) -> FileIndex:
         """Bring the shards of a series up to the files with the `wanted` keys."""
         key = shard_index(f"{series}-{FORMAT}.safetensors")
-        index = FileIndex.load(self._shelf, key).limited_to(wanted, self._shelf)
+        index = FileIndex.load(self._shard_store, key).limited_to(wanted, self._shard_store)
         new = np.setdiff1d(wanted, index.keys(), assume_unique=True)
         catalog.choose((file, split_of(file.path)) for file in catalog.with_keys(new))
         total, done, saved_at = len(new), 0, time.monotonic()
@@ -59,15 +58,15 @@ class Packer:
             for pile in self._packed_piles(catalog):
                 index.packed += pile.packed
                 index.unreadable |= pile.unreadable
-                self._shelf.shards_written += len(pile.packed)
+                self._shard_store.shards_written += len(pile.packed)
                 done += sum(each.shard.rows for each in pile.packed) + len(pile.unreadable)
                 announce(Advance(done / total, f"read {done:,} of {total:,} new files"))
                 if time.monotonic() - saved_at > _SAVE_INDEX_SECONDS:
-                    index.save(self._shelf, key)
+                    index.save(self._shard_store, key)
                     saved_at = time.monotonic()
         finally:
             # If sharding is interrupted, the next run carries on from here.
-            index.save(self._shelf, key)
+            index.save(self._shard_store, key)
         return index
 
     def _packed_piles(self, catalog: Catalog) -> Iterator[FileIndex]:
@@ -89,7 +88,10 @@ class Packer:
 
     def _pack(self, split: Split | None, place: float, files: list[Entry]) -> FileIndex:
         result = FileIndex()
-        with tempfile.TemporaryDirectory(dir=self._shelf.scratch) as folder, ExitStack() as stack:
+        with (
+            tempfile.TemporaryDirectory(dir=self._shard_store.scratch) as folder,
+            ExitStack() as stack,
+        ):
             sides: dict[Split, _OpenShard] = {}
 
             def side(name: Split) -> _OpenShard:
@@ -114,7 +116,7 @@ class Packer:
                 shard.content.write(content)
                 shard.end_row(file)
             result.packed = [
-                shard.finish(name, place, self._shelf) for name, shard in sides.items()
+                shard.finish(name, place, self._shard_store) for name, shard in sides.items()
             ]
         return result
 

@@ -6,10 +6,10 @@ import shutil
 import tempfile
 import urllib.request
 import zipfile
-from contextlib import AbstractContextManager
+from functools import partial
 from http.client import HTTPException
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from gpuflow.core.errors import BadInput, is_disk_full
 from gpuflow.core.job.problems import suggestion
@@ -82,7 +82,8 @@ def _stored(location: str, store: Store) -> str:
         note(f"Fetching the pretrained weights from {location}")
         with tempfile.NamedTemporaryFile(prefix="gpuflow-") as copy:
             try:
-                with source.open(file.path) if source and file else _download(location) as stream:
+                download = partial(urllib.request.urlopen, location, timeout=_TIMEOUT_SECONDS)
+                with source.open(file.path) if source and file else download() as stream:
                     shutil.copyfileobj(stream, copy)
                 copy.flush()
                 _check_weights(Path(copy.name))
@@ -95,13 +96,6 @@ def _stored(location: str, store: Store) -> str:
                 ) from None
             store.upload(Path(copy.name), keys.pretrained(name))
     return keys.pretrained(name)
-
-
-def _download(url: str) -> AbstractContextManager[IO[bytes]]:
-    response: AbstractContextManager[IO[bytes]] = urllib.request.urlopen(
-        url, timeout=_TIMEOUT_SECONDS
-    )
-    return response
 
 
 def _check_weights(path: Path) -> None:

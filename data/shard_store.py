@@ -1,16 +1,22 @@
-"""The store's shards, and its notes on which source files they came from."""
+"""The store's shards, and which source files they came from, so that no file is read twice."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gpuflow.core.store import Store, keys
+from gpuflow.training.formats.arrays import Array, as_raw, map_arrays
 from gpuflow.training.formats.files import FormatError, digest_of
 from gpuflow.training.formats.parts import Part
-from gpuflow.training.formats.shards import FORMAT, Shard
+from gpuflow.training.formats.shards import FORMAT, Shard, Split
+from gpuflow.training.formats.tensorfile import write_tensors
 
 
 class ShardStore:
@@ -36,3 +42,64 @@ class ShardStore:
         self.store.write(key, part.dump())
         self.shards_written += len(part.train) + len(part.test)
         return part
+
+
+@dataclass(frozen=True)
+class Packed:
+    shard: Shard
+    split: Split
+    # The catalog's key for each row.
+    keys: Array
+
+
+@dataclass
+class FileIndex:
+    packed: list[Packed] = field(default_factory=list)
+    # The reason why each file could not be used, by its key.
+    unreadable: dict[int, str] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, shard_store: ShardStore, key: str) -> FileIndex:
+        """An index that is absent or damaged is empty: it only saves work."""
+        with shard_store.store.fetched(key) as path:
+            try:
+                arrays, metadata = map_arrays(path)
+            except (FileNotFoundError, FormatError):
+                return cls()
+            keys = arrays["keys"].copy()
+        packed, start = [], 0
+        for split, entry in json.loads(metadata["shards"]):
+            shard = Shard.from_dict(entry)
+            packed.append(Packed(shard, split, keys[start : start + shard.rows]))
+            start += shard.rows
+        return cls(packed, dict(json.loads(metadata["unreadable"])))
+
+    def save(self, shard_store: ShardStore, key: str) -> None:
+        keys = np.concatenate([np.empty(0, np.int64), *(each.keys for each in self.packed)])
+        metadata = {
+            "shards": json.dumps([(each.split, asdict(each.shard)) for each in self.packed]),
+            "unreadable": json.dumps(list(self.unreadable.items())),
+        }
+        path = shard_store.scratch / "index"
+        write_tensors(path, {"keys": as_raw(keys)}, metadata)
+        shard_store.store.take(path, key)
+
+    def keys(self) -> Array:
+        """Of all files that have been read."""
+        unreadable = np.fromiter(self.unreadable, np.int64)
+        return np.concatenate([unreadable, *(each.keys for each in self.packed)])
+
+    def limited_to(self, wanted: Array, shard_store: ShardStore) -> FileIndex:
+        """The entries that are still valid, given the sorted keys of the files as they are now."""
+
+        def is_wanted(keys: Array) -> Array:
+            found: Array = wanted[np.searchsorted(wanted, keys).clip(max=len(wanted) - 1)] == keys
+            return found
+
+        packed = []
+        for each in self.packed:
+            omitted = tuple(np.flatnonzero(~is_wanted(each.keys)).tolist())
+            if len(omitted) < each.shard.rows and shard_store.has([each.shard]):
+                packed.append(replace(each, shard=replace(each.shard, omitted=omitted)))
+        unreadable = {key: why for key, why in self.unreadable.items() if is_wanted(np.array(key))}
+        return FileIndex(packed, unreadable)

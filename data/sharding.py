@@ -8,27 +8,25 @@ from functools import partial
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.home import gpuflow_home, scratch_folder
-from gpuflow.core.job.data import Data
 from gpuflow.core.job.schema import Job, runs_own_program
-from gpuflow.core.job.trainer import check_trainable
+from gpuflow.core.job.trainer import check_trainable, warn_of_test_only_classes
+from gpuflow.core.job.training import Data
 from gpuflow.core.progress import Advance, announce, note
 from gpuflow.core.store import Store
 from gpuflow.core.units import count
 from gpuflow.data.catalog import Catalog, Entry
-from gpuflow.data.class_checks import warn_of_test_only_classes
 from gpuflow.data.file_sets import shard_files, shard_images
 from gpuflow.data.named import files_of, is_named, shard_named
 from gpuflow.data.shard_store import ShardStore
 from gpuflow.data.source import Source
 from gpuflow.data.tables import is_table
-from gpuflow.training.formats.array_files import idx_pairs, is_idx, read_idx, read_npz
-from gpuflow.training.formats.files import FormatError, digest_of
-from gpuflow.training.formats.folders import (
-    is_clutter,
-    label_of_image,
-    role_of_file,
-    splits_by_role,
+from gpuflow.training.formats import folders
+from gpuflow.training.formats.array_files import (
+    idx_pairs,
+    is_idx,
+    read_labelled,
 )
+from gpuflow.training.formats.files import FormatError, digest_of
 from gpuflow.training.formats.holdout import Holdout
 from gpuflow.training.formats.parts import Part, join_array_features, join_parts, shard_arrays
 from gpuflow.training.formats.shards import Dataset, Split
@@ -65,35 +63,31 @@ def _shard(location: str, data: Data, shard_store: ShardStore, as_files: bool) -
 def _shard_samples(
     source: Source, catalog: Catalog, shard_store: ShardStore, data: Data
 ) -> Dataset:
+    scratch, keep = shard_store.scratch, shard_store.keep
+
     def matching(test: Callable[[str], bool]) -> list[Entry]:
         return [
-            catalog.entry(p) for p in sorted(filter(test, catalog.paths())) if not is_clutter(p)
+            catalog.entry(p)
+            for p in sorted(filter(test, catalog.paths()))
+            if not folders.is_clutter(p)
         ]
 
-    def join_arrays(groups: list[list[Entry]], make_part: _ShardPart) -> Dataset:
-        version, parts = _parts(source, groups, shard_store, data, make_part)
+    def join_arrays(groups: list[list[Entry]]) -> Dataset:
+        version, parts = _parts(source, groups, shard_store, data, shard_array_files)
         return join_parts("arrays", source.location, version, parts, join_array_features(parts))
 
-    def shard_idx(paths: Sequence[str], split: Split | None) -> Part:
-        chunks = read_idx(source.open, *paths)
-        return shard_arrays(
-            paths[0], chunks, split, _array_holdout(data), shard_store.scratch, shard_store.keep
-        )
-
-    def shard_npz(paths: Sequence[str], split: Split | None) -> Part:
-        if data.features is not None and len(data.features) != 1:
+    def shard_array_files(paths: Sequence[str], split: Split | None) -> Part:
+        if not is_idx(paths[0]) and data.features is not None and len(data.features) != 1:
             raise BadInput("data.features: for a .npz file, name the one array of samples")
-        chunks = read_npz(source.open, paths[0], next(iter(data.features or ()), None), data.label)
-        return shard_arrays(
-            paths[0], chunks, split, _array_holdout(data), shard_store.scratch, shard_store.keep
-        )
+        chunks = read_labelled(source.open, paths, data.features, data.label)
+        return shard_arrays(paths[0], chunks, split, _array_holdout(data), scratch, keep)
 
     if idx := {file.path: file for file in matching(is_idx)}:
-        return join_arrays([[idx[path] for path in pair] for pair in idx_pairs(idx)], shard_idx)
-    if data.label is None and any(map(label_of_image, catalog.paths())):
+        return join_arrays([[idx[path] for path in pair] for pair in idx_pairs(idx)])
+    if data.label is None and any(map(folders.label_of_image, catalog.paths())):
         return shard_images(source, catalog, shard_store, data)
     if archives := matching(lambda path: path.lower().endswith(".npz")):
-        return join_arrays([[file] for file in archives], shard_npz)
+        return join_arrays([[file] for file in archives])
     if tables := matching(partial(is_table, named_alone=source.is_one_file)):
         from gpuflow.data.tables.sharding import join_columns, shard_table
 
@@ -114,8 +108,10 @@ def _parts(
     make_part: _ShardPart,
 ) -> tuple[str, list[Part]]:
     """Shard each group of files that the store lacks. Returns the data's version too."""
-    roles = [None if source.is_one_file else role_of_file(group[0].path) for group in groups]
-    splits = splits_by_role(roles)
+    roles = [
+        None if source.is_one_file else folders.role_of_file(group[0].path) for group in groups
+    ]
+    splits = folders.splits_by_role(roles)
     settings = data.model_dump(exclude={"source", "image", "skip_unreadable", "each_node"})
     identities, parts = [], []
     for done, (group, role) in enumerate(zip(groups, roles, strict=True)):

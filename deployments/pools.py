@@ -20,7 +20,7 @@ from gpuflow.data.bundle import store_bundle
 from gpuflow.data.checks import outside_locations
 from gpuflow.deployments.building import reaper_deployment, stores_of, training_deployment
 from gpuflow.flows.api import existing_api
-from gpuflow.tasks.notifications import check_notify
+from gpuflow.tasks.reporting import check_notify
 
 
 def deploy_jobs(

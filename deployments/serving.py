@@ -14,7 +14,7 @@ from gpuflow.core.job.schema import Job
 from gpuflow.deployments.building import reaper_deployment, stores_of, training_deployment
 from gpuflow.flows.api import existing_api
 from gpuflow.flows.server import LocalServer
-from gpuflow.tasks.notifications import check_notify
+from gpuflow.tasks.reporting import check_notify
 
 _USUAL_PORT = 4200
 

@@ -14,9 +14,8 @@ from gpuflow.tasks.ownership import logged, new_run, resumed_run
 from gpuflow.tasks.prepare import prepare
 from gpuflow.tasks.provision import provision
 from gpuflow.tasks.reboot_and_verify import reboot_and_verify
-from gpuflow.tasks.recovery import recoveries
-from gpuflow.tasks.shard import shard
-from gpuflow.tasks.train import train_model
+from gpuflow.tasks.stage import recoveries
+from gpuflow.tasks.train import shard, train_model
 
 
 @flow_with_api("distributed-training")
@@ -44,7 +43,7 @@ def train(
         prepared = prepare(job, overrides, rehearse, skip_unchanged, shipment)
         # However this block is left, teardown runs and the outcome is recorded.
         with new_run(prepared, log, keep_seconds) as context:
-            if not prepared.same_as:
+            if not prepared.record.same_as:
                 run_stages(context)
     return final_state(context.run.record.result())
 

@@ -10,14 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from uuid import UUID
 
-from prefect.artifacts import (
-    create_markdown_artifact,
-    create_progress_artifact,
-    update_progress_artifact,
-)
+from prefect import artifacts
 
-from gpuflow.core.errors import describe
-from gpuflow.core.progress import Advance, StageBegan, Update, listening, note
+from gpuflow.core.progress import Advance, StageBegan, Update, listening, tolerated
 from gpuflow.core.report import words
 from gpuflow.core.run.record import RunRecord
 from gpuflow.core.run.scores import MATRIX_CLASSES, commonest_mistakes
@@ -43,7 +38,7 @@ def progress_bar(record: RunRecord) -> Iterator[None]:
     sender = threading.Thread(target=context.run, args=(bar.keep_sending,), daemon=True)
     sender.start()
     try:
-        with listening(bar):
+        with listening(bar.hear):
             yield
     finally:
         bar.end()
@@ -76,9 +71,11 @@ class _ProgressBar:
             with suppress(Exception):
                 if artifact is None:
                     key = _key(self._record, "progress")
-                    artifact = UUID(str(create_progress_artifact(percent, key, _cell(text))))
+                    artifact = UUID(
+                        str(artifacts.create_progress_artifact(percent, key, _cell(text)))
+                    )
                 elif sent != (percent, text):
-                    update_progress_artifact(artifact, percent, _cell(text))
+                    artifacts.update_progress_artifact(artifact, percent, _cell(text))
                 sent = percent, text
             self._ended.wait(_PROGRESS_SECONDS)
 
@@ -126,12 +123,9 @@ def attach_scores(record: RunRecord) -> None:
 
 
 def _attach(record: RunRecord, pages: dict[str, str]) -> None:
-    try:
+    with tolerated(f"The {next(iter(pages))} could not be attached in Prefect"):
         for name, markdown in pages.items():
-            create_markdown_artifact(markdown, _key(record, name), f"Run {record.run_id}")
-    except Exception as error:
-        # It is all in the run's record, so an outage of Prefect must not fail the run.
-        note(f"The {name} could not be attached in Prefect: {describe(error)}")
+            artifacts.create_markdown_artifact(markdown, _key(record, name), f"Run {record.run_id}")
 
 
 def _key(record: RunRecord, name: str) -> str:

@@ -17,8 +17,8 @@ from gpuflow.infra.attempts.champion import score_champion, score_champion_here
 from gpuflow.infra.attempts.launch import describe_model
 from gpuflow.infra.lifecycle.context import RunContext
 from gpuflow.tasks.artifacts import attach_scores
-from gpuflow.tasks.following import follow_training
 from gpuflow.tasks.stage import stage
+from gpuflow.tasks.train import follow_training
 from gpuflow.training.formats.model import METRICS, REPORT
 
 

@@ -14,6 +14,5 @@ def install_drivers(context: RunContext) -> None:
     elif cluster.follower.is_following:
         note(UNDERWAY)
     else:
-        context.wait(
-            Installer(run, cluster.nodes, cluster.record.setups, context.secrets).install()
-        )
+        installer = Installer(run, cluster.nodes, cluster.record.setups, context.secrets)
+        context.wait(installer.install())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
@@ -13,13 +12,12 @@ from prefect.runtime import flow_run
 
 from gpuflow.core.errors import BadInput, Displaced, GpuflowError, MayBeRunning, MustEnd, describe
 from gpuflow.core.job.schema import with_new_limits
-from gpuflow.core.progress import RunBegan, Update, announce, listening, note
+from gpuflow.core.progress import RunBegan, announce, listening, note
 from gpuflow.core.report.page import store_report
 from gpuflow.core.report.words import headline
-from gpuflow.core.run.history import History, Span
 from gpuflow.core.run.lease import Lease
-from gpuflow.core.run.log import LineFormatter, RunLog
-from gpuflow.core.run.record import RunRecord, new_run_id, require_resumable
+from gpuflow.core.run.log import LineWriter, RunLog
+from gpuflow.core.run.record import require_resumable
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import Store
 from gpuflow.core.units import dollars, duration
@@ -34,45 +32,20 @@ from gpuflow.tasks.secrets import resolve_secrets
 from gpuflow.tasks.teardown import teardown, uninterrupted
 
 
-class _PrefectLog:
-    def __init__(self) -> None:
-        self._formatter = LineFormatter(progress_seconds=10)
-
-    def hear(self, update: Update) -> None:
-        if (line := self._formatter.line(update)) is not None:
-            get_run_logger().info(line)
-
-
 @contextmanager
 def logged() -> Iterator[RunLog]:
     """Send what the stages say to Prefect, and gather it for the run's own log."""
     log = RunLog()
-    with listening(log), listening(_PrefectLog()):
+    with listening(log.hear), listening(LineWriter(lambda line: get_run_logger().info(line))):
         yield log
 
 
 @contextmanager
 def new_run(prepared: Prepared, log: RunLog, keep_seconds: float) -> Iterator[RunContext]:
-    job, store, now = prepared.job, prepared.store, time.time()
-    began_at = now - prepared.stages["prepare"]
-    preparing = Span(stage="prepare", began_at=began_at, ended_at=now, succeeded=True)
-    record = RunRecord(
-        run_id=new_run_id(job.name),
-        name=job.name,
-        rehearsal=prepared.rehearsal,
-        started_at=datetime.now(UTC),
-        target=job.target.kind,
-        data_version=prepared.data_version,
-        stages=prepared.stages,
-        job=job.model_dump(mode="json"),
-        pretrained=prepared.pretrained,
-        fingerprint=prepared.fingerprint,
-        champion=prepared.champion,
-        same_as=prepared.same_as,
-        history=History(spans=[preparing]),
-    )
+    store, record = prepared.store, prepared.record
+    record.started_at = datetime.now(UTC)
     run = Run(store, record, Lease.take(store, record.run_id, "run"))
-    if prepared.same_as:
+    if record.same_as:
         run.conclude("skipped")
         record.torn_down = True
     with _released(run):
@@ -116,7 +89,7 @@ def _owning(
         context = RunContext(run, secrets)
         stack.callback(context.close)
         stack.enter_context(log.storing(run.store, run.id))
-        stack.enter_context(listening(run.record.history))
+        stack.enter_context(listening(run.record.history.hear))
         stack.enter_context(progress_bar(run.record))
         try:
             run.record.flow_run_id = flow_run.id

@@ -13,16 +13,17 @@ from gpuflow.core.job.rehearsal import rehearsal_dataset, rehearsal_job
 from gpuflow.core.job.schema import OWN_PROGRAMS, Job, overridden, runs_own_program
 from gpuflow.core.job.trainer import preprocessing_for
 from gpuflow.core.job.training import Train
-from gpuflow.core.progress import note
+from gpuflow.core.progress import listening, note
 from gpuflow.core.registry.unchanged import earlier_run, fingerprint
 from gpuflow.core.registry.versions import Versions
+from gpuflow.core.run.record import RunRecord, new_record
 from gpuflow.core.store import Store, keys, open_store, require_writable
 from gpuflow.data.bundle import CodeBundle, packed_inputs
 from gpuflow.data.checks import check_code, check_model_args, check_surroundings
 from gpuflow.data.pretrained import check_model_name, store_pretrained
 from gpuflow.data.sharding import shard_dataset
 from gpuflow.infra.targets.preflight import check_access, check_targets
-from gpuflow.tasks.notifications import check_notify, notifying_failure
+from gpuflow.tasks.reporting import check_notify, notifying_failure
 from gpuflow.tasks.secrets import resolve_secrets, tracking_uri
 from gpuflow.tasks.stage import run_as_task
 from gpuflow.training.formats.shards import Dataset
@@ -34,17 +35,11 @@ _FOR_OWN_PROGRAMS = {*OWN_PROGRAMS, "args", "workdir", "warm_start"}
 class Prepared:
     job: Job
     store: Store
-    rehearsal: bool
-    stages: dict[str, float]
+    # Not stored yet.
+    record: RunRecord
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     # What the run will keep of its inputs, by name.
     inputs: dict[str, bytes] = field(default_factory=dict, repr=False)
-    data_version: str | None = None
-    pretrained: str | None = None
-    fingerprint: str | None = None
-    champion: int | None = None
-    # The earlier run for which this one is skipped.
-    same_as: str | None = None
 
 
 def prepare(
@@ -58,17 +53,20 @@ def prepare(
     with notifying_failure(None if rehearse else given):
         job = overridden(given, overrides)
         job = rehearsal_job(job) if rehearse else job
-        prepared = Prepared(job, open_store(job.store), rehearse, stages={})
+        record = new_record(job, rehearse)
+        prepared = Prepared(job, open_store(job.store), record)
 
         def work() -> None:
             _fill(prepared, bundle)
             if not rehearse and (_is_scheduled() if skip_unchanged is None else skip_unchanged):
                 _skip_if_unchanged(prepared)
-            if not prepared.same_as:
+            if not record.same_as:
                 _find_champion(prepared)
 
         # Filled in, not returned, so that Prefect never sees the secrets as a task's result.
-        run_as_task("prepare", work, job.limits.retries, prepared.stages)
+        with listening(record.history.hear):
+            run_as_task("prepare", work, job.limits.retries, record.stages)
+    record.job = prepared.job.model_dump(mode="json")
     return prepared
 
 
@@ -78,7 +76,7 @@ def dataset_for(job: Job, store: Store, rehearsal: bool) -> Dataset:
 
 
 def _fill(prepared: Prepared, bundle_key: str | None) -> None:
-    job, store = prepared.job, prepared.store
+    job, store, record = prepared.job, prepared.store, prepared.record
     bundle = CodeBundle.load(store, bundle_key) if bundle_key else CodeBundle()
     (check_model_args if bundle_key else check_code)(job)
     check_surroundings(job)
@@ -95,14 +93,14 @@ def _fill(prepared: Prepared, bundle_key: str | None) -> None:
     else:
         check_model_name(job.model)
         bundled = bundle.files.get(str(job.model.pretrained))
-        prepared.job, prepared.pretrained = (
+        prepared.job, record.pretrained = (
             (job, bundled) if bundled else store_pretrained(job, store)
         )
     if job.data.source is not None:
-        dataset = dataset_for(job, store, prepared.rehearsal)
+        dataset = dataset_for(job, store, record.rehearsal)
         _check_fit(prepared.job, dataset)
-        prepared.inputs[keys.DATASET], prepared.data_version = dataset.dump(), dataset.version
-    prepared.fingerprint = fingerprint(job, prepared.data_version, prepared.pretrained, files)
+        prepared.inputs[keys.DATASET], record.data_version = dataset.dump(), dataset.version
+    record.fingerprint = fingerprint(job, record.data_version, record.pretrained, files)
 
 
 def _is_scheduled() -> bool:
@@ -111,10 +109,11 @@ def _is_scheduled() -> bool:
 
 
 def _skip_if_unchanged(prepared: Prepared) -> None:
-    if prepared.fingerprint is None:
+    record = prepared.record
+    if record.fingerprint is None:
         note("Not skipped: with no data.source, or with code in a workspace, no change can be seen")
-    elif earlier := earlier_run(prepared.store, prepared.job.name, prepared.fingerprint):
-        prepared.same_as, prepared.inputs = earlier, {}
+    elif earlier := earlier_run(prepared.store, prepared.job.name, record.fingerprint):
+        record.same_as, prepared.inputs = earlier, {}
 
 
 def _find_champion(prepared: Prepared) -> None:
@@ -123,7 +122,7 @@ def _find_champion(prepared: Prepared) -> None:
         return
     if champion := versions.champion():
         versions.require_model(champion)
-        prepared.champion = champion.version
+        prepared.record.champion = champion.version
         note(f"The champion is version {champion.version}")
     elif job.train.warm_start:
         note("No warm start: there is no champion yet")

@@ -16,7 +16,7 @@ from gpuflow.core.progress import note
 from gpuflow.core.run.record import RunRecord, find_record
 from gpuflow.core.store import Store, known_store_id, open_store
 from gpuflow.infra.lifecycle.reaper import Reaped, reap
-from gpuflow.tasks.notifications import notify_outcome, tell
+from gpuflow.tasks.reporting import notify_outcome, tell
 
 
 def reap_store(location: str | None, store_id: str | None) -> list[str]:

@@ -8,8 +8,8 @@ from gpuflow.core.units import count
 from gpuflow.infra.lifecycle.context import RunContext
 from gpuflow.infra.setup.install import Installer
 from gpuflow.infra.setup.verify import verify
-from gpuflow.tasks.following import follow_training
 from gpuflow.tasks.stage import UNDERWAY, stage
+from gpuflow.tasks.train import follow_training
 
 
 @stage("reboot_and_verify")
@@ -19,7 +19,8 @@ def reboot_and_verify(context: RunContext) -> None:
     if not nodes:
         # A scheduler's runners check their own nodes.
         follow_training(context, until="verified")
-        _take_reports(run.record, follower.checked_nodes)
+        checked = (each["checked"] for each in follower.latest.values() if "checked" in each)
+        _take_reports(run.record, next(checked, {"nodes": []})["nodes"])
     elif follower.is_following:
         note(UNDERWAY)
     else:

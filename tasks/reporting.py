@@ -1,18 +1,93 @@
-"""Post-run reporting. None of it may change how the run has ended."""
+"""Post-run reporting: events, notifications and MLflow. None may change how the run has ended."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from gpuflow.core.errors import describe
-from gpuflow.core.progress import note
+from prefect.blocks.abstract import NotificationBlock
+from prefect.blocks.core import Block
+from prefect.events import emit_event
+
+from gpuflow.core.errors import BadInput, describe
+from gpuflow.core.job.retraining import Notify, Occasion
+from gpuflow.core.job.schema import Job
+from gpuflow.core.progress import note, tolerated
 from gpuflow.core.registry.retention import apply_retention
+from gpuflow.core.report.words import in_full
+from gpuflow.core.run.record import RunRecord
 from gpuflow.core.run.run import Run
 from gpuflow.infra.tracking.export import export_run
 from gpuflow.tasks.artifacts import attach_summary
-from gpuflow.tasks.notifications import notify_outcome
 from gpuflow.tasks.secrets import tracking_uri
+
+_EVENTS: dict[Occasion, str] = {
+    "promoted": "gpuflow.model.promoted",
+    "rejected": "gpuflow.model.rejected",
+    "failed": "gpuflow.run.failed",
+    "may-still-be-billing": "gpuflow.run.may-still-be-billing",
+}
+_PAYLOAD = {"run_id", "version", "metrics", "model", "report"}
+
+
+def check_notify(job: Job) -> None:
+    if job.notify:
+        _block(job.notify)
+
+
+def notify_outcome(record: RunRecord, notify: Notify | None, unconfirmed: str | None) -> None:
+    """`unconfirmed` says why something may still be running."""
+    facts = record.model_dump(include=_PAYLOAD)
+    if unconfirmed:
+        tell("may-still-be-billing", record.name, unconfirmed, facts, notify)
+    if record.rehearsal:
+        return
+    footer = f"\nRun {record.run_id}" + (f"\nReport: {record.report}" if record.report else "")
+    if record.status == "failed":
+        tell("failed", record.name, f"{record.error}{footer}", facts, notify)
+    elif record.status in ("completed", "rejected"):
+        occasion: Occasion = "promoted" if record.status == "completed" else "rejected"
+        tell(occasion, record.name, in_full(record) + footer, facts, notify)
+
+
+@contextmanager
+def notifying_failure(job: Job | None) -> Iterator[None]:
+    """For what goes wrong before there is a run. On a schedule, nobody is there to see it."""
+    try:
+        yield
+    except Exception as error:
+        if job:
+            tell("failed", job.name, describe(error), {}, job.notify)
+        raise
+
+
+def tell(
+    occasion: Occasion, name: str, text: str, facts: dict[str, Any], notify: Notify | None
+) -> None:
+    resource = {"prefect.resource.id": f"gpuflow.job.{name}", "prefect.resource.name": name}
+    emit_event(_EVENTS[occasion], resource, payload={"message": text, **facts})
+    if notify is None or occasion not in notify.events:
+        return
+    try:
+        _block(notify).notify(text, f"gpuflow: {name} {occasion.replace('-', ' ')}")
+    except Exception as error:
+        # Only the kind, since the message may quote the webhook's address, which is its secret.
+        cause = error if isinstance(error, BadInput) else type(error).__name__
+        note(f"{notify.block} could not be notified: {cause}")
+
+
+def _block(notify: Notify) -> Any:
+    # Importing it is what makes Prefect's own notification blocks known.
+    import prefect.blocks.notifications  # noqa: F401
+
+    try:
+        block = Block.load(notify.block)
+    except (ValueError, KeyError):
+        raise BadInput(f"notify.block: Prefect has no block {notify.block}") from None
+    if not isinstance(block, NotificationBlock):
+        raise BadInput(f"notify.block: {notify.block} is not a notification block")
+    return block
 
 
 def publish(run: Run, unconfirmed: str | None) -> None:
@@ -21,17 +96,9 @@ def publish(run: Run, unconfirmed: str | None) -> None:
     notify_outcome(record, job.notify, unconfirmed)
     attach_summary(record)
     if job.mlflow and record.status in ("completed", "rejected", "failed"):
-        with _tolerated("The run could not be logged to MLflow"):
+        with tolerated("The run could not be logged to MLflow"):
             export_run(run, str(tracking_uri(job)))
             run.save()
     if job.retention and record.status in ("completed", "rejected"):
-        with _tolerated("Retention has stopped, and the next run will try again"):
+        with tolerated("Retention has stopped, and the next run will try again"):
             apply_retention(run.store, job.name, job.retention.runs)
-
-
-@contextmanager
-def _tolerated(consequence: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        note(f"{consequence}: {describe(error)}")

@@ -1,4 +1,4 @@
-"""What all stages share: Prefect's retries, timing, and a record that is kept current."""
+"""What all stages share: Prefect's retries, timing, a current record, and recovery."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.runtime import task_run
+from tenacity import RetryCallState, Retrying
 
-from gpuflow.core.errors import Displaced, GpuflowError, MustEnd, NodeLost, TryAgain
+from gpuflow.core.errors import Displaced, GpuflowError, MustEnd, NodeLost, TryAgain, Unreachable
+from gpuflow.core.job.targets import stops_at_any_lost_node
 from gpuflow.core.progress import note
 from gpuflow.core.run.run import timed_stage
 from gpuflow.infra.lifecycle.context import RunContext
@@ -79,3 +81,23 @@ def stage(name: str) -> Callable[[Stage], Stage]:
 
 def _is_transient(_task: Task[..., Any], _run: Any, state: State[Any]) -> bool:
     return isinstance(state.data, TryAgain)
+
+
+def recoveries(context: RunContext) -> Retrying:
+    job, record = context.run.job, context.run.record
+
+    def should_recover(state: RetryCallState) -> bool:
+        error = state.outcome.exception() if state.outcome else None
+        # With no nodes yet, none was lost: the job names a host that is not there.
+        if not isinstance(error, NodeLost | Unreachable) or not context.has_had_nodes:
+            return False
+        if stops_at_any_lost_node(list(job.targets().values())[record.choice]):
+            raise GpuflowError(f"{error}\nStopping, as target.recovery is manual.") from None
+        if state.attempt_number > job.limits.recoveries:
+            raise GpuflowError(f"{error}\nStopping, as limits.recoveries is used up.") from None
+        record.recoveries += 1
+        record.history.add_recovery(str(error))
+        note(f"{error}\nRecovering ({state.attempt_number} of {job.limits.recoveries})")
+        return True
+
+    return Retrying(retry=should_recover)

@@ -1,10 +1,73 @@
-"""Follows training until the model is stored. A retry continues from the last checkpoint."""
+"""The shard and train stages. Both follow the runners, which go from shards to scores alone."""
 
+from gpuflow.core.errors import BadInput, GpuflowError, NoCapacity, NodeLost, TryAgain
+from gpuflow.core.job.schema import runs_own_program
+from gpuflow.core.progress import note
+from gpuflow.core.run.run import Run
+from gpuflow.core.store import keys
+from gpuflow.infra.attempts.follow import ShardsDamaged
+from gpuflow.infra.attempts.launch import next_launch
+from gpuflow.infra.attempts.on_nodes import survey_nodes
+from gpuflow.infra.attempts.shards import remove_damaged
 from gpuflow.infra.lifecycle.context import RunContext
-from gpuflow.tasks.following import follow_training
+from gpuflow.tasks.prepare import dataset_for
 from gpuflow.tasks.stage import stage
+from gpuflow.training.formats.events import Milestone
 
 
 @stage("train")
 def train_model(context: RunContext) -> None:
     follow_training(context, until="trained")
+
+
+def follow_training(context: RunContext, until: Milestone | None) -> None:
+    """Start an attempt if none is running. A new one goes on from what the store has."""
+    cluster = context.cluster
+    try:
+        try:
+            context.wait(_follow(context, until))
+        except ShardsDamaged as damage:
+            if not remove_damaged(context.run.store, damage.names):
+                raise
+            note(f"{damage}, and will be made again")
+            _shard_again(context.run)
+            context.wait(_follow(context, until))
+    except (TryAgain, NoCapacity) as error:
+        if cluster.nodes or cluster.follower.is_following:
+            raise
+        # A scheduler's machines have ended with the job, so the run has to provision again.
+        raise NodeLost(str(error)) from None
+
+
+async def _follow(context: RunContext, until: Milestone | None) -> None:
+    run, cluster = context.run, context.cluster
+    if not cluster.follower.is_following:
+        if not cluster.nodes:
+            raise TryAgain("The job has ended")
+        if run.job.data.on_nodes and not runs_own_program(run.job):
+            await survey_nodes(run, cluster.nodes, cluster.record.setups)
+        launch = next_launch(run, "train", cluster.target.gpus_by_node())
+        await cluster.follower.start(launch, context.secrets)
+    await cluster.follower.follow(until)
+
+
+def _shard_again(run: Run) -> None:
+    before = run.dataset()
+    assert before is not None
+    try:
+        dataset = dataset_for(run.job, run.store, run.record.rehearsal)
+    except BadInput as error:
+        raise GpuflowError(f"The run's shards cannot be made again: {error}") from None
+    if dataset.version != before.version:
+        raise GpuflowError(
+            f"The run's shards cannot be made again, as {before.source} has changed since it "
+            "began. Start a new run."
+        )
+    run.store.write(run.key(keys.DATASET), dataset.dump())
+
+
+@stage("shard")
+def shard(context: RunContext) -> None:
+    if context.run.job.data.source is None:
+        note("No shards to send: the job has no data.source")
+    follow_training(context, until="sharded")

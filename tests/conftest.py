@@ -276,7 +276,7 @@ def said():
     from gpuflow.core.progress import listening
 
     class Lines(list):
-        def hear(self, update):
+        def __call__(self, update):
             self.append(getattr(update, "text", ""))
 
         def has(self, text):

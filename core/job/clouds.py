@@ -15,6 +15,8 @@ from gpuflow.core.job.fields import (
     Name,
     OneOrMore,
     Positive,
+    Recipe,
+    Recipes,
     Seconds,
     Section,
     TargetSection,
@@ -23,7 +25,6 @@ from gpuflow.core.job.fields import (
     Whole,
     shaped,
 )
-from gpuflow.core.job.recipes import Recipe, Recipes
 
 FIRST_GROUP = "main"
 OWN_TAG_PREFIX = "gpuflow-"
@@ -86,19 +87,24 @@ def inheriting(target: dict[str, Any], further: Sequence[Section]) -> list[NodeG
     return groups
 
 
-class Group(Section):
+class MachineGroup(Section):
+    """What a further group leaves out, it inherits from the first."""
+
     name: GroupName
     nodes: Count = 1
     machine: Name | None = None
     gpu: Name | None = None
     gpus: Whole | None = None
     disk_gb: Count | None = None
+    price: Positive | None = None
+
+
+class Group(MachineGroup):
     image: Name | None = None
     spot: bool | None = None
     reservation: bool | str | None = None
     recovery: Literal["auto", "manual"] | None = None
     recipes: Recipes | None = None
-    price: Positive | None = None
 
 
 class Network(Section):

@@ -7,7 +7,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
@@ -137,3 +137,13 @@ VariableName = Annotated[str, AfterValidator(_variable_name)]
 LocalPath = Annotated[str, BeforeValidator(absolute)]
 Location = Annotated[str, BeforeValidator(absolute_unless_url)]
 Name = Annotated[Text, Field(min_length=1)]
+
+
+class Recipe(Section):
+    script: Location
+    when: Literal["before_driver", "after_driver"] = "after_driver"
+    sudo: bool = True
+    timeout: Seconds = 1800
+
+
+Recipes = Annotated[list[Annotated[Recipe, shorthand_for("script")]], OneOrMore]

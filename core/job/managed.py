@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from gpuflow.core.job.clouds import (
     FIRST_GROUP,
     GroupName,
+    MachineGroup,
     NodeGroup,
     Project,
     RentedTarget,
@@ -38,15 +39,9 @@ class ManagedTarget(RentedTarget):
     create_timeout: Seconds = 1800
 
 
-class WorkerPool(Section):
+class WorkerPool(MachineGroup):
     name: GroupName = "worker"
-    nodes: Count = 1
-    machine: Name | None = None
-    gpu: Name | None = None
-    gpus: Whole | None = None
-    disk_gb: Count | None = None
     reservation: Name | None = None
-    price: Positive | None = None
 
 
 class VertexTarget(ManagedTarget):

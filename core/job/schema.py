@@ -12,7 +12,6 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator, mo
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.clouds import CloudTarget, RentedTarget
-from gpuflow.core.job.data import Data
 from gpuflow.core.job.document import read_document, with_overrides
 from gpuflow.core.job.fields import (
     Location,
@@ -28,7 +27,7 @@ from gpuflow.core.job.managed import DatabricksTarget, volume_url
 from gpuflow.core.job.problems import explain, suggestion
 from gpuflow.core.job.retraining import Gate, Mlflow, Notify, Retention, Schedule
 from gpuflow.core.job.targets import AnyTarget, Fallback, LocalTarget, SshTarget, Target
-from gpuflow.core.job.training import Environment, Evaluate, Model, Train
+from gpuflow.core.job.training import Data, Environment, Evaluate, Model, Train
 
 # Within the 120 days for which GCP accepts a deadline.
 _LONGEST_SECONDS = 100 * 86400

@@ -13,6 +13,8 @@ from gpuflow.core.job.fields import (
     LocalPath,
     Number,
     OneOrMore,
+    Recipe,
+    Recipes,
     Seconds,
     Section,
     TargetSection,
@@ -22,7 +24,6 @@ from gpuflow.core.job.fields import (
 )
 from gpuflow.core.job.managed import DatabricksTarget, VertexTarget
 from gpuflow.core.job.problems import suggestion
-from gpuflow.core.job.recipes import Recipe, Recipes
 
 _LOGIN = re.compile(r"(?:(\S+)@)?(?:\[([0-9A-Fa-f:.]+)\]|(\w[\w.-]*))(?::([0-9]{1,5}))?")
 

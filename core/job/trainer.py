@@ -1,13 +1,15 @@
-"""Fills in what a job leaves open for the built-in trainer, given the data."""
+"""What a job leaves open for the built-in trainer, given the data, and whether the data will do."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.schema import Job
-from gpuflow.training.formats.shards import Dataset
+from gpuflow.core.progress import note
+from gpuflow.training.formats.shards import Dataset, Split
 from gpuflow.training.formats.spec import Settings, input_shape
 
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
@@ -112,3 +114,15 @@ def _statistics(job: Job, defaults: dict[str, list[float]], channels: int) -> di
             )
         statistics[key] = values * (channels // len(values))
     return statistics
+
+
+_NAMED = 10
+
+
+def warn_of_test_only_classes(classes: Iterable[tuple[str, Split | None]]) -> None:
+    """Takes each class with each split that the source gives it, None standing for either."""
+    pairs = set(classes)
+    test_only = sorted({name for name, _ in pairs} - {name for name, at in pairs if at != "test"})
+    if test_only:
+        names = ", ".join(map(repr, test_only[:_NAMED])) + ", ..." * (len(test_only) > _NAMED)
+        note(f"Warning: these classes are only in the held-out data, and cannot be learnt: {names}")

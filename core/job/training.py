@@ -1,4 +1,4 @@
-"""The `model`, `train` and `environment` sections."""
+"""The `data`, `model`, `train`, `evaluate` and `environment` sections."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from gpuflow.core.job.fields import (
     Seconds,
     Section,
     Text,
+    Texts,
     VariableName,
     Whole,
     absolute,
@@ -204,4 +205,51 @@ class Environment(Section):
             raise ValueError("python is used as it is, so requirements cannot be given with it")
         if twice := self.env.keys() & self.secrets.keys():
             raise ValueError(f"{min(twice)} is in both env and secrets")
+        return self
+
+
+NAMED_SOURCES = ("sklearn:", "torchvision:")
+
+
+def _source(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, str) and value.startswith(NAMED_SOURCES):
+        return value
+    return absolute_unless_url(value, info)
+
+
+class HeldOut(Section):
+    fraction: Annotated[Number, Field(gt=0, lt=1)] = 0.2
+    by: Text | None = None
+
+
+class Image(Section):
+    size: Count | None = None
+    mean: Annotated[list[Number] | None, OneOrMore] = None
+    std: Annotated[list[Positive] | None, OneOrMore] = None
+
+
+class Data(Section):
+    source: Annotated[str, BeforeValidator(_source)] | None = None
+    on_nodes: str | None = None
+    split: HeldOut = HeldOut()
+    image: Image = Image()
+    skip_unreadable: bool = False
+    label: Text | None = None
+    features: Texts | None = None
+    drop: Texts = Field(default_factory=list)
+    categorical: Texts = Field(default_factory=list)
+    missing: Texts = Field(default_factory=list)
+    decimal: Literal[".", ","] | None = None
+    each_node: Literal["all", "share"] = "all"
+
+    @model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        if self.source and self.on_nodes:
+            raise ValueError("give source or on_nodes, not both")
+        if self.on_nodes is not None and not self.on_nodes.startswith("/"):
+            raise ValueError("on_nodes should be an absolute path on the nodes")
+        if self.features is not None and self.drop:
+            raise ValueError("give features or drop, not both")
+        if self.label is not None and self.label in (self.features or ()):
+            raise ValueError(f"the label, {self.label}, cannot also be one of the features")
         return self

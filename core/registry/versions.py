@@ -9,13 +9,13 @@ from __future__ import annotations
 from datetime import UTC, datetime
 from typing import Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import NAME_PATTERN
 from gpuflow.core.store import Store, keys
-from gpuflow.training.formats.files import FormatError, dump_versioned, load_versioned
+from gpuflow.training.formats.files import FormatError, dump_versioned
 
 FORMAT = 1
 _Entry = TypeVar("_Entry", bound=BaseModel)
@@ -117,9 +117,6 @@ class Versions:
         return self._store.create(self._key(series, number), content)
 
     def _read(self, kind: type[_Entry], series: str, number: int) -> _Entry:
-        key = self._key(series, number)
-        document = load_versioned(self._store.read(key) or b"", FORMAT, self._store.url(key))
-        try:
-            return kind.model_validate(document)
-        except ValidationError as error:
-            raise FormatError(f"{self._store.url(key)} is damaged: {error}") from None
+        if (entry := self._store.load(key := self._key(series, number), kind, FORMAT)) is None:
+            raise FormatError(f"{self._store.url(key)} has gone from the store")
+        return entry

@@ -5,8 +5,7 @@ from __future__ import annotations
 from datetime import UTC, datetime
 from importlib.resources import files
 
-from gpuflow.core.errors import describe
-from gpuflow.core.progress import note
+from gpuflow.core.progress import tolerated
 from gpuflow.core.report import charts, words
 from gpuflow.core.run.record import RunRecord
 from gpuflow.core.run.run import Run
@@ -19,12 +18,8 @@ _LISTED = 15
 
 def store_report(run: Run) -> None:
     """The record holds all that it shows, so a failure here must not change the run's outcome."""
-    try:
-        page = render(run.record).encode(errors="replace")
-        run.store.write(run.key(keys.REPORT), page)
-    except Exception as error:
-        note(f"The report could not be stored: {describe(error)}")
-    else:
+    with tolerated("The report could not be stored"):
+        run.store.write(run.key(keys.REPORT), render(run.record).encode(errors="replace"))
         run.record.report = run.store.url(run.key(keys.REPORT))
 
 

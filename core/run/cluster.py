@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from gpuflow.core.run.record import RunRecord
 from gpuflow.core.store import Store, keys
-from gpuflow.training.formats.files import FormatError, dump_versioned, load_versioned
+from gpuflow.training.formats.files import dump_versioned
 
 FORMAT = 1
 # All that is needed, beside credentials, to list a part of a cloud account. It has a `kind`.
@@ -68,13 +68,7 @@ def save_cluster(store: Store, cluster: ClusterRecord) -> None:
 
 
 def find_cluster(store: Store, cluster_id: str) -> ClusterRecord | None:
-    if (data := store.read(keys.cluster(cluster_id))) is None:
-        return None
-    what = f"The cluster record {store.url(keys.cluster(cluster_id))}"
-    try:
-        return ClusterRecord.model_validate(load_versioned(data, FORMAT, what))
-    except ValidationError as error:
-        raise FormatError(f"{what} is damaged: {error}") from None
+    return store.load(keys.cluster(cluster_id), ClusterRecord, FORMAT, "The cluster record")
 
 
 def cluster_ids(store: Store) -> list[str]:

@@ -46,9 +46,9 @@ class Claim:
 
 
 def current_claim(store: Store, run_id: str) -> tuple[int, Claim | None]:
-    while names := [name for name in store.children(_folder(run_id)) if name.isdigit()]:
+    while names := [name for name in store.children(keys.lease(run_id)) if name.isdigit()]:
         # An entry that has gone since the listing was pruned, so there is a newer one.
-        if (data := store.read(f"{_folder(run_id)}/{names[-1]}")) is not None:
+        if (data := store.read(f"{keys.lease(run_id)}/{names[-1]}")) is not None:
             entry = load_versioned(data, FORMAT, f"The lease of {run_id}")
             return int(names[-1]), Claim(**{**entry, "holder": ProcessId(**entry["holder"])})
     return 0, None
@@ -145,7 +145,7 @@ class Lease:
 
     def _succeed(self, number: int, expires_at: float, outlives_holder: bool = False) -> bool:
         claim = replace(self._claim, expires_at=expires_at, outlives_holder=outlives_holder)
-        folder = _folder(self._run_id)
+        folder = keys.lease(self._run_id)
         if not self._store.create(
             f"{folder}/{number + 1:09d}", dump_versioned(asdict(claim), FORMAT)
         ):
@@ -166,8 +166,4 @@ class Lease:
                 self.confirm()
 
     def _stop_marker(self, claim: Claim) -> str:
-        return f"{_folder(self._run_id)}/stopped-{claim.token}"
-
-
-def _folder(run_id: str) -> str:
-    return keys.of_run(run_id, keys.LEASE)
+        return f"{keys.lease(self._run_id)}/stopped-{claim.token}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
@@ -16,47 +16,43 @@ from gpuflow.core.units import duration
 _PAGE_BYTES = 256_000
 
 
-class LineFormatter:
-    """Puts updates into plain lines, leaving out progress that follows other progress closely."""
+class LineWriter:
+    """A listener that writes plain lines. It leaves out progress that follows other closely."""
 
-    def __init__(self, progress_seconds: float) -> None:
-        self._progress_seconds = progress_seconds
+    def __init__(self, write: Callable[[str], object], progress_seconds: float = 10) -> None:
+        self._write, self._progress_seconds = write, progress_seconds
         self._progress_at = float("-inf")
         self._stage = "gpuflow"
 
-    def line(self, update: Update) -> str | None:
+    def __call__(self, update: Update) -> None:
         match update:
             case StageBegan(stage):
                 self._stage, self._progress_at = stage, float("-inf")
-                return f"[{stage}] started"
+                self._write(f"[{stage}] started")
             case StageEnded(stage, seconds, succeeded):
-                self._stage = "gpuflow"
-                return (
-                    f"[{stage}] {'done in' if succeeded else 'stopped after'} {duration(seconds)}"
-                )
+                self._stage, outcome = "gpuflow", "done in" if succeeded else "stopped after"
+                self._write(f"[{stage}] {outcome} {duration(seconds)}")
             case Note(text):
-                return f"[{self._stage}] {text}"
+                self._write(f"[{self._stage}] {text}")
             case Output(source, text):
-                return f"[{source}] {text}"
+                self._write(f"[{source}] {text}")
             case Advance(fraction, text):
                 if fraction >= 1 or time.monotonic() - self._progress_at >= self._progress_seconds:
                     self._progress_at = time.monotonic()
-                    return f"[{self._stage}] {fraction:.0%} {text}"
-        return None
+                    self._write(f"[{self._stage}] {fraction:.0%} {text}")
 
 
 class RunLog:
     """Gathers lines from the start, and stores them once there is a run to store them under."""
 
     def __init__(self) -> None:
-        self._formatter = LineFormatter(progress_seconds=10)
+        self.hear = LineWriter(self._add)
         self._lock = threading.Lock()
         self._unstored: list[str] = []
 
-    def hear(self, update: Update) -> None:
+    def _add(self, line: str) -> None:
         with self._lock:
-            if (line := self._formatter.line(update)) is not None:
-                self._unstored.append(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {line}\n")
+            self._unstored.append(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {line}\n")
 
     @contextmanager
     def storing(self, store: Store, run_id: str) -> Iterator[None]:
@@ -81,7 +77,7 @@ class RunLog:
             # A log that cannot be stored must not end a run. The lines wait for the next turn.
             with suppress(GpuflowError, OSError):
                 if len(page) > stored:
-                    store.write(f"{_folder(run_id)}/{name}", page)
+                    store.write(keys.of_run(run_id, keys.LOG, name), page)
                     stored = len(page)
                 if stored >= _PAGE_BYTES:
                     page, name, stored = b"", _page_name(), 0
@@ -89,7 +85,7 @@ class RunLog:
 
 class LogReader:
     def __init__(self, store: Store, run_id: str) -> None:
-        self._store, self._folder = store, _folder(run_id)
+        self._store, self._folder = store, keys.of_run(run_id, keys.LOG)
         self._read: dict[str, int] = {}
 
     def new_text(self) -> Iterator[str]:
@@ -103,7 +99,3 @@ class LogReader:
 def _page_name() -> str:
     # By time, so that an owner and its successor never write the same page.
     return f"{time.time_ns()}.log"
-
-
-def _folder(run_id: str) -> str:
-    return keys.of_run(run_id, keys.LOG)

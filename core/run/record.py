@@ -9,14 +9,15 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.problems import suggestion
+from gpuflow.core.job.schema import Job
 from gpuflow.core.result import RunResult
 from gpuflow.core.run.history import History
 from gpuflow.core.store import Store, keys
-from gpuflow.training.formats.files import FormatError, dump_versioned, load_versioned
+from gpuflow.training.formats.files import dump_versioned
 
 FORMAT = 1
 
@@ -86,20 +87,19 @@ def new_run_id(job_name: str) -> str:
     return f"{slug}-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
 
+def new_record(job: Job, rehearsal: bool) -> RunRecord:
+    facts = {"name": job.name, "target": job.target.kind, "rehearsal": rehearsal, "job": {}}
+    return RunRecord(run_id=new_run_id(job.name), started_at=datetime.now(UTC), **facts)
+
+
 def save_record(store: Store, record: RunRecord) -> None:
     record.cost = record.cost_so_far()
-    store.write(_key(record.run_id), dump_versioned(record.model_dump(mode="json"), FORMAT))
+    store.write(keys.record(record.run_id), dump_versioned(record.model_dump(mode="json"), FORMAT))
 
 
 def find_record(store: Store, run_id: str) -> RunRecord | None:
-    data = store.read(_key(run_id)) if re.fullmatch(r"[a-z0-9-]+", run_id) else None
-    if data is None:
-        return None
-    what = f"The run record {store.url(_key(run_id))}"
-    try:
-        return RunRecord.model_validate(load_versioned(data, FORMAT, what))
-    except ValidationError as error:
-        raise FormatError(f"{what} is damaged: {error}") from None
+    is_id = re.fullmatch(r"[a-z0-9-]+", run_id)
+    return store.load(keys.record(run_id), RunRecord, FORMAT, "The run record") if is_id else None
 
 
 def load_record(store: Store, run_id: str) -> RunRecord:
@@ -116,7 +116,3 @@ def require_resumable(record: RunRecord) -> None:
 
 def run_ids(store: Store) -> list[str]:
     return store.children(keys.RUNS)
-
-
-def _key(run_id: str) -> str:
-    return keys.of_run(run_id, keys.RECORD)

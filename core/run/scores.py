@@ -60,7 +60,8 @@ def parse_metrics(data: bytes, where: str) -> dict[str, float]:
         document = json.loads(data)
     except ValueError as error:
         raise GpuflowError(f"{where} is not valid JSON: {error}") from None
-    metrics = dict(_numbers(document, "")) if isinstance(document, dict) else {}
+    values = dotted(document) if isinstance(document, dict) else ()
+    metrics = {name: float(value) for name, value in values if type(value) in (int, float)}
     if not metrics:
         raise GpuflowError(f'{where} should hold names and numbers, such as {{"accuracy": 0.9}}')
     for name, value in metrics.items():
@@ -69,9 +70,9 @@ def parse_metrics(data: bytes, where: str) -> dict[str, float]:
     return metrics
 
 
-def _numbers(document: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+def dotted(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in document.items():
         if isinstance(value, dict):
-            yield from _numbers(value, f"{prefix}{name}.")
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            yield prefix + name, float(value)
+            yield from dotted(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

@@ -9,9 +9,8 @@ from gpuflow.core.errors import BadInput, GpuflowError
 from gpuflow.core.home import gpuflow_home
 from gpuflow.core.job.fields import is_url
 from gpuflow.core.store import keys
-from gpuflow.core.store.base import Store
+from gpuflow.core.store.base import FolderStore, Store
 from gpuflow.core.store.bucket import BucketStore
-from gpuflow.core.store.folder import FolderStore
 from gpuflow.training.formats.files import dump_versioned, load_versioned
 
 __all__ = ["Store", "keys", "known_store_id", "open_store", "require_writable", "store_id"]

@@ -1,13 +1,28 @@
-"""What every kind of store can do: all that a runner's can, and what only the controller needs."""
+"""What every store can do beyond a runner's, and the simplest store: a folder."""
 
 from __future__ import annotations
 
 import shutil
 from abc import abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
-from gpuflow.training.formats.storage import Storage
+from pydantic import BaseModel, ValidationError
+
+from gpuflow.core.errors import BadInput
+from gpuflow.training.formats.files import (
+    FormatError,
+    copy_file,
+    flush_to_disk,
+    load_versioned,
+    partial_path,
+    replacing,
+)
+from gpuflow.training.formats.storage import FolderStorage, Storage
+
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class Store(Storage):
@@ -28,9 +43,8 @@ class Store(Storage):
         """A local file, not to be changed, with the key's content. Absent if the key is."""
 
     def download(self, key: str, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
         with self.fetched(key) as source:
-            shutil.copyfile(source, path)
+            copy_file(source, path)
 
     def take(self, path: Path, key: str) -> None:
         """Upload a file that is of no further use where it is."""
@@ -40,3 +54,47 @@ class Store(Storage):
     def signed_url(self, key: str) -> str | None:
         """An address from which a node can fetch the key with no credentials, if there is one."""
         return None
+
+    def load(self, key: str, kind: type[_Model], version: int, what: str = "") -> _Model | None:
+        """A stored record, or None if it is absent. `version` is the newest format we know."""
+        if (data := self.read(key)) is None:
+            return None
+        what = f"{what} {self.url(key)}".strip()
+        try:
+            return kind.model_validate(load_versioned(data, version, what))
+        except ValidationError as error:
+            raise FormatError(f"{what} is damaged: {error}") from None
+
+
+class FolderStore(FolderStorage, Store):
+    poll_seconds = 0.5
+    is_folder = True
+
+    def __init__(self, root: Path) -> None:
+        if root.exists() and not root.is_dir():
+            raise BadInput(f"store: {root} is a file, not a folder")
+        super().__init__(root)
+        self.location = str(root)
+
+    def create(self, key: str, data: bytes) -> bool:
+        path = self._root / key
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = partial_path(path)
+        try:
+            scratch.write_bytes(data)
+            flush_to_disk(scratch)
+            # Unlike a rename, a link fails if the name is taken; unlike O_EXCL, it is never empty.
+            path.hardlink_to(scratch)
+        except FileExistsError:
+            return False
+        finally:
+            scratch.unlink(missing_ok=True)
+        return True
+
+    def take(self, path: Path, key: str) -> None:
+        with replacing(self._root / key) as scratch:
+            shutil.move(path, scratch)
+
+    @contextmanager
+    def fetched(self, key: str) -> Iterator[Path]:
+        yield self._root / key

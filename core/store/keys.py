@@ -21,6 +21,14 @@ def of_run(run_id: str, *names: str) -> str:
     return "/".join([RUNS, run_id, *names])
 
 
+def record(run_id: str) -> str:
+    return of_run(run_id, RECORD)
+
+
+def lease(run_id: str) -> str:
+    return of_run(run_id, LEASE)
+
+
 def attempt(run_id: str, number: int) -> str:
     return of_run(run_id, ATTEMPTS, str(number))
 

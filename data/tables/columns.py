@@ -1,24 +1,21 @@
-"""Decides how to read each surveyed column, and reads it so."""
+"""Decides how to read each surveyed column, and reads it so, for training and for a model."""
 
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuflow.data.tables.files import Batch, Table
-from gpuflow.data.tables.numbers import (
-    BLANKS,
-    BLANKS_AMONG_NUMBERS,
-    is_among,
-    is_number,
-    parse_numbers,
-)
-from gpuflow.data.tables.survey import MAX_CATEGORIES, ColumnSurvey, Sighting
+from gpuflow.core.job.training import Data
+from gpuflow.data.tables import numbers
+from gpuflow.data.tables.files import Batch, Table, open_table
+from gpuflow.data.tables.survey import MAX_CATEGORIES, ColumnSurvey, Sighting, find_column, survey
+from gpuflow.training.formats.array_files import Opener
 from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.parts import CONTINUOUS_LABEL
 
@@ -34,8 +31,8 @@ class NumberColumn:
 
     def read(self, batch: Batch) -> Array:
         cells = batch.cells[self.survey.name]
-        blank = is_among(cells, BLANKS_AMONG_NUMBERS + self.survey.extra_blanks)
-        values = parse_numbers(cells, blank, self.decimal)
+        blank = numbers.is_among(cells, numbers.BLANKS_AMONG_NUMBERS + self.survey.extra_blanks)
+        values = numbers.parse_numbers(cells, blank, self.decimal)
         huge = Sighting()
         huge.see(np.abs(values) > np.finfo(np.float32).max, batch.rows, cells)
         if huge:
@@ -128,7 +125,9 @@ def label_column(
     survey: ColumnSurvey, rows: int, decimal: DecimalHints, as_text: bool
 ) -> CategoryColumn:
     numeric = not as_text and survey.numbers.count > 9 * survey.text.count
-    blanks = (BLANKS_AMONG_NUMBERS if numeric else (*BLANKS, "?")) + survey.extra_blanks
+    blanks = (
+        numbers.BLANKS_AMONG_NUMBERS if numeric else (*numbers.BLANKS, "?")
+    ) + survey.extra_blanks
     for value, row in sorted(survey.values.items(), key=lambda item: item[1]):
         if value.lower() in blanks:
             raise survey.problem(Sighting(1, row, value), "is no label. Fill or delete the row.")
@@ -139,7 +138,7 @@ def label_column(
         return _text_column(survey, as_text)
     mark = number_column(survey, decimal).decimal
     spellings = pa.array(list(survey.values), pa.string())
-    values = parse_numbers(spellings, ~is_number(spellings, mark), mark)
+    values = numbers.parse_numbers(spellings, ~numbers.is_number(spellings, mark), mark)
     odd = Sighting()
     odd.see(values != values.round(), list(survey.values.values()), spellings)
     if odd or len(values) > max(_FEW, rows / 5):
@@ -152,7 +151,7 @@ def label_column(
 
 
 def category_of(cell: str, survey: ColumnSurvey) -> str:
-    return "" if cell.lower() in BLANKS + survey.extra_blanks else cell
+    return "" if cell.lower() in numbers.BLANKS + survey.extra_blanks else cell
 
 
 def _gist(text: str) -> str:
@@ -172,3 +171,27 @@ def _text_column(survey: ColumnSurvey, as_text: bool) -> CategoryColumn:
                 f"Use one spelling, or {_AS_TEXT}.",
             )
     return CategoryColumn(survey, meanings)
+
+
+def read_rows(
+    open_file: Opener, path: str, columns: list[dict[str, Any]], data: Data
+) -> Iterator[tuple[Sequence[int], Array]]:
+    """Batches of row numbers and rows. A category that training never saw becomes -1."""
+    table = open_table(open_file, path, [column["name"] for column in columns])
+    by_name = {find_column(table, column["name"], "the model"): column for column in columns}
+    surveys, _ = survey(table, list(by_name), data)
+    decimal = DecimalHints.of(table, surveys.values(), data.decimal)
+    known = {
+        name: {category: number for number, category in enumerate(column["categories"])}
+        for name, column in by_name.items()
+        if "categories" in column
+    }
+    numbers = {name: number_column(surveys[name], decimal) for name in by_name if name not in known}
+    for batch in table.batches(list(by_name)):
+        values = [
+            numbers[name].read(batch)
+            if name in numbers
+            else [known[name].get(category_of(c, surveys[name]), -1) for c in cells.to_pylist()]
+            for name, cells in batch.cells.items()
+        ]
+        yield batch.rows, np.column_stack(values).astype(np.float32)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.core.job.data import Data
+from gpuflow.core.job.training import Data
 from gpuflow.core.progress import note
 from gpuflow.data.shard_store import ShardStore
 from gpuflow.data.source import Source

@@ -7,16 +7,10 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from gpuflow.core.job.data import Data
 from gpuflow.core.job.problems import suggestion
+from gpuflow.core.job.training import Data
+from gpuflow.data.tables import numbers
 from gpuflow.data.tables.files import Table, folded
-from gpuflow.data.tables.numbers import (
-    BLANKS_AMONG_NUMBERS,
-    is_ambiguous,
-    is_among,
-    is_number,
-    matches,
-)
 from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.parts import MAX_NUMBERED_CLASSES
@@ -61,17 +55,17 @@ class ColumnSurvey:
         return len(self.values) > self._distinct
 
     def see(self, rows: Sequence[int], cells: pa.Array) -> None:
-        filled = ~is_among(cells, BLANKS_AMONG_NUMBERS + self.extra_blanks)
-        dot, comma = filled & is_number(cells, "."), filled & is_number(cells, ",")
+        filled = ~numbers.is_among(cells, numbers.BLANKS_AMONG_NUMBERS + self.extra_blanks)
+        dot, comma = filled & numbers.is_number(cells, "."), filled & numbers.is_number(cells, ",")
         text = filled & ~dot & ~comma
         self.numbers.see(dot | comma, rows, cells)
         self.only_with["."].see(dot & ~comma, rows, cells)
         self.only_with[","].see(comma & ~dot, rows, cells)
-        self.ambiguous.see(filled & is_ambiguous(cells), rows, cells)
+        self.ambiguous.see(filled & numbers.is_ambiguous(cells), rows, cells)
         if text.any():
             self.text.see(text, rows, cells)
-            self.dates.see(text & matches(cells, _DATE), rows, cells)
-            self.amounts.see(text & matches(cells, _AMOUNT), rows, cells)
+            self.dates.see(text & numbers.matches(cells, _DATE), rows, cells)
+            self.amounts.see(text & numbers.matches(cells, _AMOUNT), rows, cells)
         if not self.overflowed:
             values = cells.to_pylist()
             first_rows = dict(zip(reversed(values), reversed(rows), strict=True))

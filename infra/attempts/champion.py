@@ -50,12 +50,8 @@ async def score_champion_here(run: Run, champion: Version) -> dict[str, Any]:
         cluster.setups[node.name] = NodeSetup(python=sys.executable, cores=0, has_torch=True)
         follower = Follower(target, cluster, run.store)
         # No record names this node, so its runner has to end by itself if we are killed.
-        here = {
-            "device": "cpu",
-            "backend": "gloo",
-            "env": {},
-            "stop_at": time.time() + BULK_SECONDS,
-        }
+        stop_at = time.time() + BULK_SECONDS
+        here = {"device": "cpu", "backend": "gloo", "env": {}, "stop_at": stop_at}
         return await score_champion(run, champion, follower, target.gpus_by_node(), {}, **here)
     finally:
         target.close()

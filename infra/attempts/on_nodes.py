@@ -9,8 +9,8 @@ from typing import Any
 
 from gpuflow.core.concurrency import on_all
 from gpuflow.core.errors import GpuflowError
-from gpuflow.core.job.data import Data
 from gpuflow.core.job.trainer import check_trainable, preprocessing_for
+from gpuflow.core.job.training import Data
 from gpuflow.core.progress import note
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.run.cluster import NodeSetup

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
+from typing import Any
 
-from gpuflow.core.job.data import Data
+from gpuflow.core.job.training import Data
 from gpuflow.core.store import Store, keys
 from gpuflow.training.formats.files import has_checksum
 from gpuflow.training.formats.launch import NodeShare
-from gpuflow.training.formats.shards import SPLITS, Dataset, Split, even_bounds, overlapping
+from gpuflow.training.formats.shards import SPLITS, Dataset, Shard, Split, even_bounds, overlapping
 
 # For each split, where each rank's samples begin, and where the last one's end.
 Bounds = dict[str, list[int]]
@@ -41,15 +42,7 @@ def shares_of(
             files = even_bounds(dataset.samples("train"), len(gpus))
             start, stop = (0, files[-1]) if data.each_node == "all" else files[index : index + 2]
             held = overlapping(dataset.train, start, stop)
-            parts = [
-                {
-                    "name": s.name,
-                    "omitted": s.omitted,
-                    "start": max(start - at, 0),
-                    "stop": stop - at,
-                }
-                for s, at in held
-            ]
+            parts = [_rows(shard, start - first, stop - first) for shard, first in held]
         elif dataset and not data.on_nodes:
             for split in splits:
                 bounds = even_bounds(dataset.samples(split), first_ranks[-1])
@@ -60,6 +53,10 @@ def shares_of(
             NodeShare(name, count, list(sizes), sum(sizes.values()), parts, data_dir(data, index))
         )
     return shares
+
+
+def _rows(shard: Shard, start: int, stop: int) -> dict[str, Any]:
+    return {"name": shard.name, "omitted": shard.omitted, "start": max(start, 0), "stop": stop}
 
 
 def data_dir(data: Data, node_rank: int) -> str | None:

@@ -81,12 +81,7 @@ async def _bring_up(run: Run, cluster: Cluster, config: AnyTarget, secrets: dict
         await follower.close()
         if cluster.record.setups:
             await on_all(nodes, lambda node: node.end_processes())
-        record.nodes = [
-            NodeSummary(
-                name=n.name, address=n.address, cloud_id=n.cloud_id, public_address=n.public_address
-            )
-            for n in nodes
-        ]
+        record.nodes = [NodeSummary.model_validate(node, from_attributes=True) for node in nodes]
         note(f"{record.target}: {', '.join(node.name for node in nodes)}")
     elif cluster.record.attempt is None:
         # A scheduler finds machines only for a job, so only a job shows whether it has room.

@@ -1,8 +1,10 @@
-"""Ends runs from outside: `down`, and the reaper."""
+"""Ends runs from outside, for `down` and the reaper, and deletes orphans by their tags."""
 
 from __future__ import annotations
 
 import asyncio
+import math
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,11 +20,14 @@ from gpuflow.core.run.lease import Lease, LeaseHeld
 from gpuflow.core.run.log import RunLog
 from gpuflow.core.run.record import RunRecord, find_record, load_record, run_ids
 from gpuflow.core.run.run import Run, timed_stage
-from gpuflow.core.store import Store, keys
+from gpuflow.core.store import Store, keys, store_id
 from gpuflow.infra.lifecycle.cluster import Cluster
 from gpuflow.infra.lifecycle.context import RunContext
-from gpuflow.infra.lifecycle.orphans import reap_orphans
 from gpuflow.infra.lifecycle.teardown import mark_torn_down, may_be_running, teardown_run
+from gpuflow.infra.targets.cloud.accounts import Session, place_keys, read_place
+from gpuflow.infra.targets.cloud.contract import DEADLINE_TAG, RUN_TAG, STORE_TAG, CloudResource
+from gpuflow.infra.targets.cloud.sweep import sweep
+from gpuflow.infra.targets.registry import session_for
 from gpuflow.training.formats.files import FormatError, NewerFormatError
 
 _patiently = retry(
@@ -70,11 +75,7 @@ def reap(store: Store) -> Iterator[Reaped]:
     for run_id in sorted({*run_ids(store), *clusters}):
         was_running = False
         try:
-            record = (
-                _readable_record(store, run_id)
-                if run_id in clusters
-                else find_record(store, run_id)
-            )
+            record = (_readable_record if run_id in clusters else find_record)(store, run_id)
             if run_id not in clusters and not (record and _needs_ending(record)):
                 continue
             was_running = record is not None and record.status == "running"
@@ -126,7 +127,7 @@ def _end_run(run: Run, order: _Order) -> None:
     record, log = run.record, RunLog()
     if record.status == "running":
         run.conclude(order.status, order.reason)
-    with listening(log), listening(record.history), log.storing(run.store, run.id):
+    with listening(log.hear), listening(record.history.hear), log.storing(run.store, run.id):
         note(order.reason)
         try:
             with timed_stage("teardown", record.stages), closing(RunContext(run)) as context:
@@ -161,3 +162,55 @@ def _end_cluster(store: Store, record: ClusterRecord, lease: Lease) -> None:
         raise
     except Exception as error:
         raise may_be_running(record.id, store.location, record.hourly_cost != 0, error) from error
+
+
+def reap_orphans(store: Store) -> Iterator[tuple[str, str | None]]:
+    """Yields each run whose leftovers it has deleted, or with an error what it could not."""
+    for key in place_keys(store):
+        try:
+            session, own_id = session_for(read_place(store, key)), store_id(store)
+            found = _tagged(session, own_id)
+        except Exception as error:
+            remedy = f"If that account is gone for good, delete {store.url(key)}."
+            yield key, f"{describe(error)}\n{remedy}"
+            continue
+        for run_id in sorted({each.tags.get(RUN_TAG, "") for each in found} - {""}):
+            try:
+                theirs = [each for each in found if each.tags.get(RUN_TAG) == run_id]
+                if _reap_orphan(store, session, own_id, run_id, theirs):
+                    yield run_id, None
+            except LeaseHeld:
+                continue
+            except Exception as error:
+                yield run_id, describe(error)
+
+
+def _tagged(session: Session, own_id: str) -> list[CloudResource]:
+    return list(session.call_now(lambda account: account.find(STORE_TAG, own_id)))
+
+
+def _reap_orphan(
+    store: Store, session: Session, own_id: str, run_id: str, found: list[CloudResource]
+) -> bool:
+    record = find_record(store, run_id)
+    if record is None:
+        # It may belong to a live run in a copy of this store.
+        if not all(map(_is_past_deadline, found)):
+            return False
+        asyncio.run(sweep(session, own_id, run_id, only=_is_past_deadline))
+        return True
+    if not record.torn_down:
+        return False
+    run = Run.take(store, run_id, "reap")
+    try:
+        # It may have been resumed since, and its new owner have died.
+        if run.record.torn_down:
+            asyncio.run(sweep(session, own_id, run_id))
+        return run.record.torn_down
+    finally:
+        run.lease.release()
+
+
+def _is_past_deadline(found: CloudResource) -> bool:
+    deadline = found.tags.get(DEADLINE_TAG, "")
+    return time.time() > (int(deadline) if deadline.isdigit() else math.inf)

@@ -10,17 +10,20 @@ import asyncio
 import os
 import pickle
 import shutil
+import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from filelock import FileLock
+
 from gpuflow.core.concurrency import alongside, to_the_end
-from gpuflow.core.errors import GpuflowError
+from gpuflow.core.errors import BadInput, GpuflowError
 from gpuflow.core.home import gpuflow_home
+from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
-from gpuflow.infra.pulumi.cli import pulumi_root
 from gpuflow.infra.pulumi.resources import Resource
 from gpuflow.infra.remote.node import MARKER
 from gpuflow.infra.remote.processes import end_marked
@@ -144,3 +147,30 @@ class Stack:
             if (state := self._state.read_bytes()) != self._stored:
                 self._store.write(self._key, state)
                 self._stored = state
+
+
+_OLDEST = "3.125.0"
+
+
+def pulumi_root() -> str | None:
+    """Where our own copy is installed, or None if the one on the PATH will do."""
+    from pulumi.automation import InvalidVersionError, PulumiCommand
+    from semver import VersionInfo
+
+    root, oldest = gpuflow_home() / "cache" / "pulumi", VersionInfo.parse(_OLDEST)
+    unusable = OSError, subprocess.CalledProcessError, InvalidVersionError
+    for place in (None, str(root)):
+        with suppress(*unusable):
+            PulumiCommand(root=place, version=oldest)
+            return place
+    note(f"Installing the Pulumi CLI in {root}")
+    root.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(root.with_suffix(".lock")):
+            PulumiCommand.install(root=str(root))
+    except unusable as error:
+        raise BadInput(
+            f"The Pulumi CLI could not be installed from get.pulumi.com ({error}). "
+            f"Put Pulumi {_OLDEST} or newer on the PATH."
+        ) from None
+    return str(root)

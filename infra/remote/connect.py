@@ -1,7 +1,8 @@
-"""Opens an SSH connection, and explains why one cannot be opened."""
+"""How a host is reached: by us over SSH, and by the other nodes."""
 
 from __future__ import annotations
 
+import ipaddress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import asyncssh
 
 from gpuflow.core.errors import GpuflowError, Unreachable
-from gpuflow.core.job.targets import parse_login
+from gpuflow.core.job.targets import Host, parse_login
 
 _CONNECT_SECONDS = 15
 # A link that drops every packet is noticed after about this many seconds, times four.
@@ -133,3 +134,26 @@ def _explain_host_key(options: asyncssh.SSHClientConnectionOptions, error: Excep
         f"its host key is not in {files[0]}. Log in once with ssh to check and accept it, or run "
         f"`ssh-keyscan -p {port} {host} >> {files[0]}` on a network that you trust."
     )
+
+
+def peer_address(host: Host, facts: dict[str, str], alone: bool) -> tuple[str, str]:
+    """By default the address on which the host saw our connection arrive.
+
+    Behind NAT that is its private one. It is no use if we came through a forwarded port.
+    """
+    if alone:
+        return "127.0.0.1", "lo"
+    pairs = (entry.rpartition("@") for entry in facts.get("addresses", "").split())
+    interfaces = {address: interface for address, _, interface in pairs}
+    on_interface = [address for address, name in interfaces.items() if name == host.interface]
+    address = host.address or next(iter(on_interface), facts.get("reached_at", ""))
+    if not host.address and (not address or ipaddress.ip_address(address).is_loopback):
+        address = facts.get("default_address", "")
+    interface = host.interface or interfaces.get(address)
+    if not address or not interface:
+        known = ", ".join(interfaces) or "unknown, as it lacks the ip command"
+        raise GpuflowError(
+            f"{host.host}: it is not clear how other nodes reach it. Its addresses are {known}. "
+            "Give this host an `address` from among those, or both `address` and `interface`."
+        )
+    return address, interface

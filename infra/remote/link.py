@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from typing import Any
 
 from gpuflow.core.errors import NodeLost, TryAgain, Unreachable
 from gpuflow.core.progress import note
@@ -58,17 +57,15 @@ class Link:
         async with node.stream(argv) as (reader, writer):
             try:
                 async with asyncio.TaskGroup() as answers:
-                    await self._read(
-                        node,
-                        reader,
-                        lambda call: answers.create_task(self._answer(node, call, writer)),
-                    )
+                    async for call in self._calls(node, reader):
+                        answers.create_task(self._answer(node, call, writer))
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
         # A node that cannot even start the other end has no runner.
         self.is_over |= not self.is_connected
 
-    async def _read(self, node: Node, reader: Reader, answer: Callable[[Event], Any]) -> None:
+    async def _calls(self, node: Node, reader: Reader) -> AsyncIterator[Event]:
+        """Yields the runner's calls to the store, and passes its events on."""
         parser = JournalParser()
         while not self.is_over:
             try:
@@ -78,7 +75,7 @@ class Link:
                 raise Unreachable(f"{node.name} has gone silent") from None
             for message in filter(lambda each: isinstance(each, dict), parser.feed(data)):
                 if "method" in message:
-                    answer(message)
+                    yield message
                 elif "events" in message:
                     for event in message["events"]:
                         self._on_event(event)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import shutil
 import signal
 import sys
 from collections.abc import AsyncIterator, Sequence
@@ -15,18 +14,16 @@ from gpuflow.core.concurrency import to_the_end
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.home import gpuflow_home
 from gpuflow.core.units import duration
-from gpuflow.infra.remote.node import COMMAND_SECONDS, MARKER, Completed, Reader, Role, Writer
+from gpuflow.infra.remote.node import COMMAND_SECONDS, MARKER, Completed, Node, Reader, Role, Writer
 from gpuflow.infra.remote.processes import end_marked
-from gpuflow.training.formats.files import replacing
+from gpuflow.training.formats.files import copy_file
 
 
-class LocalNode:
+class LocalNode(Node):
     address = "127.0.0.1"
     interface = "lo0" if sys.platform == "darwin" else "lo"
     is_controller = True
     machine = "this machine"
-    cloud_id: str | None = None
-    public_address: str | None = None
 
     def __init__(self, folder: Path, role: Role) -> None:
         self.name, self.folder, self.role = folder.name, str(folder), role
@@ -49,15 +46,13 @@ class LocalNode:
                 raise TryAgain(f"{self.name}: {argv[0]} took over {duration(timeout)}") from None
             raise
         assert process.returncode is not None
-        return Completed(
-            process.returncode, *(text.decode(errors="replace") for text in (out, err))
-        )
+        return Completed.of(process.returncode, out, err)
 
     async def put(self, local: Path, remote: str) -> None:
-        await to_the_end(_copy, local, Path(remote))
+        await to_the_end(copy_file, local, Path(remote))
 
     async def get(self, remote: str, local: Path) -> None:
-        await to_the_end(_copy, Path(remote), local)
+        await to_the_end(copy_file, Path(remote), local)
 
     @asynccontextmanager
     async def stream(self, argv: Sequence[str]) -> AsyncIterator[tuple[Reader, Writer]]:
@@ -93,8 +88,3 @@ async def _kill(process: asyncio.subprocess.Process) -> None:
         os.killpg(process.pid, signal.SIGKILL)
     # Not wait(), which never returns while output is left unread.
     await process.communicate()
-
-
-def _copy(source: Path, target: Path) -> None:
-    with replacing(target, durable=False) as scratch:
-        shutil.copyfile(source, scratch)

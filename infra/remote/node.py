@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
-from gpuflow.core.job.recipes import Recipe
+from gpuflow.core.job.fields import Recipe
 
 # Every process that a run starts on a node inherits this, set to the node's folder.
 MARKER = "GPUFLOW_NODE_DIR"
@@ -24,6 +24,10 @@ class Completed:
     code: int
     stdout: str
     stderr: str
+
+    @classmethod
+    def of(cls, code: int, stdout: Any, stderr: Any) -> Completed:
+        return cls(code, *((each or b"").decode(errors="replace") for each in (stdout, stderr)))
 
     def last_lines(self, count: int = 15) -> str:
         return "\n".join((self.stdout + self.stderr).strip().splitlines()[-count:])
@@ -56,8 +60,8 @@ class Writer(Protocol):
 class Node(Protocol):
     name: str
     role: Role
-    cloud_id: str | None
-    public_address: str | None
+    cloud_id: str | None = None
+    public_address: str | None = None
     # How other nodes reach it, and through which of its network interfaces.
     address: str
     interface: str

@@ -7,16 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from gpuflow.core import errors
 from gpuflow.core.concurrency import to_the_end
-from gpuflow.core.errors import (
-    Displaced,
-    GpuflowError,
-    NodeLost,
-    TryAgain,
-    Unreachable,
-    describe,
-    is_disk_full,
-)
 from gpuflow.core.home import scratch_folder
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store
@@ -40,13 +32,15 @@ class Relay:
         reply = {"id": request["id"]}
         try:
             return reply | {"result": await self._carry_out(node, request)}
-        except (Displaced, NodeLost, Unreachable):
+        except (errors.Displaced, errors.NodeLost, errors.Unreachable):
             raise
         except FileNotFoundError as error:
             return reply | {"missing": str(error)}
-        except (GpuflowError, OSError) as error:
-            is_transient = isinstance(error, TryAgain | OSError) and not is_disk_full(error)
-            text = describe(error).removeprefix(f"{node.name}: ")
+        except (errors.GpuflowError, OSError) as error:
+            is_transient = isinstance(error, errors.TryAgain | OSError) and not errors.is_disk_full(
+                error
+            )
+            text = errors.describe(error).removeprefix(f"{node.name}: ")
             return reply | {
                 "failure": {"text": text, "cause": "transient" if is_transient else "permanent"}
             }
@@ -56,7 +50,7 @@ class Relay:
         # The user's code runs on the node, so its word must not reach other runs' keys.
         may_use = self.keys.may_read if method in _READING else self.keys.may_write
         if not may_use(key) or not self.keys.may_read(request.get("source", key)):
-            raise GpuflowError(f"it may not {method} {key}")
+            raise errors.GpuflowError(f"it may not {method} {key}")
         if method in ("write", "delete"):
             await to_the_end(self.confirm)
         match method:
@@ -83,7 +77,7 @@ class Relay:
             return None
         try:
             return await to_the_end(self.store.signed_url, key)
-        except GpuflowError as error:
+        except errors.GpuflowError as error:
             if self._can_sign:
                 note(f"Shards go through this machine, which cannot sign URLs: {error}")
             self._can_sign = False

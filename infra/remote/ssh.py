@@ -16,21 +16,14 @@ import asyncssh
 from gpuflow.core.errors import GpuflowError, NodeLost, TryAgain, Unreachable
 from gpuflow.core.run.process import own_boot_id
 from gpuflow.core.units import duration
-from gpuflow.infra.remote.commands import (
-    END_PROCESSES,
-    disk_full,
-    parse_facts,
-    run_as_root,
-    run_checked,
-    script,
-    unmarked,
-)
+from gpuflow.infra.remote import commands
 from gpuflow.infra.remote.connect import Route, connect
 from gpuflow.infra.remote.node import (
     BULK_SECONDS,
     COMMAND_SECONDS,
     MARKER,
     Completed,
+    Node,
     Reader,
     Role,
     Writer,
@@ -48,10 +41,8 @@ _LINK_ERRORS = (
 _FULL_KILOBYTES = 10_000
 
 
-class SshNode:
+class SshNode(Node):
     is_controller = False
-    cloud_id: str | None = None
-    public_address: str | None = None
 
     def __init__(
         self, name: str, role: Role, route: Route, base: str, run_id: str, root: str = ""
@@ -81,7 +72,7 @@ class SshNode:
     async def make_folder(self) -> None:
         make = 'umask 077 && mkdir -p "$1" "$2" && { [ -e "$1/began" ] || echo >"$1/began"; }'
         argv = ["sh", "-c", make, "sh", self.folder, self.shard_cache]
-        await run_checked(self, argv, "making the run's folder")
+        await commands.run_checked(self, argv, "making the run's folder")
 
     async def run(
         self, argv: Sequence[str], *, stdin: bytes = b"", timeout: float = COMMAND_SECONDS
@@ -96,7 +87,7 @@ class SshNode:
         try:
             async with self._files() as sftp:
                 if not await sftp.isdir(folder):
-                    await run_checked(self, ["mkdir", "-p", folder], "making a folder")
+                    await commands.run_checked(self, ["mkdir", "-p", folder], "making a folder")
                 await sftp.put(local, scratch, follow_symlinks=True, sparse=False)
                 await sftp.posix_rename(scratch, remote)
         except asyncssh.SFTPError as error:
@@ -104,7 +95,7 @@ class SshNode:
             space = await self.run(["df", "-Pk", self.root])
             await self.run(["rm", "-f", scratch])
             if not space.code and int(space.stdout.split()[-3]) < _FULL_KILOBYTES:
-                raise disk_full(self) from None
+                raise commands.disk_full(self) from None
             raise GpuflowError(f"{self.name}: {remote} cannot be written: {error}") from None
 
     async def get(self, remote: str, local: Path) -> None:
@@ -129,15 +120,17 @@ class SshNode:
                 raise self._broken(None)
 
     async def end_processes(self) -> None:
-        argv = unmarked(["sh", "-s", "--", f"{MARKER}={self.folder}"])
-        await run_checked(self, argv, "ending its processes", stdin=END_PROCESSES.read_bytes())
+        argv = commands.unmarked(["sh", "-s", "--", f"{MARKER}={self.folder}"])
+        await commands.run_checked(
+            self, argv, "ending its processes", stdin=commands.END_PROCESSES.read_bytes()
+        )
 
     async def reboot(self) -> None:
         before = self.facts["boot_id"]
         if before == own_boot_id():
             raise GpuflowError(f"{self.name} is the machine that runs gpuflow. Reboot it yourself.")
         with suppress(Unreachable):
-            result = await run_as_root(self, ["reboot"], "reboot it")
+            result = await commands.run_as_root(self, ["reboot"], "reboot it")
             # The shutdown may end the command before it returns.
             if result.code > 0 and result.stderr.strip():
                 raise GpuflowError(f"{self.name}: reboot failed:\n{result.last_lines()}")
@@ -163,14 +156,16 @@ class SshNode:
         connection = await connect(self.name, self._route)
         try:
             argv = ["sh", "-s", "--", self._base]
-            result = await self._execute(connection, argv, script("identify.sh"), COMMAND_SECONDS)
+            result = await self._execute(
+                connection, argv, commands.script("identify.sh"), COMMAND_SECONDS
+            )
             if result.code:
                 # As while a host boots or shuts down, and admits no logins.
                 raise Unreachable(f"{self.name} runs no commands: {result.last_lines(3)}")
         except BaseException:
             connection.abort()
             raise
-        self._connection, self.facts = connection, parse_facts(result.stdout)
+        self._connection, self.facts = connection, commands.parse_facts(result.stdout)
         return connection
 
     @asynccontextmanager
@@ -228,12 +223,7 @@ class SshNode:
         if result.returncode is None:
             connection.abort()
             raise self._broken(None)
-        out, err = (
-            each if isinstance(each, bytes) else b"" for each in (result.stdout, result.stderr)
-        )
-        return Completed(
-            result.returncode, out.decode(errors="replace"), err.decode(errors="replace")
-        )
+        return Completed.of(result.returncode, result.stdout, result.stderr)
 
     def _broken(self, error: Exception | None) -> Unreachable:
         reason = f" ({error})" if error and str(error) else ""

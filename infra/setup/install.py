@@ -1,21 +1,25 @@
-"""The order in which a node is set up, around its reboot."""
+"""The order in which a node is set up around its reboot, and the prefetch of its shards."""
 
 from __future__ import annotations
 
 import asyncio
+from dataclasses import replace
 
 from gpuflow.core.concurrency import on_all
+from gpuflow.core.errors import Displaced, GpuflowError
 from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import NodeSetup
 from gpuflow.core.run.run import Run
+from gpuflow.core.units import size
+from gpuflow.infra.attempts.launch import launch_for
 from gpuflow.infra.remote.node import Node
 from gpuflow.infra.setup.drivers.facts import Facts, read_facts
 from gpuflow.infra.setup.drivers.install import install, reboot_as_needed
 from gpuflow.infra.setup.drivers.plan import torch_backend
 from gpuflow.infra.setup.environment import install_software
 from gpuflow.infra.setup.fabric import activate_efa, install_efa
-from gpuflow.infra.setup.prefetch import prefetch
 from gpuflow.infra.setup.recipes import recipes_for, run_recipes
+from gpuflow.infra.targets.runners import Runners
 
 
 class Installer:
@@ -75,3 +79,29 @@ class Installer:
     def _note_if_no_drivers(self, outcome: str) -> None:
         if not self._with_drivers:
             note(f"{'target.gpus is 0' if self._remote else self._run.record.target}: {outcome}")
+
+
+async def prefetch(
+    run: Run, nodes: list[Node], node: Node, setup: NodeSetup, installed: asyncio.Event
+) -> None:
+    """Only a head start: the shard stage checks what has arrived, and reports any trouble."""
+    if installed.is_set():
+        return
+    # With no driver the GPUs are not counted yet, so nodes are taken to be alike unless said.
+    launch = launch_for(run, 0, "prefetch", {each.name: each.role.gpus or 1 for each in nodes})
+    if not (share := launch.nodes[nodes.index(node)]).shards:
+        return
+    runners = Runners(
+        replace(launch, nodes=[share]), {node.name: setup}, run.store, run.lease.confirm
+    )
+    try:
+        await runners.start([node], {node.name: node.address}, secrets={})
+        if not (status := await runners.follow([node], until=installed.is_set)).has_ended:
+            await node.end_processes()
+    except Displaced:
+        raise
+    except GpuflowError as error:
+        note(f"{node.name}: its other shards wait for the shard stage: {error}")
+        return
+    if fetched := max((event.get("done", 0) for _, event in status.events), default=0):
+        note(f"{node.name}: prefetched {size(fetched)} of its shards")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 
 from gpuflow.core.errors import GpuflowError
-from gpuflow.core.job.recipes import Recipe
+from gpuflow.core.job.fields import Recipe
 from gpuflow.core.progress import Output, announce, note
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
@@ -36,10 +36,8 @@ async def run_recipes(run: Run, node: Node, when: str) -> None:
 
 
 async def _run(run: Run, node: Node, recipe: Recipe) -> None:
-    title, path = (
-        posixpath.basename(recipe.script),
-        f"{node.folder}/{keys.recipe_name(recipe.script)}",
-    )
+    title = posixpath.basename(recipe.script)
+    path = f"{node.folder}/{keys.recipe_name(recipe.script)}"
     await put_stored(node, run.store, run.key(keys.recipe_name(recipe.script)), path)
     note(f"{node.name}: running the recipe {title}")
     argv, timeout = ["sh", "-c", _LAUNCH, "sh", path, str(recipe.timeout)], recipe.timeout + 60

@@ -40,9 +40,8 @@ async def verify(
     """It adds each node's GPUs to `setups`."""
     record = run.record
     await on_all(nodes, prove_timer)
-    findings = dict(
-        zip(nodes, await on_all(nodes, lambda n: _look(n, setups[n.name].python)), strict=True)
-    )
+    found = await on_all(nodes, lambda node: _look(node, setups[node.name].python))
+    findings = dict(zip(nodes, found, strict=True))
     _divide_gpus(findings)
     for node, finding in findings.items():
         setups[node.name].gpus = [gpu["uuid"] for gpu in finding.gpus]

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 
-from gpuflow.core.concurrency import on_all, to_the_end
+from gpuflow.core.concurrency import on_all, to_the_end, try_on_all
 from gpuflow.core.errors import GpuflowError
-from gpuflow.core.run.cluster import Attempt
 from gpuflow.core.store import keys
 from gpuflow.infra.remote.commands import put_runner, remove
 from gpuflow.infra.remote.node import Node
@@ -42,15 +40,15 @@ class Machines(Target):
         events = runners.take_events() if runners else []
         if runners:
             runners.disconnect()
-        present = [
-            n for n in self._nodes or await self.attach() if n.name in self._attempt.addresses
-        ]
-        nodes = [node for node in await on_all(present, _stopped) if node]
+        nodes = [n for n in self._nodes or await self.attach() if n.name in self._attempt.addresses]
+        # If one is out of reach, the other nodes' saves can still be stored.
+        unreached = await try_on_all(nodes, lambda node: node.end_processes())
+        nodes = [node for node in nodes if node not in unreached]
         if self._attempt.purpose == "train" and not (runners and runners.is_saved):
             runners = self._runners_of(runners.launch if runners else await self._stored_launch())
             events += await self._salvage(runners, nodes)
         if runners and runners.is_saved:
-            await on_all(nodes, self._tidy)
+            await try_on_all(nodes, lambda node: remove(node, self._folder_on(node)))
         return events
 
     def close(self) -> None:
@@ -62,11 +60,6 @@ class Machines(Target):
         self._nodes = nodes
         return list(nodes)
 
-    @property
-    def _attempt(self) -> Attempt:
-        assert self._cluster.attempt is not None
-        return self._cluster.attempt
-
     def _runners_of(self, launch: Launch) -> Runners:
         return Runners(launch, self._cluster.setups, self._store, self._owner.confirm)
 
@@ -76,37 +69,16 @@ class Machines(Target):
             raise GpuflowError(f"{self._store.url(key)} is missing from the store")
         return Launch.load(data)
 
+    def _folder_on(self, node: Node) -> str:
+        return attempt_folder(node.folder, self._attempt.number)
+
     async def _salvage(self, runners: Runners, nodes: list[Node]) -> Events:
         """New runners store what the old ones have left on disk, even after a reboot."""
-
-        async def has_attempt(node: Node) -> bool:
-            journal = f"{attempt_folder(node.folder, self._attempt.number)}/{JOURNAL}"
-            return not (await node.run(["test", "-f", journal])).code
-
-        has = dict(
-            zip((node.name for node in nodes), await on_all(nodes, has_attempt), strict=True)
-        )
-        holders = [
-            n
-            for share in runners.launch.nodes
-            for n in nodes
-            if n.name == share.name and has[n.name]
-        ]
-        if not holders:
+        ranked = [n for share in runners.launch.nodes for n in nodes if n.name == share.name]
+        tests = await on_all(ranked, lambda n: n.run(["ls", f"{self._folder_on(n)}/{JOURNAL}"]))
+        if not (holders := [n for n, test in zip(ranked, tests, strict=True) if not test.code]):
             return []
         # The archive there may be that of an earlier release.
         await on_all(holders, put_runner)
         await runners.start(holders, self._attempt.addresses, {}, salvage=True)
         return (await runners.follow(holders)).events
-
-    async def _tidy(self, node: Node) -> None:
-        with suppress(GpuflowError):
-            await remove(node, attempt_folder(node.folder, self._attempt.number))
-
-
-async def _stopped(node: Node) -> Node | None:
-    """None if it is out of reach. The other nodes' saves can still be stored."""
-    with suppress(GpuflowError):
-        await node.end_processes()
-        return node
-    return None

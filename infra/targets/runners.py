@@ -35,10 +35,8 @@ class Runners:
         confirm: Callable[[], None],
     ) -> None:
         self.launch, self._setups, self._store = launch, setups, store
-        relay, self._names = (
-            Relay(store, launch.keys, confirm),
-            [each.name for each in launch.nodes],
-        )
+        relay = Relay(store, launch.keys, confirm)
+        self._names = [each.name for each in launch.nodes]
         self._links = {
             name: Link(launch.number, relay, partial(self._hear, name)) for name in self._names
         }

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import re
-import shutil
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from gpuflow.core.home import scratch_folder
 from gpuflow.core.job.schema import job_from
 from gpuflow.core.run.record import RunRecord, load_record
+from gpuflow.core.run.scores import dotted
 from gpuflow.core.store import Store, keys, open_store
+from gpuflow.training.formats.storage import download_all
 
 _PARAMETER_SECTIONS = ("target", "data", "model", "train", "evaluate", "gate")
 _LONGEST_KEY, _LONGEST_VALUE = 250, 500
@@ -40,7 +42,7 @@ def main(uri: str, store: str, run_id: str) -> None:
             *(Metric("train_loss", loss, now, step) for step, loss in record.history.losses),
             *(Metric(_key(k), v, now, 0) for k, v in scores.items() if v is not None),
         ],
-        params=[Param(_key(name), text[:_LONGEST_VALUE]) for name, text in _flat(sections)],
+        params=[Param(_key(name), text[:_LONGEST_VALUE]) for name, text in _parameters(sections)],
         tags=[RunTag(f"gpuflow.{k}", str(v)) for k, v in tags.items() if v is not None],
     )
     _log_files(client, own_id, opened, run_id)
@@ -60,25 +62,17 @@ def _begin(client: Any, record: RunRecord, uri: str) -> str:
 
 
 def _log_files(client: Any, own_id: str, store: Store, run_id: str) -> None:
-    names = [
-        keys.REPORT,
-        *(f"{keys.MODEL}/{name}" for name in store.sizes(keys.of_run(run_id, keys.MODEL))),
-    ]
     with scratch_folder() as folder:
-        for name in names:
-            with store.fetched(keys.of_run(run_id, name)) as path:
-                if path.exists():
-                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(path, folder / name)
+        download_all(store, keys.of_run(run_id, keys.MODEL), folder / keys.MODEL)
+        with suppress(FileNotFoundError):
+            store.download(keys.of_run(run_id, keys.REPORT), folder / keys.REPORT)
         client.log_artifacts(own_id, str(folder))
 
 
-def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in section.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        elif value not in (None, []):
-            yield prefix + name, value if isinstance(value, str) else json.dumps(value)
+def _parameters(sections: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, value in dotted(sections):
+        if value not in (None, []):
+            yield name, value if isinstance(value, str) else json.dumps(value)
 
 
 def _key(name: str) -> str:

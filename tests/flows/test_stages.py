@@ -13,7 +13,7 @@ from gpuflow.core import BadInput, GpuflowError, Job, RunResult
 from gpuflow.core.errors import MayBeRunning, TryAgain
 from gpuflow.core.run.lease import has_live_owner
 from gpuflow.core.run.record import load_record, run_ids
-from gpuflow.core.store.folder import FolderStore
+from gpuflow.core.store.base import FolderStore
 from gpuflow.flows import train
 from gpuflow.flows.reaper import reap as reap_flow
 from gpuflow.infra.lifecycle.reaper import reap
@@ -33,7 +33,7 @@ WORK = {
     "provision": "gpuflow.infra.lifecycle.provision.note",
     "install_drivers": "gpuflow.infra.setup.install.install_software",
     "reboot_and_verify": "gpuflow.tasks.reboot_and_verify.verify",
-    "shard": "gpuflow.tasks.shard.follow_training",
+    "shard": "gpuflow.tasks.train.follow_training",
     "train": "gpuflow.tasks.train.follow_training",
     "evaluate": "gpuflow.tasks.evaluate.parse_metrics",
 }
@@ -192,7 +192,7 @@ def test_teardown_needs_no_working_store(job, stray, home, monkeypatch):
     def lose_store(*_, **__):
         started.append(stray())
         for method in ("read", "write", "create", "children"):
-            monkeypatch.setattr(f"gpuflow.core.store.folder.FolderStore.{method}", unreachable)
+            monkeypatch.setattr(f"gpuflow.core.store.base.FolderStore.{method}", unreachable)
         unreachable()
 
     monkeypatch.setattr(WORK["shard"], lose_store)

@@ -8,7 +8,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import IO, Any, cast
 
@@ -51,6 +51,15 @@ def idx_pairs(paths: Iterable[str]) -> list[tuple[str, str]]:
                 )
                 raise FormatError(f"{missing} is missing: {present} has no {role} file beside it")
     return [(group["images"], group["labels"]) for group in groups.values()]
+
+
+def read_labelled(
+    open_file: Opener, paths: Sequence[str], features: list[str] | None, label: str | None
+) -> Iterator[Chunk]:
+    """From a pair of IDX files, or from one .npz file."""
+    if is_idx(paths[0]):
+        return read_idx(open_file, *paths)
+    return read_npz(open_file, paths[0], features[0] if features else None, label)
 
 
 def read_idx(open_file: Opener, images: str, labels: str) -> Iterator[Chunk]:

@@ -46,7 +46,7 @@ class ArrayShardWriter:
             return
         count = shard_count(self.rows * self._record.itemsize, self.rows, SHARD_BYTES, _MIN_ROWS)
         piles = [self._folder / f"pile-{index}" for index in range(count)]
-        self._deal(self._record, piles)
+        self._spread(self._record, piles)
         shuffler = np.random.default_rng(0)
         for index, pile in enumerate(piles):
             records = np.memmap(pile, self._record, "r")
@@ -58,7 +58,7 @@ class ArrayShardWriter:
             del records, tensors
             yield shard, self._folder / shard.name
 
-    def _deal(self, record: np.dtype[Any], piles: list[Path]) -> None:
+    def _spread(self, record: np.dtype[Any], piles: list[Path]) -> None:
         # Several rows per pile and pass, or very large data would cost a file open per row.
         step = max(rows_per_chunk(record.itemsize), min(8 * len(piles), 1 << 14))
         with self._spill.open("rb") as spill:

@@ -16,13 +16,10 @@ Array = NDArray[Any]
 _DTYPES = {"U8": "uint8", "I32": "int32", "I64": "int64", "U64": "uint64", "F32": "float32"}
 
 
-def dtype_code(dtype: np.dtype[Any]) -> str:
-    return next(code for code, name in _DTYPES.items() if name == dtype.name)
-
-
 def as_raw(array: Array) -> RawTensor:
     flat = np.ascontiguousarray(array).reshape(-1)
-    return RawTensor(dtype_code(array.dtype), array.shape, flat.view(np.uint8).data)
+    code = next(code for code, name in _DTYPES.items() if name == array.dtype.name)
+    return RawTensor(code, array.shape, flat.view(np.uint8).data)
 
 
 def map_arrays(path: Path) -> tuple[dict[str, Array], dict[str, str]]:

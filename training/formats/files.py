@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +42,11 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
             flush_to_disk(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def copy_file(source: Path, target: Path, durable: bool = False) -> None:
+    with replacing(target, durable=durable) as scratch:
+        shutil.copyfile(source, scratch)
 
 
 def flush_to_disk(path: Path) -> None:

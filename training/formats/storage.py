@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from .files import PARTIAL_SUFFIX, replacing
+from .files import PARTIAL_SUFFIX, copy_file, replacing
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_TRANSFERS = 8
 
 
 class Storage(Protocol):
@@ -37,6 +43,12 @@ class Storage(Protocol):
         """Delete a file, or all below a prefix. Deleting what is absent succeeds."""
 
 
+def download_all(store: Storage, prefix: str, folder: Path) -> None:
+    """Those of the files below `prefix` that the folder lacks."""
+    names = [name for name in store.sizes(prefix) if not (folder / name).exists()]
+    in_parallel(lambda name: store.download(f"{prefix}/{name}", folder / name), names)
+
+
 class FolderStorage:
     def __init__(self, root: Path, is_mount: bool = False) -> None:
         # A mounted bucket or volume stores a file when it is closed, and may refuse an fsync.
@@ -55,12 +67,10 @@ class FolderStorage:
             scratch.write_bytes(data)
 
     def upload(self, path: Path, key: str) -> None:
-        with replacing(self._root / key, durable=self._durable) as scratch:
-            shutil.copyfile(path, scratch)
+        copy_file(path, self._root / key, self._durable)
 
     def download(self, key: str, path: Path) -> None:
-        with replacing(path, durable=False) as scratch:
-            shutil.copyfile(self._root / key, scratch)
+        copy_file(self._root / key, path)
 
     def copy(self, source: str, key: str) -> None:
         self.upload(self._root / source, key)
@@ -87,3 +97,8 @@ class FolderStorage:
                 shutil.rmtree(path)
             else:
                 path.unlink()
+
+
+def in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    with ThreadPoolExecutor(_TRANSFERS) as pool:
+        return list(pool.map(function, items))

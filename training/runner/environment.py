@@ -16,7 +16,7 @@ from typing import Any
 from ..formats.launch import Launch
 from ..formats.spec import REQUIREMENTS_POINTER
 from ..formats.storage import Storage
-from .failure import Failure
+from .diagnosis import Failure
 from .machine import visible_gpus
 
 _OLDEST_TORCH = (2, 6)

@@ -7,7 +7,6 @@ import json
 import os
 import shutil
 import zipfile
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,9 @@ from typing import Any
 from ..formats.events import Journal
 from ..formats.files import CHUNK_BYTES, has_checksum, partial_path, replacing, sha256_of
 from ..formats.launch import NodeShare, StoreKeys
-from ..formats.storage import Storage
+from ..formats.storage import Storage, in_parallel
 from ..formats.tensorfile import read_header
-from .failure import Failure
-from .threads import in_parallel
+from .diagnosis import Failure
 
 
 def fetch_code(store: Storage, key: str, folder: Path) -> None:
@@ -58,10 +56,6 @@ def fetch_shards(
         url = store.url(f"{keys.shards}/{damaged[0]}")
         raise Failure(f"the shard {url} is missing or damaged", "shards", damaged)
     return {"shards": len(share.shards), "copied": len(lacking), "bytes": total}
-
-
-def fetch_files(store: Storage, files: Mapping[str, Path]) -> None:
-    in_parallel(lambda key: store.download(key, files[key]), files)
 
 
 def _keep_if_sound(shard: Path) -> int | None:

@@ -15,10 +15,8 @@ from ..formats.launch import Launch
 from ..formats.model import METRICS
 from ..formats.spec import CHAMPION_SCORES
 from ..formats.storage import Storage
-from .diagnosis import GRACE_SECONDS, NodeJournal, first_cause
-from .failure import Failure
-from .host import Host
-from .machine import free_port
+from .diagnosis import GRACE_SECONDS, Failure, NodeJournal, first_cause
+from .machine import Host, free_port
 from .outputs import CheckpointUploader, ModelUploader
 from .peers import Peers
 
@@ -73,9 +71,8 @@ class Leader:
     def save(self, wants_model: bool = False) -> None:
         """End training, and store the model if there is one, and then the last checkpoint."""
         self._hear()
-        succeeded = sum(each.succeeded for each in self._programs.values()) == len(
-            self._launch.nodes
-        )
+        successes = sum(each.succeeded for each in self._programs.values())
+        succeeded = successes == len(self._launch.nodes)
         self._wait_for_survivors("halt")
         if self._launch.program:
             self._wait_for_survivors("settle", None, succeeded=succeeded)

@@ -13,7 +13,6 @@ from typing import Any
 # These read their arguments as JSON from standard input, which keeps secrets off command lines
 # and disks, and print their answer as JSON.
 _REQUESTS = ("start", "describe", "gpus", "check-gpus", "survey")
-_SCHEDULED = ("vertex", "databricks", "spark-task")
 
 
 def main() -> None:
@@ -35,42 +34,36 @@ def main() -> None:
 
 def _function(command: str) -> Callable[..., Any]:
     """Each command imports only what it needs, so that the short ones start fast."""
-    if command == "start":
-        from .detached import start
-
-        return start
-    if command == "connect":
-        from .relay import bridge
-
-        return bridge
-    if command in ("describe", "gpus"):
-        from . import machine
-
-        return machine.describe if command == "describe" else machine.visible_gpus
-    if command == "survey":
-        from .survey import survey
-
-        return survey
-    if command == "rank":
-        from .process import run_rank
-
-        return run_rank
-    if command == "rehearse":
-        from . import rehearse
-
-        return rehearse.main
-    if command == "torchrun":
-        from torch.distributed import run
-
-        return run.main
-    if command in _SCHEDULED:
-        from .scheduled import on_spark_driver, on_spark_worker, on_vertex
-
-        return (on_vertex, on_spark_driver, on_spark_worker)[_SCHEDULED.index(command)]
-    if command in ("check", "check-gpus"):
-        from ..trainer import check
-
-        return check.main if command == "check" else check.check_gpus
-    from ..trainer import champion, main
-
-    return {"train": main.main, "score": champion.main}[command]
+    function: Callable[..., Any]
+    match command:
+        case "start":
+            from .runner import start_detached as function
+        case "connect":
+            from .relay import bridge as function
+        case "describe":
+            from .machine import describe as function
+        case "gpus":
+            from .machine import visible_gpus as function
+        case "survey":
+            from .survey import survey as function
+        case "rank":
+            from .process import run_rank as function
+        case "rehearse":
+            from .rehearse import main as function
+        case "torchrun":
+            from torch.distributed.run import main as function
+        case "vertex":
+            from .scheduled import on_vertex as function
+        case "databricks":
+            from .scheduled import on_spark_driver as function
+        case "spark-task":
+            from .scheduled import on_spark_worker as function
+        case "check":
+            from ..trainer.check import main as function
+        case "check-gpus":
+            from ..trainer.check import check_gpus as function
+        case "train":
+            from ..trainer.main import main as function
+        case "score":
+            from ..trainer.champion import main as function
+    return function

@@ -15,10 +15,9 @@ from ..formats.events import Event, Journal
 from ..formats.files import FormatError
 from ..formats.launch import Launch
 from ..formats.model import DESCRIPTION, join_outputs
-from ..formats.storage import Storage
-from .failure import Failure, as_failure
-from .peers import Peers
-from .threads import in_parallel, in_thread
+from ..formats.storage import Storage, in_parallel
+from .diagnosis import Failure, as_failure
+from .peers import Peers, in_thread
 
 _Result = TypeVar("_Result")
 _RETRY_SECONDS = 5.0

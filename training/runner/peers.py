@@ -12,14 +12,13 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from ..formats.events import Event, json_line
-from .failure import Failure
-from .threads import in_thread
+from .diagnosis import Failure
 
 _HELLO_SECONDS = 10
 # A peer that has lost power is noticed after three minutes.
@@ -30,11 +29,9 @@ class Channel:
     """JSON lines over a socket. Any thread may send."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.socket, self._lines, self._sending = (
-            connection,
-            connection.makefile("rb"),
-            threading.Lock(),
-        )
+        self.socket = connection
+        self._lines = connection.makefile("rb")
+        self._sending = threading.Lock()
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -150,3 +147,20 @@ def reachable(addresses: list[str], called_at: list[str]) -> list[str]:
     """Nodes on the leader's machine connect by loopback, which is of no use to the others."""
     own = next((each for each in called_at if not each.startswith("127.")), "127.0.0.1")
     return [own if each.startswith("127.") else each for each in addresses]
+
+
+_Result = TypeVar("_Result")
+
+
+def in_thread(function: Callable[..., _Result], *arguments: Any) -> Future[_Result]:
+    # Not an executor: Python joins its threads at exit, and these may wait on a socket.
+    future: Future[_Result] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from ..formats.launch import Launch, UserProgram
 from ..formats.spec import CHAMPION, SPEC
-from .host import Host
-from .machine import interface_with, usable_cores
+from .machine import Host, interface_with, usable_cores
 
 # In a node's folder.
 CODE, DATA, CHECKPOINT, OUTPUT, PRETRAINED = "code", "data", "checkpoint", "output", "pretrained"

@@ -21,9 +21,8 @@ from typing import Any
 
 from ..formats.events import Journal, JournalTail, json_line
 from ..formats.files import replacing
-from .failure import Failure
-from .peers import Channel
-from .threads import in_thread
+from .diagnosis import Failure
+from .peers import Channel, in_thread
 
 # In the attempt's folder, and opened from there, since a socket's path has to be short.
 SOCKET = "runner.sock"

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import socket
+import time
+import traceback
 from collections.abc import Callable
 from concurrent import futures
+from pathlib import Path
 from typing import Any
 
-from ..formats.events import Journal, redactor
+from ..formats.events import JOURNAL, Journal, redactor
 from ..formats.launch import Launch
-from ..formats.storage import Storage
-from .failure import Failure, as_failure
-from .host import Host
+from ..formats.storage import FolderStorage, Storage
+from .diagnosis import Failure, as_failure
 from .leader import Leader
-from .machine import free_port
-from .peers import Channel, Peers, accept_workers, connect_to_leader, reachable
-from .threads import in_thread
+from .machine import Host, free_port
+from .peers import Channel, Peers, accept_workers, connect_to_leader, in_thread, reachable
+from .relay import SOCKET, Relay
 from .worker import Worker
 
 _FINISH_SECONDS = 60
@@ -98,3 +101,31 @@ class Runner:
         self._journal.tell("failed", **failure.fields() | {"text": text})
         # For a platform's own log.
         print(text, flush=True)
+
+
+def start_detached(
+    launch: str, host: dict[str, Any], store: str, sees_store: bool, now: float
+) -> dict[str, int]:
+    """For a controller. Returns the leader's port, and where its events begin in the journal."""
+    document, node = Launch.load(launch.encode()), Host(**host, clock_offset=time.time() - now)
+    attempt = node.attempt(document.number)
+    attempt.mkdir(0o700, parents=True, exist_ok=True)
+    os.chdir(attempt)
+    Path(JOURNAL).touch(0o600)
+    offset = Path(JOURNAL).stat().st_size
+    # This socket accepts connections for exactly as long as the runner lives.
+    Path(SOCKET).unlink(missing_ok=True)
+    server = socket.create_server(SOCKET, family=socket.AF_UNIX)
+    runner, journal = Runner(document, node), Journal(attempt)
+    if os.fork():
+        return {"port": node.port, "offset": offset}
+    try:
+        os.setsid()
+        for stream in (0, 1, 2):
+            os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+        relay = Relay(server, store, journal)
+        runner.run(FolderStorage(Path(store)) if sees_store else relay)
+    except BaseException:
+        journal.note(traceback.format_exc())
+    finally:
+        os._exit(0)

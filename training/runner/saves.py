@@ -14,14 +14,7 @@ from typing import Any
 from ..formats.checkpoints import prune_saves, save_folder
 from ..formats.events import Journal
 from ..formats.files import sha256_of, write_json
-from .completeness import (
-    closes_properly,
-    expected_parts,
-    is_log,
-    is_scratch,
-    open_for_writing,
-    resembles,
-)
+from . import completeness
 
 _STATE = "saves.json"
 _POLL_SECONDS = 0.1
@@ -39,12 +32,12 @@ def adopt(attempt: str, folder: str, own: list[str]) -> None:
     """Note what was restored. Other nodes' files stay out of snapshots until they change here."""
     Path(folder).mkdir(parents=True, exist_ok=True)
     stamps = _scan(Path(folder))
-    sizes = {name: stamps[name][0] for name in own if not is_log(name)}
+    sizes = {name: stamps[name][0] for name in own if not completeness.is_log(name)}
     state = {
         "number": 0,
         "stamps": stamps,
         "files": dict.fromkeys(own),
-        "expected": expected_parts(sizes),
+        "expected": completeness.expected_parts(sizes),
         "open": [],
     }
     write_json(Path(attempt) / _STATE, state)
@@ -86,7 +79,7 @@ class SaveWatcher:
             self._unsaved_since = now
             self._journal.write("saving")
         quiet, unsaved = now - self._still_since, now - self._unsaved_since
-        writing = sorted(open_for_writing(self._folder) & self._seen.keys())
+        writing = sorted(completeness.open_for_writing(self._folder) & self._seen.keys())
         if writing != self._state["open"]:
             self._remember(open=writing)
         if quiet < _QUIET_SECONDS and unsaved < _OVERDUE_SECONDS:
@@ -117,7 +110,7 @@ class SaveWatcher:
     def _judge(self, stamps: Stamps) -> tuple[list[str], bool]:
         """The files that are incomplete, and whether the save resembles the one before."""
         sizes = self._written(stamps)
-        verdicts = {name: closes_properly(self._folder / name) for name in sizes}
+        verdicts = {name: completeness.closes_properly(self._folder / name) for name in sizes}
         proven = {name for name, verdict in verdicts.items() if verdict}
         torn = [
             name
@@ -125,12 +118,12 @@ class SaveWatcher:
             if verdicts[name] is False or name in self._state["open"]
         ]
         # With nothing written, the script has only deleted, maybe to make room for a save.
-        return torn, bool(sizes) and resembles(sizes, proven, self._state["expected"])
+        return torn, bool(sizes) and completeness.resembles(sizes, proven, self._state["expected"])
 
     def _snapshot(self, stamps: Stamps) -> None:
         known, previous = self._state["stamps"], self._state["files"]
         names = [name for name in stamps if name in previous or known.get(name) != stamps[name]]
-        if not any(not is_log(name) for name in names):
+        if not any(not completeness.is_log(name) for name in names):
             return
         number = self._state["number"] + 1
         target, earlier = save_folder(self._attempt, number), save_folder(self._attempt, number - 1)
@@ -146,10 +139,10 @@ class SaveWatcher:
                 shutil.copyfile(self._folder / name, copy)
                 files[name] = {"size": copy.stat().st_size, "sha256": sha256_of(copy)}
         after = _scan(self._folder)
-        if any(after.get(name) != stamps[name] for name in names if not is_log(name)):
+        if any(after.get(name) != stamps[name] for name in names if not completeness.is_log(name)):
             return
         written = self._written(stamps)
-        expected = expected_parts(written) if written else self._state["expected"]
+        expected = completeness.expected_parts(written) if written else self._state["expected"]
         listed = [{"path": name, **file} for name, file in files.items()]
         self._journal.write("saved", folder=str(target), files=listed)
         self._remember(number=number, stamps=stamps, files=files, expected=expected)
@@ -174,11 +167,11 @@ def _scan(folder: Path) -> Stamps:
             path = Path(parent, file)
             name = str(path.relative_to(folder))
             with suppress(FileNotFoundError):
-                if not is_scratch(name) and path.is_file():
+                if not completeness.is_scratch(name) and path.is_file():
                     status = path.stat()
                     stamps[name] = [status.st_size, status.st_mtime_ns, status.st_ino]
     return stamps
 
 
 def _without_logs(stamps: Stamps) -> Stamps:
-    return {name: stamp for name, stamp in stamps.items() if not is_log(name)}
+    return {name: stamp for name, stamp in stamps.items() if not completeness.is_log(name)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import tempfile
@@ -16,10 +17,10 @@ from pathlib import Path
 from ..formats.events import Event, Journal, JournalTail, json_line
 from ..formats.launch import ARCHIVE, JOURNALS, LAUNCH, SECRETS, Launch, page_key, xor
 from ..formats.storage import FolderStorage, Storage
-from .failure import Failure
-from .host import Host
+from .diagnosis import Failure
+from .machine import Host
+from .peers import in_thread
 from .runner import Runner
-from .threads import in_thread
 
 # Nodes start as the scheduler finds machines for them.
 _RENDEZVOUS_SECONDS = 3 * 3600
@@ -27,16 +28,7 @@ _PAGE_SECONDS = 2.0
 # Databricks keeps its large disk here.
 _LARGE_DISK = Path("/local_disk0")
 # TorchDistributor's own torchrun sets these, and they would mislead ours.
-_OUTER = (
-    "TORCHELASTIC_",
-    "LOCAL_",
-    "GROUP_",
-    "ROLE_",
-    "MASTER_",
-    "RANK",
-    "NODE_RANK",
-    "WORLD_SIZE",
-)
+_OUTER = re.compile("TORCHELASTIC_|LOCAL_|GROUP_|ROLE_|MASTER_|RANK|NODE_RANK|WORLD_SIZE")
 
 
 def on_vertex(folder: Path, pad: str = "") -> None:
@@ -64,7 +56,7 @@ def on_spark_driver(folder: Path, where: str, pad: str = "") -> None:
 
 def on_spark_worker(folder: Path, port: str, pad: str) -> None:
     rank, leader = int(os.environ["RANK"]), os.environ["MASTER_ADDR"]
-    for name in [name for name in os.environ if name.startswith(_OUTER)]:
+    for name in list(filter(_OUTER.match, os.environ)):
         del os.environ[name]
     run_in_job(folder, rank, leader, int(port), pad)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from itertools import accumulate
@@ -13,16 +13,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..formats.array_files import idx_pairs, read_idx, read_npz
+from ..formats import folders
+from ..formats.array_files import idx_pairs, read_labelled
 from ..formats.arrays import as_raw
 from ..formats.files import FormatError, digest_of
-from ..formats.folders import (
-    ImageLabel,
-    is_clutter,
-    label_of_image,
-    role_of_file,
-    splits_by_role,
-)
 from ..formats.holdout import Holdout, hash_text
 from ..formats.parts import Part, shard_arrays
 from ..formats.shards import SPLITS, Shard, Split, write_shard
@@ -42,7 +36,7 @@ def survey(source: str, folder: str, data: dict[str, Any]) -> dict[str, Any]:
     paths = [root.name] if root.is_file() else sorted(_walk(root))
     root = root.parent if root.is_file() else root
     try:
-        images = {path: label for path in paths if (label := label_of_image(path))}
+        images = {path: label for path in paths if (label := folders.label_of_image(path))}
         if images and not idx_pairs(paths):
             part, skipped = _images(root, images, Path(folder), holdout, data["skip_unreadable"])
             return {"kind": "images", "parts": [asdict(part)], "skipped": skipped}
@@ -55,7 +49,7 @@ def survey(source: str, folder: str, data: dict[str, Any]) -> dict[str, Any]:
 def _walk(root: Path) -> Iterator[str]:
     for parent, _, names in os.walk(root, followlinks=True):
         paths = (Path(parent, name).relative_to(root).as_posix() for name in names)
-        yield from (path for path in paths if not is_clutter(path))
+        yield from (path for path in paths if not folders.is_clutter(path))
 
 
 def _arrays(
@@ -67,28 +61,31 @@ def _arrays(
     def keep(shard: Shard, path: Path) -> None:
         path.replace(folder / shard.name)
 
-    names = next(iter(data["features"] or ()), None), data["label"]
-    files = {pair[0]: read_idx(open_file, *pair) for pair in idx_pairs(paths)} or {
-        path: read_npz(open_file, path, *names) for path in paths if path.lower().endswith(".npz")
-    }
+    files: Sequence[Sequence[str]] = idx_pairs(paths)
+    files = files or [[path] for path in paths if path.lower().endswith(".npz")]
     if not files:
         raise FormatError(
             "found nothing to train on. In place, the built-in trainer reads a folder of images "
             "per class, IDX files and .npz; a train.script can read anything."
         )
-    splits = splits_by_role([role_of_file(path) for path in files])
-    for path, chunks in files.items():
-        if (role := role_of_file(path)) in splits:
-            yield shard_arrays(path, chunks, splits[role], holdout, folder, keep)
+    splits = folders.splits_by_role([folders.role_of_file(group[0]) for group in files])
+    for group in files:
+        if (role := folders.role_of_file(group[0])) in splits:
+            chunks = read_labelled(open_file, group, data["features"], data["label"])
+            yield shard_arrays(group[0], chunks, splits[role], holdout, folder, keep)
 
 
 def _images(
-    root: Path, labels: dict[str, ImageLabel], folder: Path, holdout: Holdout, skip_unreadable: bool
+    root: Path,
+    labels: dict[str, folders.ImageLabel],
+    folder: Path,
+    holdout: Holdout,
+    skip_unreadable: bool,
 ) -> tuple[Part, list[str]]:
     """One shard per split, whose rows are the files' paths and not their contents."""
     from ..formats.images import decode_image
 
-    splits = splits_by_role({label.role for label in labels.values()})
+    splits = folders.splits_by_role({label.role for label in labels.values()})
     unreadable: list[str] = []
 
     def side_of(path: str) -> Split | None:
@@ -111,15 +108,10 @@ def _images(
             "remove them, or set data.skip_unreadable to true."
         )
     classes = sorted({labels[path].name for path in used})
-    train, test = (
-        _listing(
-            root,
-            {p: labels[p].name for p, s in zip(used, sides, strict=True) if s == split},
-            classes,
-            folder,
-        )
-        for split in SPLITS
-    )
+    names = {split: dict[str, str]() for split in (*SPLITS, None)}
+    for path, side in zip(used, sides, strict=True):
+        names[side][path] = labels[path].name
+    train, test = (_listing(root, names[split], classes, folder) for split in SPLITS)
     return Part(str(root), classes, train, test, {}), sorted(unreadable)
 
 

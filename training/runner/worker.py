@@ -17,16 +17,14 @@ from ..formats.files import has_checksum
 from ..formats.launch import Launch
 from ..formats.model import DESCRIPTION, METRICS, written_since
 from ..formats.spec import CHAMPION, DATASET, RESTORE, SAVE_REQUEST
-from ..formats.storage import Storage
+from ..formats.storage import Storage, download_all, in_parallel
 from . import environment, inputs, saves
-from .failure import Failure, as_failure
-from .host import Host
+from .diagnosis import Failure, as_failure
 from .inputs import list_files, unpack_files
-from .machine import sample_gpus
-from .peers import Channel
+from .machine import Host, sample_gpus
+from .peers import Channel, in_thread
 from .process import SECRET_NAMES, Process, end_marked
 from .programs import CHECKPOINT, CODE, DATA, OUTPUT, PRETRAINED, Programs
-from .threads import in_parallel, in_thread
 
 _POLL_SECONDS = 0.05
 # Every process of a program inherits this, by which `halt` finds it.
@@ -99,7 +97,7 @@ class Worker:
             self._store.download(keys.dataset, self._attempt / DATASET)
         if keys.champion:
             shutil.rmtree(path(CHAMPION), ignore_errors=True)
-            self._fetch_folder(keys.champion, path(CHAMPION))
+            download_all(self._store, keys.champion, path(CHAMPION))
 
     def restore(self, folder: str = "", manifest: str = "") -> str | None:
         """Fetch a stored checkpoint, or with none start afresh. Returns a damaged file's key."""
@@ -132,7 +130,7 @@ class Worker:
     def restore_model(self) -> None:
         """For the evaluation script. The training script's scores must not pass for its own."""
         output = self._host.path(OUTPUT)
-        self._fetch_folder(self._launch.keys.model, output)
+        download_all(self._store, self._launch.keys.model, output)
         for name in (DESCRIPTION, METRICS):
             (output / name).unlink(missing_ok=True)
 
@@ -197,10 +195,6 @@ class Worker:
 
     def sync(self) -> None:
         """Like every call, it returns once the leader has all events so far."""
-
-    def _fetch_folder(self, prefix: str, folder: Path) -> None:
-        names = [name for name in self._store.sizes(prefix) if not (folder / name).exists()]
-        inputs.fetch_files(self._store, {f"{prefix}/{name}": folder / name for name in names})
 
     def _answer(self, call: dict[str, Any]) -> None:
         try:

@@ -1,11 +1,12 @@
-"""Sums a tensor over all ranks. Between CPU ranks on one machine gloo would go through TCP."""
+"""The process group, and sums over it. Between CPU ranks on one machine gloo would use TCP."""
 
 from __future__ import annotations
 
 import mmap
 import os
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -59,3 +60,15 @@ def _shared_slots() -> Tensor | None:
     lacking = torch.tensor(int(memory is None))
     dist.all_reduce(lacking)
     return None if lacking else torch.frombuffer(memory, dtype=torch.uint8).view(shape)
+
+
+@contextmanager
+def process_group(device_type: str, backend: str) -> Iterator[torch.device]:
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
+    yield device
+    # Not on failure: it could wait for peers, and would fail them before the cause is printed.
+    dist.destroy_process_group()

@@ -16,11 +16,10 @@ from ..formats.files import write_json
 from ..formats.model import CODE, WEIGHTS, ModelDescription
 from ..formats.shards import Dataset
 from ..formats.spec import CHAMPION_SCORES, DATASET, TrainerSpec
+from .all_reduce import process_group
 from .batches import feeder_for
-from .group import process_group
-from .layout import place
-from .models import build_model, forget_modules
-from .scoring import count_answers
+from .inference import count_answers
+from .models import build_model, forget_modules, place
 from .weights import head_of, read_weights
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ..formats.events import Journal
 from ..formats.spec import SPEC
-from .group import process_group
+from .all_reduce import process_group
 
 _MATRIX_SIDE = 1024
 _MESSAGE_BYTES = {"cpu": 2 << 20, "cuda": 64 << 20}

@@ -18,8 +18,7 @@ from ..formats.events import Journal
 from ..formats.spec import Settings
 from .batches import Batch, Feeder
 from .checkpointing import Checkpointer
-from .layout import has_channels_last
-from .models import logits_of
+from .models import has_channels_last, logits_of
 from .optimizers import fraction_done, learning_rate
 from .order import EpochPlan, Position, Step
 from .state import TrainingState

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +10,18 @@ import torch.distributed as dist
 from torch import nn
 
 from ..formats.events import Journal
-from ..formats.files import write_json
+from ..formats.files import copy_file, write_json
 from ..formats.model import CODE, REPORT, WEIGHTS
 from ..formats.shards import Dataset
 from ..formats.spec import DATASET, RESTORE, TrainerSpec
+from .all_reduce import process_group
 from .batches import feeder_for
 from .champion import score_champion, start_from_champion
 from .checkpointing import Checkpointer
-from .group import process_group
-from .layout import keep_freed_memory, place
+from .inference import count_answers
 from .loop import DivergedError, TrainingLoop
-from .models import build_model, imported_files
+from .models import build_model, imported_files, keep_freed_memory, place
 from .optimizers import Optimizer
-from .scoring import count_answers
 from .state import TrainingState
 from .strategies import Averaging, Diloco, FlatDdp, OverlappedDdp, Strategy, broadcast
 from .weights import load_pretrained, save_weights
@@ -61,7 +59,8 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
     report: dict[str, Any] = {"confusion": counts.tolist(), "samples_per_second": speed}
     if rank == 0:
         save_weights(model, output / WEIGHTS)
-        _copy_users_code(Path(spec.code_dir), output / CODE)
+        for file in imported_files(Path(spec.code_dir)):
+            copy_file(file, output / CODE / file.relative_to(spec.code_dir))
     checkpointer.wait()
     if spec.scores_champion:
         report["champion"] = score_champion(spec, dataset, device, journal)
@@ -110,10 +109,3 @@ def _strategy(model: nn.Module, spec: TrainerSpec, device: torch.device) -> Stra
     if device.type == "cuda":
         return OverlappedDdp(model, may_skip_layers=":" in spec.architecture["name"])
     return FlatDdp(model)
-
-
-def _copy_users_code(code: Path, destination: Path) -> None:
-    for file in imported_files(code):
-        target = destination / file.relative_to(code)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, target)

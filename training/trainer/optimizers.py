@@ -12,7 +12,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from ..formats.spec import Settings
-from .layout import is_dense
+from .models import is_dense
 
 _ADAM = {"amsgrad": False, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
 _ADAMW_DECAY = 0.01

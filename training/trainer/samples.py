@@ -61,10 +61,8 @@ class Samples:
             y[where] = shard.labels[shard.arrays["y"][rows]]
             # Data that lies on the node is not copied: its shards hold the files' paths.
             in_place = "paths" in shard.arrays
-            packed, offsets = (
-                shard.arrays["paths" if in_place else "bytes"],
-                shard.arrays["offsets"],
-            )
+            packed = shard.arrays["paths" if in_place else "bytes"]
+            offsets = shard.arrays["offsets"]
             for index, row in zip(where, rows, strict=True):
                 entry = packed[offsets[row] : offsets[row + 1]].tobytes()
                 contents[index] = Path(os.fsdecode(entry)).read_bytes() if in_place else entry

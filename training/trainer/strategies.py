@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.sgd import sgd
 
 from .all_reduce import AllReduce
-from .layout import is_dense
+from .models import is_dense
 
 
 class Strategy:

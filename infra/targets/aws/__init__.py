@@ -3,7 +3,7 @@
 from gpuflow.core.run.cluster import Place
 from gpuflow.infra.targets.aws import catalog
 from gpuflow.infra.targets.aws.errors import ERRORS
-from gpuflow.infra.targets.aws.program import program
+from gpuflow.infra.targets.aws.program import Program
 from gpuflow.infra.targets.cloud.contract import Account, Cloud
 
 
@@ -17,7 +17,7 @@ CLOUD = Cloud(
     kind="aws",
     check=catalog.check,
     offer=catalog.offer,
-    program=program,
+    program=lambda target, spec: Program(target, spec).resources,
     errors=ERRORS,
     place=lambda _target, zone: {"kind": "aws", "region": catalog.region_of(zone)},
     account=_account,

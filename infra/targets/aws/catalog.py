@@ -106,9 +106,8 @@ def efa_cards(target: AwsTarget, group: NodeGroup) -> int:
         return known.efa_cards if known and each.gpus != 0 else 0
 
     if target.efa is None:
-        return (
-            cards(group) if target.node_count > 1 and all(map(cards, target.node_groups())) else 0
-        )
+        can_all = all(map(cards, target.node_groups()))
+        return cards(group) if target.node_count > 1 and can_all else 0
     return (cards(group) or 1) if target.efa else 0
 
 

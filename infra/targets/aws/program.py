@@ -9,12 +9,7 @@ from gpuflow.core.job.clouds import AwsTarget, NodeGroup
 from gpuflow.infra.pulumi.resources import Ref, Resource, Secret
 from gpuflow.infra.remote.commands import script
 from gpuflow.infra.targets.aws import catalog
-from gpuflow.infra.targets.cloud.contract import (
-    NODE_TAG,
-    OWN_RANGE,
-    RESERVATION_LAG_SECONDS,
-    StackSpec,
-)
+from gpuflow.infra.targets.cloud import contract
 from gpuflow.infra.targets.cloud.guest import SCRATCH, with_variables
 
 # By default the provider retries a lack of capacity for most of an hour, and says nothing.
@@ -22,13 +17,9 @@ _MAX_RETRIES = 5
 _ALL_TRAFFIC = {"protocol": "-1", "from_port": 0, "to_port": 0}
 
 
-def program(target: AwsTarget, spec: StackSpec) -> list[Resource]:
-    return _Program(target, spec).resources
-
-
-class _Program:
-    def __init__(self, target: AwsTarget, spec: StackSpec) -> None:
-        self._target, self._site = target, spec
+class Program:
+    def __init__(self, target: AwsTarget, spec: contract.StackSpec) -> None:
+        self._target, self._spec = target, spec
         provider = {"region": catalog.region_of(spec.zone), "max_retries": _MAX_RETRIES}
         self.resources = [Resource("pulumi:providers:aws", "aws", provider)]
         self._vpc, self._subnet = self._network()
@@ -45,7 +36,7 @@ class _Program:
             self._instance(name, group)
 
     def _tags(self, name: str) -> dict[str, str]:
-        return {"Name": self._site.name(name), **self._target.tags, **self._site.tags}
+        return {"Name": self._spec.name(name), **self._target.tags, **self._spec.tags}
 
     def _add(self, kind: str, resource: str, /, **inputs: Any) -> Ref:
         self.resources.append(
@@ -55,10 +46,14 @@ class _Program:
 
     def _network(self) -> tuple[Ref | str, Ref | str]:
         if self._target.network.subnet:
-            return self._site.known["vpc"], self._site.known["subnet"]
-        vpc = self._add("Vpc", "vpc", cidr_block=OWN_RANGE, enable_dns_hostnames=True)
+            return self._spec.known["vpc"], self._spec.known["subnet"]
+        vpc = self._add("Vpc", "vpc", cidr_block=contract.OWN_RANGE, enable_dns_hostnames=True)
         subnet = self._add(
-            "Subnet", "subnet", vpc_id=vpc, cidr_block=OWN_RANGE, availability_zone=self._site.zone
+            "Subnet",
+            "subnet",
+            vpc_id=vpc,
+            cidr_block=contract.OWN_RANGE,
+            availability_zone=self._spec.zone,
         )
         gateway = self._add("InternetGateway", "gateway", vpc_id=vpc)
         way_out = {"cidr_block": "0.0.0.0/0", "gateway_id": gateway}
@@ -68,12 +63,12 @@ class _Program:
         return vpc, subnet
 
     def _security_group(self) -> None:
-        sources = self._target.allow_from or [self._site.known["subnet range"]]
+        sources = self._target.allow_from or [self._spec.known["subnet range"]]
         ssh = {"protocol": "tcp", "from_port": 22, "to_port": 22, "cidr_blocks": sources}
         self._add(
             "SecurityGroup",
             "security",
-            name=self._site.name("security"),
+            name=self._spec.name("security"),
             description="SSH, and all traffic between the nodes",
             vpc_id=self._vpc,
             ingress=[ssh, _ALL_TRAFFIC | {"self": True}],
@@ -91,18 +86,18 @@ class _Program:
                 f"{group.name}-reserved",
                 instance_type=group.machine,
                 instance_platform="Linux/UNIX",
-                availability_zone=self._site.zone,
+                availability_zone=self._spec.zone,
                 instance_count=group.nodes,
                 instance_match_criteria="targeted",
                 end_date_type="limited",
-                end_date=self._site.time(RESERVATION_LAG_SECONDS),
+                end_date=self._spec.time(contract.RESERVATION_LAG_SECONDS),
                 placement_group_arn=Ref("placement", "arn") if self._is_clustered else None,
             )
         return {"capacity_reservation_target": {"capacity_reservation_id": chosen}}
 
     def _template(self, group: NodeGroup) -> None:
         """All is set here, at launch. The provider applies some of an Instance's inputs later."""
-        target, spec = self._target, self._site
+        target, spec = self._target, self._spec
         scratch = [with_variables("guest_instance_store.sh", MOUNT=SCRATCH)] * target.instance_store
         boot = spec.boot_script(script("guest_poweroff.sh").decode(), *scratch)
         disk = {
@@ -164,7 +159,7 @@ class _Program:
 
     def _instance(self, name: str, group: NodeGroup) -> None:
         template = {"id": Ref(f"{group.name}-template"), "version": "$Latest"}
-        inputs = {"launch_template": template, "tags": self._tags(name) | {NODE_TAG: name}}
+        inputs = {"launch_template": template, "tags": self._tags(name) | {contract.NODE_TAG: name}}
         self.resources.append(Resource(_type("Instance"), name, inputs, self._network_names))
         if catalog.efa_cards(self._target, group) > 1 and not self._target.network.private:
             address = {

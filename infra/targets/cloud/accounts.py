@@ -41,11 +41,8 @@ class Session:
         self._account: Account | None = None
 
     def __str__(self) -> str:
-        return " ".join(
-            self._place[key]
-            for key in ("kind", "project", "region", "host")
-            if self._place.get(key)
-        )
+        parts = map(self._place.get, ("kind", "project", "region", "host"))
+        return " ".join(filter(None, parts))
 
     def call_now(self, call: Callable[[Any], _Result]) -> _Result:
         require_sdk(self._vendor)

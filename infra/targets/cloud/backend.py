@@ -13,8 +13,8 @@ from gpuflow.core.job.schema import Job
 from gpuflow.core.run.cluster import ClusterRecord
 from gpuflow.core.store import Store
 from gpuflow.core.units import duration
-from gpuflow.infra.pulumi.cli import pulumi_root
 from gpuflow.infra.pulumi.resources import Resource, filled_in
+from gpuflow.infra.pulumi.stack import pulumi_root
 from gpuflow.infra.targets.base import Backend, GroupPlan, Owner, Target, TargetPlan, Unsupported
 from gpuflow.infra.targets.cloud.accounts import Session, require_sdk
 from gpuflow.infra.targets.cloud.contract import STORE_TAG, Cloud, Vendor, ZoneState
@@ -126,9 +126,7 @@ class CloudBackend(RentedBackend):
 
     def _warnings(self, config: CloudTarget) -> list[str]:
         groups = config.node_groups()
-        unpriced = [
-            group.machine for group in groups if node_price(self.vendor, config, group) is None
-        ]
+        unpriced = [g.machine for g in groups if node_price(self.vendor, config, g) is None]
         notes = {
             "Spot machines are counted at the on-demand price, the most that they cost.": any(
                 group.spot and not group.price for group in groups

@@ -99,7 +99,7 @@ class CloudResource:
 
     kind: str
     id: str
-    tags: Mapping[str, str]
+    tags: Mapping[str, str] = field(compare=False)
     bills: bool = False
     # A stopped machine is of no use to a run, and has yet to be deleted.
     state: State = "ready"

@@ -7,15 +7,14 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from gpuflow.core.concurrency import on_all
+from gpuflow.core.concurrency import on_all, try_on_all
 from gpuflow.core.errors import GpuflowError, NoCapacity, NodeLost, TryAgain
 from gpuflow.core.job.clouds import CloudTarget
 from gpuflow.core.job.schema import Job
 from gpuflow.core.job.targets import Host
 from gpuflow.core.progress import note
 from gpuflow.core.units import count
-from gpuflow.infra.remote.addresses import peer_address
-from gpuflow.infra.remote.connect import Route
+from gpuflow.infra.remote.connect import Route, peer_address
 from gpuflow.infra.remote.node import Node, Role
 from gpuflow.infra.remote.ssh import SshNode
 from gpuflow.infra.targets.base import Unusable
@@ -67,14 +66,9 @@ class CloudMachines(Rented, Machines):
                 "This machine lacks the run's passphrase, and so its SSH key. Set "
                 "PULUMI_CONFIG_PASSPHRASE to the one that the run was started with."
             )
-
-        async def reached(name: str) -> SshNode | None:
-            with suppress(GpuflowError):
-                await (node := self._connection(name, known[name], Role(), _FOLDER)).reach()
-                return node
-            return None
-
-        return [node for node in await on_all(known, reached) if node]
+        nodes = [self._connection(name, each, Role(), _FOLDER) for name, each in known.items()]
+        unreached = await try_on_all(nodes, SshNode.reach)
+        return [node for node in nodes if node not in unreached]
 
     async def raise_if_node_lost(self, after_failure: bool) -> None:
         # A cloud that does not answer says nothing about the nodes, which train on.

@@ -109,11 +109,9 @@ class Rented(Target):
         )
 
     def _take(self, state: ZoneState) -> None:
-        self._state, self._session, self._has_begun = (
-            state,
-            Session(self._vendor, state.place),
-            True,
-        )
+        self._state = state
+        self._session = Session(self._vendor, state.place)
+        self._has_begun = True
 
     def _save(self) -> None:
         self._cluster.state = {_STORED_AS: self._state.model_dump(mode="json")}

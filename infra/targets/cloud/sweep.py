@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from gpuflow.core.concurrency import on_all
+from gpuflow.core.concurrency import try_on_all
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.progress import note
 from gpuflow.core.units import duration
@@ -71,15 +71,7 @@ async def sweep(
 
 
 async def _delete(session: Session, left: list[CloudResource]) -> list[GpuflowError]:
-    async def delete(found: CloudResource) -> GpuflowError | None:
-        try:
-            await session.delete(found)
-        except GpuflowError as error:
-            return error
-        return None
-
     # All else is in use until the machines have gone.
     machines = [each for each in left if each.kind in ("instance", "cluster network")]
     due = [each for each in machines or left if each.state != "going"]
-    outcomes = await on_all(due, delete, _AT_ONCE if machines else 1)
-    return [error for error in outcomes if error]
+    return list((await try_on_all(due, session.delete, limit=_AT_ONCE if machines else 1)).values())

@@ -74,25 +74,15 @@ class CloudAccount:
     def find(self, tag: str, value: str, only_instances: bool = False) -> list[CloudResource]:
         found = []
         for run in self._client.jobs.list_runs(active_only=True, run_type=jobs.RunType.SUBMIT_RUN):
-            is_going = _name(run.state.life_cycle_state) == "TERMINATING"
-            tags = tags_in(run.run_name or "")
-            found.append(
-                CloudResource("job", str(run.run_id), tags, True, "going" if is_going else "ready")
-            )
-        for cluster in self._client.clusters.list(page_size=100):
-            state, is_jobs = (
-                _name(cluster.state),
-                cluster.cluster_source == compute.ClusterSource.JOB,
-            )
+            tags, phase = tags_in(run.run_name or ""), _phase(_name(run.state.life_cycle_state))
+            found.append(CloudResource("job", str(run.run_id), tags, True, phase))
+        for each in self._client.clusters.list(page_size=100):
+            is_jobs = each.cluster_source == compute.ClusterSource.JOB
+            tags, bills = each.custom_tags or {}, _name(each.state) != "TERMINATED"
             # A job's cluster cannot be deleted or started again, and stays listed for a month.
-            if not (is_jobs and state == "TERMINATED"):
-                phase: State = "going" if is_jobs and state == "TERMINATING" else "ready"
-                tags = cluster.custom_tags or {}
-                found.append(
-                    CloudResource(
-                        "cluster", cluster.cluster_id, tags, state != "TERMINATED", phase, is_jobs
-                    )
-                )
+            if bills or not is_jobs:
+                phase = _phase(_name(each.state)) if is_jobs else "ready"
+                found.append(CloudResource("cluster", each.cluster_id, tags, bills, phase, is_jobs))
         return [each for each in found if each.tags.get(tag) == value]
 
     def delete(self, found: CloudResource) -> None:
@@ -134,3 +124,7 @@ class CloudAccount:
 
 def _name(state: Any) -> str:
     return str(state.value) if state else ""
+
+
+def _phase(state: str) -> State:
+    return "going" if state == "TERMINATING" else "ready"

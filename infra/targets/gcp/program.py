@@ -7,18 +7,13 @@ from typing import Any
 
 from gpuflow.core.job.clouds import GcpTarget, NodeGroup
 from gpuflow.infra.pulumi.resources import Ref, Resource, Secret
-from gpuflow.infra.targets.cloud.contract import (
-    NODE_TAG,
-    OWN_RANGE,
-    RESERVATION_LAG_SECONDS,
-    StackSpec,
-)
+from gpuflow.infra.targets.cloud import contract
 from gpuflow.infra.targets.gcp import catalog
 
 _RESERVATION_KEY = "compute.googleapis.com/reservation-name"
 
 
-def program(target: GcpTarget, spec: StackSpec) -> list[Resource]:
+def program(target: GcpTarget, spec: contract.StackSpec) -> list[Resource]:
     provider = Resource("pulumi:providers:gcp", "gcp", {"project": target.project})
     firewall = _firewall(target, spec)
     return [
@@ -30,13 +25,13 @@ def program(target: GcpTarget, spec: StackSpec) -> list[Resource]:
     ]
 
 
-def _described(kind: str, spec: StackSpec, name: str, **inputs: Any) -> Resource:
+def _described(kind: str, spec: contract.StackSpec, name: str, **inputs: Any) -> Resource:
     """These take no labels, so our tags go into the description."""
     named = {"name": spec.name(name), "description": json.dumps(spec.tags)}
     return Resource(f"gcp:compute/{kind.lower()}:{kind}", name, named | inputs)
 
 
-def _network(spec: StackSpec) -> list[Resource]:
+def _network(spec: contract.StackSpec) -> list[Resource]:
     return [
         _described("Network", spec, "network", auto_create_subnetworks=False),
         _described(
@@ -45,13 +40,13 @@ def _network(spec: StackSpec) -> list[Resource]:
             "subnet",
             network=Ref("network"),
             region=catalog.region_of(spec.zone),
-            ip_cidr_range=OWN_RANGE,
+            ip_cidr_range=contract.OWN_RANGE,
             private_ip_google_access=True,
         ),
     ]
 
 
-def _firewall(target: GcpTarget, spec: StackSpec) -> list[Resource]:
+def _firewall(target: GcpTarget, spec: contract.StackSpec) -> list[Resource]:
     network = spec.known["network"] if target.network.subnet else Ref("network")
 
     def rule(name: str, priority: int, **inputs: Any) -> Resource:
@@ -70,7 +65,7 @@ def _firewall(target: GcpTarget, spec: StackSpec) -> list[Resource]:
     return rules
 
 
-def _reservation(spec: StackSpec, group: NodeGroup) -> Resource:
+def _reservation(spec: contract.StackSpec, group: NodeGroup) -> Resource:
     gpus = catalog.attached_gpus(group) or catalog.own_gpus(group.machine)
     accelerators = gpus and [{"accelerator_type": gpus[0], "accelerator_count": gpus[1]}]
     properties = {"machine_type": group.machine, "guest_accelerators": accelerators}
@@ -81,12 +76,14 @@ def _reservation(spec: StackSpec, group: NodeGroup) -> Resource:
         zone=spec.zone,
         specific_reservation_required=True,
         specific_reservation={"count": group.nodes, "instance_properties": properties},
-        delete_at_time=spec.time(RESERVATION_LAG_SECONDS),
+        delete_at_time=spec.time(contract.RESERVATION_LAG_SECONDS),
     )
 
 
-def _instance(target: GcpTarget, spec: StackSpec, name: str, firewall: list[Resource]) -> Resource:
-    group, labels = spec.nodes[name], {**target.tags, **spec.tags, NODE_TAG: name}
+def _instance(
+    target: GcpTarget, spec: contract.StackSpec, name: str, firewall: list[Resource]
+) -> Resource:
+    group, labels = spec.nodes[name], {**target.tags, **spec.tags, contract.NODE_TAG: name}
     attached = catalog.attached_gpus(group)
     disk = {"size": group.disk_gb, "type": catalog.disk_type(group), "labels": labels}
     interface = {
@@ -116,7 +113,7 @@ def _instance(target: GcpTarget, spec: StackSpec, name: str, firewall: list[Reso
     return Resource("gcp:compute/instance:Instance", name, inputs, after)
 
 
-def _scheduling(spec: StackSpec, group: NodeGroup) -> dict[str, Any]:
+def _scheduling(spec: contract.StackSpec, group: NodeGroup) -> dict[str, Any]:
     # A machine with a GPU cannot migrate, and an E2 on demand has to.
     migrates = group.machine.startswith("e2-") and not group.spot
     return {

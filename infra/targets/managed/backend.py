@@ -44,10 +44,8 @@ class PlatformBackend(RentedBackend):
 
     def plan(self, job: Job, config: ManagedTarget, seconds: float) -> TargetPlan:
         mount = self.vendor.mount(config.model_dump(), job.store or "", "store")[1]
-        state, pad = (
-            self._planned_state(config, seconds),
-            "<pad>" if job.environment.secrets else "",
-        )
+        state = self._planned_state(config, seconds)
+        pad = "<pad>" if job.environment.secrets else ""
         submission = Submission(job, "store", "run", state, 1, mount, pad)
         resources = self.vendor.program(config, submission)
         return self._plan(

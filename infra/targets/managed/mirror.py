@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from gpuflow.core.errors import TryAgain
@@ -13,8 +12,7 @@ from gpuflow.core.store import Store, keys
 from gpuflow.core.units import count
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.launch import LAUNCH, Launch
-
-_TRANSFERS = 8
+from gpuflow.training.formats.storage import in_parallel
 
 
 class Mirror:
@@ -28,34 +26,23 @@ class Mirror:
         shards = {name for node in launch.nodes for name in node.shards}
         # A shard that the store lacks is reported by the runner that needs it.
         lacking = [keys.shard(n) for n in shards & wanted.keys() if have.get(n) != wanted[n]]
-        inputs = [
-            *lacking,
-            own.code,
-            own.requirements,
-            own.pretrained,
-            launch.trainer and own.dataset,
-        ]
-        _copy(store, volume, {key: key for key in inputs if isinstance(key, str)})
+        inputs = [own.code, own.requirements, own.pretrained, launch.trainer and own.dataset]
+        _copy(store, volume, {key: key for key in [*lacking, *inputs] if isinstance(key, str)})
         if stored := Checkpoints(store, self._run_id).newest_complete():
             Checkpoints(volume, self._run_id).copy_from(store, stored)
         self._copy_model(store, volume)
         if own.champion:
             # In the run's folder, so that teardown removes it.
             folder = keys.of_run(self._run_id, keys.CHAMPION)
-            _copy(
-                store,
-                volume,
-                {f"{own.champion}/{n}": f"{folder}/{n}" for n in store.sizes(own.champion)},
-            )
+            names = store.sizes(own.champion)
+            _copy(store, volume, {f"{own.champion}/{name}": f"{folder}/{name}" for name in names})
             launch = replace(launch, keys=replace(own, champion=folder))
         volume.write(f"{own.attempt}/{LAUNCH}", launch.dump())
         note(f"Sent the code and {count(len(lacking), 'shard')} to {volume.location}")
 
     def fetch_checkpoint(self) -> None:
-        theirs, ours = (
-            Checkpoints(self._volume, self._run_id),
-            Checkpoints(self._store, self._run_id),
-        )
+        theirs = Checkpoints(self._volume, self._run_id)
+        ours = Checkpoints(self._store, self._run_id)
         if (newest := theirs.newest()) is None or newest == ours.newest():
             return
         try:
@@ -91,5 +78,4 @@ def _copy(source: Store, destination: Store, new_keys: Mapping[str, str]) -> Non
                 raise FormatError(f"{source.url(key)} is missing")
             destination.upload(path, new_keys[key])
 
-    with ThreadPoolExecutor(_TRANSFERS) as pool:
-        list(pool.map(copy, new_keys))
+    in_parallel(copy, new_keys)

@@ -25,9 +25,9 @@ from gpuflow.infra.targets.base import Events, Status, Unusable
 from gpuflow.infra.targets.cloud.rented import Rented
 from gpuflow.infra.targets.cloud.sweep import pause, settled_at, sweep
 from gpuflow.infra.targets.managed.contract import STARTER, JobState, Platform, Submission, job_tags
-from gpuflow.infra.targets.managed.journals import JournalReader
 from gpuflow.infra.targets.managed.mirror import Mirror
-from gpuflow.training.formats.launch import ARCHIVE, SECRETS, Launch, xor
+from gpuflow.training.formats.events import JournalParser
+from gpuflow.training.formats.launch import ARCHIVE, JOURNALS, SECRETS, Launch, page_key, xor
 
 # Vertex AI gives its reason about a minute after a job has failed.
 _REASON_SECONDS = 90.0
@@ -125,37 +125,28 @@ class ManagedJob(Rented):
             ) from None
 
     def _may_be_unlisted(self) -> bool:
-        return self._state.is_creating or (
-            bool(self._state.job_id) and not self._job_state.has_ended
-        )
+        may_run = self._state.job_id is not None and not self._job_state.has_ended
+        return self._state.is_creating or may_run
 
     @cached_property
     def _mount(self) -> tuple[str, str]:
-        return self._vendor.mount(
-            self._cluster.settings, self._store.location, self._cluster.store_id
-        )
+        cluster = self._cluster
+        return self._vendor.mount(cluster.settings, self._store.location, cluster.store_id)
 
     @cached_property
     def _volume(self) -> Store:
         """What the job has mounted."""
-        return (
-            self._store if self._mount[0] == self._store.location else BucketStore(self._mount[0])
-        )
+        url = self._mount[0]
+        return self._store if url == self._store.location else BucketStore(url)
 
     @cached_property
     def _mirror(self) -> Mirror | None:
-        return (
-            None
-            if self._volume is self._store
-            else Mirror(self._store, self._volume, self._cluster.id)
-        )
+        is_needed = self._volume is not self._store
+        return Mirror(self._store, self._volume, self._cluster.id) if is_needed else None
 
     @cached_property
     def _journals(self) -> JournalReader:
-        assert self._cluster.attempt is not None
-        return JournalReader(
-            self._volume, keys.attempt(self._cluster.id, self._cluster.attempt.number)
-        )
+        return JournalReader(self._volume, keys.attempt(self._cluster.id, self._attempt.number))
 
     def _submission(self, attempt: int, pad: str) -> Submission:
         return Submission(self._job, *self._ids, self._state, attempt, self._mount[1], pad)
@@ -237,7 +228,38 @@ class ManagedJob(Rented):
             await asyncio.sleep(self.poll_seconds)
             with suppress(TryAgain):
                 await self._ask()
-        said = (
-            f"the job is {self._job_state.state}: {self._job_state.reason or 'no reason is given'}"
-        )
+        reason = self._job_state.reason or "no reason is given"
+        said = f"the job is {self._job_state.state}: {reason}"
         return self._vendor.errors.classify(self._where, said, GpuflowError)
+
+
+class JournalReader:
+    def __init__(self, store: Store, attempt_key: str) -> None:
+        self._store, self._folder = store, f"{attempt_key}/{JOURNALS}"
+        # By the journal's name, which is its node's and a time.
+        self._pages_read: dict[str, int] = {}
+        self._events: Events = []
+        self.has_failure = False
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._pages_read)
+
+    def read_on(self) -> None:
+        for journal in self._store.children(self._folder):
+            node = journal.partition("@")[0]
+            if journal not in self._pages_read:
+                if any(each.startswith(f"{node}@") for each in self._pages_read):
+                    self._events.append((node, {"kind": "restarted"}))
+                self._pages_read[journal] = 0
+            while page := self._store.read(
+                page_key(f"{self._folder}/{journal}", self._pages_read[journal])
+            ):
+                self._pages_read[journal] += 1
+                events = JournalParser().feed(page)
+                self.has_failure |= any(event["kind"] == "failed" for event in events)
+                self._events += [(node, event) for event in events]
+
+    def take_events(self) -> Events:
+        events, self._events = self._events, []
+        return events

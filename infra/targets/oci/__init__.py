@@ -5,7 +5,7 @@ from gpuflow.core.run.cluster import Place
 from gpuflow.infra.targets.cloud.contract import Account, Cloud
 from gpuflow.infra.targets.oci import catalog
 from gpuflow.infra.targets.oci.errors import ERRORS
-from gpuflow.infra.targets.oci.program import program
+from gpuflow.infra.targets.oci.program import Program
 
 
 def _place(target: OciTarget, _zone: str) -> Place:
@@ -22,7 +22,7 @@ CLOUD = Cloud(
     kind="oci",
     check=catalog.check,
     offer=catalog.offer,
-    program=program,
+    program=lambda target, spec: Program(target, spec).resources,
     errors=ERRORS,
     place=_place,
     account=_account,

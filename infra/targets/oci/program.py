@@ -29,13 +29,9 @@ exec "$python" - "$1" {cluster} <<'PYTHON'
 """
 
 
-def program(target: OciTarget, spec: StackSpec) -> list[Resource]:
-    return _Program(target, spec).resources
-
-
-class _Program:
+class Program:
     def __init__(self, target: OciTarget, spec: StackSpec) -> None:
-        self._target, self._site, self._domain = target, spec, spec.known["availability domain"]
+        self._target, self._spec, self._domain = target, spec, spec.known["availability domain"]
         provider = {
             "region": target.region,
             "auth": _AUTH[target.auth],
@@ -57,8 +53,8 @@ class _Program:
 
     def _labelled(self, name: str) -> dict[str, Any]:
         return {
-            "display_name": self._site.name(name),
-            "freeform_tags": {**self._target.tags, **self._site.tags},
+            "display_name": self._spec.name(name),
+            "freeform_tags": {**self._target.tags, **self._spec.tags},
             "defined_tags": self._target.defined_tags or None,
         }
 
@@ -69,7 +65,7 @@ class _Program:
 
     def _network(self) -> tuple[Ref | str, Ref | str]:
         if self._target.network.subnet:
-            return self._site.known["vcn"], self._target.network.subnet[0]
+            return self._spec.known["vcn"], self._target.network.subnet[0]
         vcn = self._add("Vcn", "vcn", cidr_blocks=[OWN_RANGE], dns_label="gpuflow")
         gateway = self._add("InternetGateway", "gateway", vcn_id=vcn, enabled=True)
         way_out = _ANYWHERE | {"network_entity_id": gateway}
@@ -104,7 +100,7 @@ class _Program:
 
     def _launch(self, group: NodeGroup, is_public: object, cluster: str = "") -> dict[str, Any]:
         source = files("gpuflow.infra.targets.oci").joinpath("terminate.py").read_text()
-        boot = self._site.boot_script(
+        boot = self._spec.boot_script(
             _ENDER.format(cluster=cluster, source=source),
             with_variables("guest_oci.sh", PEERS=self._peers),
         )
@@ -124,7 +120,7 @@ class _Program:
         }
 
     def _source(self, group: NodeGroup, image_key: str) -> dict[str, str]:
-        image = self._site.known[f"image {group.image} for {group.machine}"]
+        image = self._spec.known[f"image {group.image} for {group.machine}"]
         size = str(group.disk_gb)
         return {"source_type": "image", image_key: image, "boot_volume_size_in_gbs": size}
 
@@ -147,7 +143,7 @@ class _Program:
         launch = {
             "compartment_id": self._target.compartment,
             **self._labelled(group.name),
-            **self._launch(group, not self._target.network.private, self._site.name("cluster")),
+            **self._launch(group, not self._target.network.private, self._spec.name("cluster")),
             "source_details": self._source(group, "image_id"),
         }
         details = {"instance_type": "compute", "launch_details": launch}

@@ -6,15 +6,14 @@ import asyncio
 import time
 from functools import cached_property
 
-from gpuflow.core.concurrency import on_all
+from gpuflow.core.concurrency import on_all, try_on_all
 from gpuflow.core.errors import GpuflowError, Unreachable
 from gpuflow.core.job.schema import Job
 from gpuflow.core.job.targets import SshTarget, node_name
 from gpuflow.core.progress import note
 from gpuflow.core.units import count, duration
-from gpuflow.infra.remote.addresses import peer_address
 from gpuflow.infra.remote.commands import run_checked, script
-from gpuflow.infra.remote.connect import Route
+from gpuflow.infra.remote.connect import Route, peer_address
 from gpuflow.infra.remote.node import BULK_SECONDS, Node, Role
 from gpuflow.infra.remote.ssh import SshNode
 from gpuflow.infra.targets.machines import Machines
@@ -31,12 +30,10 @@ class SshHosts(Machines):
         names = await self._choose(config, state.get("active", []))
         nodes = [self._hosts[name] for name in names]
         self._require_distinct(nodes)
+        allowed, is_alone = (config.allow_install, config.allow_reboot), len(hosts) == 1
         for node in nodes:
-            allowed = config.allow_install, config.allow_reboot
             node.role = Role(config.gpus, config.recipes_of(node.name), *allowed)
-            node.address, node.interface = peer_address(
-                hosts[node.name], node.facts, len(hosts) == 1
-            )
+            node.address, node.interface = peer_address(hosts[node.name], node.facts, is_alone)
         state["touched"] = state.get("touched", {}) | {node.name: node.root for node in nodes}
         state["active"] = names
         self._owner.save()
@@ -49,19 +46,9 @@ class SshHosts(Machines):
         return [self._hosts[name] for name in names if name not in problems]
 
     async def teardown(self) -> None:
-        touched = self._cluster.state.get("touched", {})
-
-        async def clean(name: str) -> GpuflowError | None:
-            try:
-                await self._clean(self._hosts[name])
-            except GpuflowError as error:
-                return error
-            del touched[name]
-            return None
-
-        # A failure on one host does not stop the cleaning of the others.
-        if errors := [error for error in await on_all(list(touched), clean) if error]:
-            raise type(errors[0])("\n".join(map(str, errors)))
+        errors = await try_on_all(list(self._cluster.state.get("touched", {})), self._clean)
+        if first := next(iter(errors.values()), None):
+            raise type(first)("\n".join(map(str, errors.values())))
 
     def close(self) -> None:
         super().close()
@@ -117,15 +104,7 @@ class SshHosts(Machines):
     async def _reach(
         self, names: list[str], tolerated: type[GpuflowError] = Unreachable
     ) -> dict[str, GpuflowError]:
-        async def reach(name: str) -> GpuflowError | None:
-            try:
-                await self._hosts[name].reach()
-            except tolerated as error:
-                return error
-            return None
-
-        outcomes = zip(names, await on_all(names, reach), strict=True)
-        return {name: error for name, error in outcomes if error}
+        return await try_on_all(names, lambda name: self._hosts[name].reach(), tolerated)
 
     def _require_distinct(self, nodes: list[SshNode]) -> None:
         seen: dict[tuple[str, str], str] = {}
@@ -134,10 +113,11 @@ class SshHosts(Machines):
             if other != node.name:
                 raise GpuflowError(f"{other} and {node.name} are the same host. List it once.")
 
-    async def _clean(self, node: SshNode) -> None:
-        await node.reach()
+    async def _clean(self, name: str) -> None:
+        await (node := self._hosts[name]).reach()
         await node.end_processes()
         kilobytes = int(self._cluster.settings["cache_gb"] * 1e9 / 1024)
         argv = ["sh", "-s", "--", node.root, self._cluster.id, str(kilobytes)]
         stdin = script("clean_host.sh")
         await run_checked(node, argv, "removing the run's files", stdin=stdin, timeout=BULK_SECONDS)
+        del self._cluster.state["touched"][name]

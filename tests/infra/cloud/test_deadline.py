@@ -33,7 +33,7 @@ class When:
     def __init__(self, is_due, action):
         self._is_due, self._action = is_due, action
 
-    def hear(self, update):
+    def __call__(self, update):
         if self._is_due(update):
             self._is_due = lambda _: False
             self._action()

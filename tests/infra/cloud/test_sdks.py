@@ -8,7 +8,7 @@ import pytest
 from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.store import open_store
 from gpuflow.data.source import Source
-from gpuflow.infra.pulumi.cli import pulumi_root
+from gpuflow.infra.pulumi.stack import pulumi_root
 from gpuflow.infra.targets.cloud.sweep import sweep
 from gpuflow.infra.targets.registry import session_for
 from support.cloud.oci import COMPARTMENT

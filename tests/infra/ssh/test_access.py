@@ -5,7 +5,7 @@ import pytest
 
 from gpuflow.core import GpuflowError
 from gpuflow.core.job.targets import Host
-from gpuflow.infra.remote.addresses import peer_address
+from gpuflow.infra.remote.connect import peer_address
 from support.hosts import L4, new_key, sh
 from support.waiting import wait_for
 

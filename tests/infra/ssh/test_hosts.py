@@ -140,13 +140,12 @@ def after_each_checkpoint(monkeypatch):
     monkeypatch.setattr("gpuflow.infra.targets.runners.LOST_SECONDS", 1)
     actions = []
 
-    class Listener:
-        def hear(self, update):
-            if getattr(update, "text", "").startswith("Stored checkpoint"):
-                for action in actions:
-                    action()
+    def hear(update):
+        if getattr(update, "text", "").startswith("Stored checkpoint"):
+            for action in actions:
+                action()
 
-    with listening(Listener()):
+    with listening(hear):
         yield actions.append
 
 

@@ -28,18 +28,11 @@ WAYS = {
 }
 
 
-class Stopper:
-    def __init__(self):
-        from gpuflow.core.run.log import LineFormatter
-
-        self._formatter, self._pattern = LineFormatter(0), os.environ.get("STOP_AT")
-
-    def hear(self, update):
-        line = self._formatter.line(update) or ""
-        if self._pattern and re.search(self._pattern, line):
-            self._pattern = None
-            print(f"Stopping at: {line}", flush=True, file=sys.stderr)
-            os.kill(os.getpid(), int(os.environ["STOP_SIGNAL"]))
+def stop_if_due(line):
+    if os.environ.get("STOP_AT") and re.search(os.environ["STOP_AT"], line):
+        del os.environ["STOP_AT"]
+        print(f"Stopping at: {line}", flush=True, file=sys.stderr)
+        os.kill(os.getpid(), int(os.environ["STOP_SIGNAL"]))
 
 
 def fail(*_):
@@ -49,10 +42,11 @@ def fail(*_):
 if __name__ == "__main__":
     from gpuflow.cli.main import main
     from gpuflow.core.progress import listening
+    from gpuflow.core.run.log import LineWriter
 
     for path, seconds in WAITS.items():
         owner, _, name = path.rpartition(".")
         setattr(pkgutil.resolve_name(owner), name, seconds)
     signal.signal(signal.SIGUSR1, fail)
-    with listening(Stopper()):
+    with listening(LineWriter(stop_if_due, 0)):
         main()

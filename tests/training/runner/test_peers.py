@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpuflow.training.runner.failure import Failure
+from gpuflow.training.runner.diagnosis import Failure
 from gpuflow.training.runner.machine import interface_with
 from gpuflow.training.runner.peers import Peers, accept_workers, connect_to_leader, reachable
 
