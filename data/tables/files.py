@@ -92,6 +92,7 @@ class TextTable:
             width -= 1
         with self._text() as text:
             body = islice(text, self._header_line, None)
+            # pyarrow's reader refuses trailing delimiters, comments, and a space before a quote.
             reader = csv.reader(body, delimiter=self._delimiter, skipinitialspace=True)
             number = self._header_line + 1
             try:
