@@ -11,7 +11,9 @@ NAMES = ["<script>", "a|b", "**b** __i__ `c`", "[x](y) ![x](y)", "R&D &amp;", "$
 
 def test_any_name_is_shown_as_it_is_written(monkeypatch):
     pages = []
-    monkeypatch.setattr(artifacts, "create_markdown_artifact", lambda page, *_: pages.append(page))
+    monkeypatch.setattr(
+        "prefect.artifacts.create_markdown_artifact", lambda page, *_: pages.append(page)
+    )
     artifacts.attach_scores(made_up_record(metrics=dict.fromkeys([*NAMES, "two\nlines"], 1.0)))
     (page,) = pages
     cells = re.findall("<tr>\n<td>([^<]*)</td>", MarkdownIt().enable("table").render(page))
