@@ -20,7 +20,7 @@ MOMENTS = {
     "provision": r"\[provision\] \w+: main-0",
     "install_drivers": r"step driver",
     "reboot_and_verify": r"rebooting",
-    "shard": r"\[shard\] .* sent",
+    "shard": r"\[shard\] main-0: 1 shard",
     "train": r"Stored checkpoint 2",
     "evaluate": r"\[evaluate\] started",
     "teardown": r"\[teardown\] Deleting",
