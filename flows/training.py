@@ -14,8 +14,9 @@ from gpuflow.tasks.ownership import logged, new_run, resumed_run
 from gpuflow.tasks.prepare import prepare
 from gpuflow.tasks.provision import provision
 from gpuflow.tasks.reboot_and_verify import reboot_and_verify
+from gpuflow.tasks.shard import shard
 from gpuflow.tasks.stage import recoveries
-from gpuflow.tasks.train import shard, train_model
+from gpuflow.tasks.train import train_model
 
 
 @flow_with_api("distributed-training")

@@ -1,4 +1,4 @@
-"""The shard and train stages. Both follow the runners, which go from shards to scores alone."""
+"""Follows the runners, which go from shards to scores by themselves, until the model is stored."""
 
 from gpuflow.core.errors import BadInput, GpuflowError, NoCapacity, NodeLost, TryAgain
 from gpuflow.core.job.schema import runs_own_program
@@ -64,10 +64,3 @@ def _shard_again(run: Run) -> None:
             "began. Start a new run."
         )
     run.store.write(run.key(keys.DATASET), dataset.dump())
-
-
-@stage("shard")
-def shard(context: RunContext) -> None:
-    if context.run.job.data.source is None:
-        note("No shards to send: the job has no data.source")
-    follow_training(context, until="sharded")

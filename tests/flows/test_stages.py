@@ -33,7 +33,7 @@ WORK = {
     "provision": "gpuflow.infra.lifecycle.provision.note",
     "install_drivers": "gpuflow.infra.setup.install.install_software",
     "reboot_and_verify": "gpuflow.tasks.reboot_and_verify.verify",
-    "shard": "gpuflow.tasks.train.follow_training",
+    "shard": "gpuflow.tasks.shard.follow_training",
     "train": "gpuflow.tasks.train.follow_training",
     "evaluate": "gpuflow.tasks.evaluate.parse_metrics",
 }
