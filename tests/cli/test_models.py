@@ -1,6 +1,7 @@
 import pytest
 
 from gpuflow.cli.models import find_version
+from gpuflow.cli.predict import predict
 from gpuflow.core import BadInput
 from gpuflow.core.registry.gate import pass_through_gate
 from support.runs import made_up_run
@@ -23,3 +24,8 @@ def test_a_reference_that_leads_to_no_model_is_refused(store, reference, cause):
     run.lease.release()
     with pytest.raises(BadInput, match=cause):
         find_version(store, reference)
+
+
+def test_predict_names_the_argument_that_is_no_model(store):
+    with pytest.raises(BadInput, match=r"^MODEL: absent is neither a folder nor a job or run"):
+        predict("absent", ["input.csv"])

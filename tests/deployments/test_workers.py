@@ -48,6 +48,7 @@ def stop(worker):
     worker.process.wait(60)
 
 
+@pytest.mark.chaos
 def test_a_worker_gets_the_code_and_its_sigterm_blocks_nothing_and_leaves_nothing(
     gpuflow, api, pools, tmp_path
 ):

@@ -21,7 +21,6 @@ def test_mnist_scores_at_least_0_975(gpuflow, mnist, strategy):
     assert sum(map(sum, result["confusion"])) == 10_000
 
 
-@pytest.mark.chaos
 def test_the_script_example(gpuflow):
     run = gpuflow("run", EXAMPLES / "script" / "job.yaml", "--json")
     assert run.json["metrics"]["accuracy"] > 0.9
@@ -40,7 +39,6 @@ def test_the_table_example_and_predict_agree(gpuflow):
     assert predicted[0]["row"] == "2"
 
 
-@pytest.mark.chaos
 def test_the_image_example_predict_and_the_documented_plain_torch_code_agree(gpuflow, tmp_path):
     shapes = tmp_path / "shapes"
     subprocess.run([sys.executable, EXAMPLES / "images" / "draw_shapes.py", shapes], check=True)

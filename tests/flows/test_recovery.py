@@ -64,9 +64,8 @@ def test_a_shard_that_was_damaged_on_a_node_is_copied_again(gpuflow, undisturbed
     assert ", 1 copied" in run.stderr
 
 
-@pytest.mark.parametrize(
-    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.chaos), signal.SIGTERM]
-)
+@pytest.mark.chaos
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_cancels_the_run_and_leaves_nothing(gpuflow, number):
     run = paused_run(gpuflow, FaultyJob(gpuflow))
     # To the whole group, as a terminal sends it, and again during teardown.

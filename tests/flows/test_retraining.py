@@ -48,6 +48,7 @@ def script_job(tmp_path):
     return job
 
 
+@pytest.mark.chaos
 def test_promoted_skipped_promoted_rejected_and_rolled_back(
     gpuflow, api, store, notified, said, tmp_path, monkeypatch
 ):

@@ -11,7 +11,7 @@ from gpuflow.core.run.record import find_record
 from gpuflow.infra.lifecycle.reaper import reap
 from support.cloud.impatient import WAYS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.chaos]
 
 # A line that the controller prints, or an event in the cloud.
 MOMENTS = {
@@ -26,7 +26,6 @@ MOMENTS = {
     "teardown": r"\[teardown\] Deleting",
     "mid-destroy": ("deleting", "Subnet"),
 }
-SAMPLE = {("aws", "mid-create", "SIGKILL")}
 SAVING = """
     for step in 1 2 3; do
         echo $step > "$GPUFLOW_CHECKPOINT_DIR/step"
@@ -34,10 +33,7 @@ SAVING = """
     done
     [ -e /shared/hurry ] || sleep 600
 """
-CASES = [
-    pytest.param(*case, marks=[] if case in SAMPLE else [pytest.mark.chaos])
-    for case in itertools.product(["gcp", "aws", "oci"], MOMENTS, WAYS)
-]
+CASES = list(itertools.product(["gcp", "aws", "oci"], MOMENTS, WAYS))
 
 
 @pytest.mark.parametrize(("kind", "moment", "way"), CASES)
@@ -85,7 +81,6 @@ def test_nothing_is_left_and_no_stored_checkpoint_is_lost(
         assert moment == "shard" or bool(announced) == (order(moment) >= order("train"))
 
 
-@pytest.mark.chaos
 @pytest.mark.parametrize("has_passphrase", [True, False])
 def test_a_resume_joins_the_machines_of_a_killed_owner_or_without_its_passphrase_replaces_them(
     cloud, impatient, document, has_passphrase

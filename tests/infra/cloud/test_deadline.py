@@ -39,14 +39,8 @@ class When:
             self._action()
 
 
-@pytest.mark.parametrize(
-    ("kind", "fields"),
-    [
-        pytest.param("aws", {}, marks=pytest.mark.chaos),
-        ("oci", {}),
-        pytest.param("aws", {"spot": True}, marks=pytest.mark.chaos),
-    ],
-)
+@pytest.mark.chaos
+@pytest.mark.parametrize(("kind", "fields"), [("aws", {}), ("oci", {}), ("aws", {"spot": True})])
 def test_the_guest_timer_fires_after_a_reboot_with_the_controller_dead(
     cloud, impatient, document, store, kind, fields
 ):
@@ -141,6 +135,7 @@ def test_near_max_cost_the_checkpoint_is_stored_and_a_resume_needs_a_higher_limi
     assert seconds_left == pytest.approx((200 - result.cost) * 36, abs=120)
 
 
+@pytest.mark.chaos
 def test_near_max_duration_the_trainer_saves_out_of_turn(in_process, store, monkeypatch):
     monkeypatch.setattr("gpuflow.core.run.budget.Budget.last_moments", lambda _: (0, 2**40))
     settings = {"epochs": 10**6, "lr": 0.001, "checkpoint": {"every": "1h"}}

@@ -52,6 +52,7 @@ def test_a_create_that_never_ends_leads_to_the_next_zone_and_then_the_next_cloud
     assert not cloud.left
 
 
+@pytest.mark.chaos
 def test_a_permission_error_stops_at_once(cloud, run_on):
     cloud.on("creating", cloud.apis["aws"].DENIED, "Vpc")
     with pytest.raises(GpuflowError, match=r"(?s)refused access.*Unauthorized.*AWS_PROFILE") as end:

@@ -33,9 +33,8 @@ def tags_for(store, run_id, deadline):
     return {"gpuflow-store": store_id(store), "gpuflow-run": run_id, "gpuflow-deadline": deadline}
 
 
-@pytest.mark.parametrize(
-    "kind", ["aws", *(pytest.param(each, marks=pytest.mark.chaos) for each in ("gcp", "oci"))]
-)
+@pytest.mark.chaos
+@pytest.mark.parametrize("kind", ["aws", "gcp", "oci"])
 def test_deletes_that_keep_failing_are_exit_4_and_a_reap_with_no_passphrase_finishes(
     cloud, run_on, store, said, kind, tmp_path, monkeypatch
 ):

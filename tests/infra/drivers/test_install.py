@@ -36,6 +36,7 @@ def test_each_system_gets_its_driver_and_a_fit_host_is_left_alone(network, on_ho
     assert said.has("GPUs: 87% busy, 1,000 of 24,000 MiB")
 
 
+@pytest.mark.chaos
 @pytest.mark.parametrize("system", ["ubuntu 24.04", "rocky 9.6"])
 def test_a_held_package_lock_is_waited_for_within_a_bound(network, on_hosts, monkeypatch, system):
     (host,) = network.add(system=system, gpus=[L4], faults={"lock": 1000})
@@ -46,6 +47,7 @@ def test_a_held_package_lock_is_waited_for_within_a_bound(network, on_hosts, mon
     assert on_hosts(**ALLOWED).device == "cuda"
 
 
+@pytest.mark.chaos
 @pytest.mark.parametrize("system", ["ubuntu 24.04", "rocky 9.6"])
 def test_a_kernel_update_that_must_boot_first_takes_two_reboots(network, on_hosts, system):
     old, new = KERNELS[system.split()[0]]
@@ -55,6 +57,7 @@ def test_a_kernel_update_that_must_boot_first_takes_two_reboots(network, on_host
     assert (host.disk / "usr/lib/modules" / new / "nvidia.ko").exists()
 
 
+@pytest.mark.chaos
 def test_a_module_that_is_gone_after_the_reboot_is_rebuilt(network, on_hosts):
     (host,) = network.add(gpus=[L4], faults={"module-vanishes": ""})
     assert on_hosts(**ALLOWED).device == "cuda"
@@ -75,6 +78,7 @@ def test_only_a_new_boot_id_counts_as_rebooted(network, on_hosts):
     assert count(host, "reboot") == 1
 
 
+@pytest.mark.chaos
 def test_a_host_that_never_goes_down_has_a_deadline(network, on_hosts, monkeypatch):
     network.add(gpus=[L4], faults={"reboot-seconds": 999})
     monkeypatch.setattr("gpuflow.infra.remote.ssh.REBOOT_SECONDS", 1)
@@ -82,6 +86,7 @@ def test_a_host_that_never_goes_down_has_a_deadline(network, on_hosts, monkeypat
         on_hosts(recovery="manual", **ALLOWED)
 
 
+@pytest.mark.chaos
 def test_error_802_fails_that_node_and_names_fabric_manager(network, on_hosts):
     network.add(gpus=[H100], driver="580.95.05")
     options = {"nvswitch": 1, "faults": {"fabric-broken": ""}}
@@ -90,6 +95,7 @@ def test_error_802_fails_that_node_and_names_fabric_manager(network, on_hosts):
         on_hosts(overrides={"environment.python": "gpu-python"}, **ALLOWED)
 
 
+@pytest.mark.chaos
 def test_a_host_is_changed_and_rebooted_only_as_far_as_the_job_allows(network, on_hosts):
     (host,) = network.add(gpus=[L4])
     with pytest.raises(GpuflowError, match=r"no NVIDIA driver.*target\.allow_install"):
@@ -112,6 +118,7 @@ def test_the_machine_that_runs_gpuflow_is_never_rebooted(network, on_hosts, monk
     assert not count(host, "reboot")
 
 
+@pytest.mark.chaos
 def test_recipes_run_per_group_before_and_after_the_driver(network, on_hosts, tmp_path):
     first, second = network.add(2, gpus=[L4])
     report = b'echo "$(id -un) $(nvidia-smi >/dev/null 2>&1; echo $?)" >> /shared/$(uname -n)\r\n'
@@ -136,6 +143,7 @@ def test_recipes_run_per_group_before_and_after_the_driver(network, on_hosts, tm
         on_hosts(recipes=path)
 
 
+@pytest.mark.chaos
 def test_a_recipe_comes_from_a_url_and_has_a_deadline(network, on_hosts, tmp_path):
     network.add()
     (tmp_path / "slow.sh").write_text("echo waiting; sleep 600")

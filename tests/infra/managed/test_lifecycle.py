@@ -97,6 +97,7 @@ def test_from_pending_straight_to_failed_gives_the_providers_reason(platform, cl
     assert (end.value.result.torn_down, len(cloud.jobs), cloud.left) == (True, 1, [])
 
 
+@pytest.mark.chaos
 def test_a_stock_out_quota_and_a_long_queue_lead_to_other_regions_and_platforms(
     vertex, cloud, said
 ):
@@ -129,6 +130,7 @@ def test_a_job_that_is_cancelled_in_the_console_is_not_submitted_again(platform,
     assert len(cloud.jobs) == 1
 
 
+@pytest.mark.chaos
 def test_a_cancel_that_is_refused_is_exit_4_until_a_reap_finishes(platform, cloud, monkeypatch):
     monkeypatch.setattr("gpuflow.tasks.teardown._RETRIES", 0)
     cloud.on("starting", lambda entry: job_of(entry).hold(), "Job")
@@ -156,16 +158,10 @@ SETUPS = {
     "job": ("databricks", {}),
     "all_purpose": ("databricks", {"cluster": "all_purpose"}),
 }
-SAMPLE = {("vertex", "train", "SIGINT"), ("job", "train", "SIGTERM")}
 
 
-@pytest.mark.parametrize(
-    ("setup", "moment", "way"),
-    [
-        pytest.param(*case, marks=[] if case in SAMPLE else [pytest.mark.chaos])
-        for case in itertools.product(SETUPS, MOMENTS, WAYS)
-    ],
-)
+@pytest.mark.chaos
+@pytest.mark.parametrize(("setup", "moment", "way"), list(itertools.product(SETUPS, MOMENTS, WAYS)))
 def test_however_the_controller_is_stopped_no_job_runs_and_no_cluster_remains(
     platforms, cloud, impatient, setup, moment, way
 ):

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 DIGITS = {"data": {"source": "sklearn:digits"}, "train": {"epochs": 8, "batch_size": 16}}
 
 
+@pytest.mark.chaos
 def test_three_replicas_train_on_vertex(vertex, cloud, said):
     result = vertex.run(nodes=3, **DIGITS)
     assert result.metrics["accuracy"] > 0.9
@@ -53,6 +54,7 @@ def test_two_spark_executors_train_on_a_cluster_that_pulumi_makes(databricks, cl
     assert not said.has("destroy failed")
 
 
+@pytest.mark.chaos
 def test_own_code_gets_its_data_requirements_and_secrets_and_is_evaluated(
     platform, cloud, said, tmp_path, monkeypatch
 ):
@@ -88,6 +90,7 @@ def test_own_code_gets_its_data_requirements_and_secrets_and_is_evaluated(
     assert "hunter2" not in json.dumps(cloud.jobs[0].entry.inputs)
 
 
+@pytest.mark.chaos
 def test_a_restarted_job_resumes_from_its_checkpoint(platform, cloud, said):
     command = """
         cd "$GPUFLOW_CHECKPOINT_DIR"
@@ -105,6 +108,7 @@ def test_a_restarted_job_resumes_from_its_checkpoint(platform, cloud, said):
     assert (len(cloud.jobs), result.recoveries) == (1, 0)
 
 
+@pytest.mark.chaos
 def test_the_programs_own_error_ends_the_run_and_a_resume_finds_its_checkpoint(platform, cloud):
     command = """
         cd "$GPUFLOW_CHECKPOINT_DIR"
@@ -187,6 +191,7 @@ def test_a_notebook_or_jar_runs_on_a_cluster_of_the_users_which_stays(databricks
         databricks.run(nodes=2, target=target, train=work)
 
 
+@pytest.mark.chaos
 def test_a_script_is_given_the_champion(platform):
     command = 'echo x$(cat "$GPUFLOW_CHAMPION_DIR/name") >"$GPUFLOW_OUTPUT_DIR/name"'
     document = platform.document(command)

@@ -45,6 +45,7 @@ def test_teardown_removes_what_is_the_runs_and_nothing_else(network, on_hosts, f
     assert sorted(path.parent.name for path in left) == ["shards"] * 4 + ["user"]
 
 
+@pytest.mark.chaos
 def test_shards_travel_while_the_driver_installs(network, on_hosts, files, said):
     network.add(2, gpus=[V100], faults={"install-seconds": 4})
     shared = files | {"data.each_node": "share"}
@@ -53,6 +54,7 @@ def test_shards_travel_while_the_driver_installs(network, on_hosts, files, said)
     assert sum("2 shards, none copied" in line for line in said) == 2
 
 
+@pytest.mark.chaos
 def test_the_cache_keeps_its_bound_and_spares_what_another_run_uses(network, on_hosts, files):
     (host,) = network.add()
     on_hosts(overrides=files, cache_gb=0.00025)
@@ -91,6 +93,7 @@ def test_an_environment_is_built_with_uv_once_for_its_requirements(
         assert said.has(f"{outcome} the environment")
 
 
+@pytest.mark.chaos
 def test_a_bare_job_gets_torch_and_the_real_cuda_check_fails_a_gpu_that_is_not_one(
     network, on_hosts, said
 ):
@@ -102,6 +105,7 @@ def test_a_bare_job_gets_torch_and_the_real_cuda_check_fails_a_gpu_that_is_not_o
     assert said.has("built the environment")
 
 
+@pytest.mark.chaos
 def test_a_silent_job_is_hung_and_is_retried_within_the_bound(network, on_hosts, said):
     (host,) = network.add()
     with pytest.raises(GpuflowError, match=r"taken to be hung.*limits\.stall"):
@@ -109,6 +113,7 @@ def test_a_silent_job_is_hung_and_is_retried_within_the_bound(network, on_hosts,
     assert (said.count("begun"), host.processes()) == (2, [])
 
 
+@pytest.mark.chaos
 def test_kept_nodes_take_commands_until_their_time_is_up(
     network, on_hosts, store, home, monkeypatch
 ):
@@ -164,6 +169,7 @@ def test_a_spare_replaces_a_lost_host_which_stays_in_doubt_until_it_is_back(
     assert not any((lost.ours / "runs").iterdir())
 
 
+@pytest.mark.chaos
 def test_manual_recovery_stops_and_keeps_the_checkpoint(
     network, on_hosts, after_each_checkpoint, store
 ):
@@ -177,6 +183,7 @@ def test_manual_recovery_stops_and_keeps_the_checkpoint(
     assert resume(caught.value.result.run_id).status == "completed"
 
 
+@pytest.mark.chaos
 def test_recoveries_are_bounded(network, on_hosts, after_each_checkpoint):
     (host,) = network.add()
     after_each_checkpoint(host.replace)
@@ -186,6 +193,7 @@ def test_recoveries_are_bounded(network, on_hosts, after_each_checkpoint):
     assert caught.value.result.recoveries == 2
 
 
+@pytest.mark.chaos
 def test_too_few_hosts_end_the_run_and_one_that_is_gone_can_be_forgotten(
     network, on_hosts, after_each_checkpoint, store
 ):
@@ -200,6 +208,7 @@ def test_too_few_hosts_end_the_run_and_one_that_is_gone_can_be_forgotten(
     assert load_record(store, result.run_id).torn_down
 
 
+@pytest.mark.chaos
 def test_training_that_outlasts_a_long_break_of_our_link_is_joined_again(
     network, on_hosts, after_each_checkpoint, said, monkeypatch
 ):
@@ -242,6 +251,7 @@ def test_the_reaper_saves_what_a_killed_owner_left_on_the_hosts(network, gpuflow
     assert not any(host.processes() or any((host.ours / "runs").iterdir()) for host in hosts)
 
 
+@pytest.mark.chaos
 def test_a_script_is_pointed_at_data_that_is_on_the_nodes(network, on_hosts):
     first, second = network.add(2)
     first.run("mkdir part && echo one > part/file")

@@ -11,7 +11,7 @@ from support.data import write_images
 from support.faults import FaultyJob, weights_of
 from support.hosts import L4, V100
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.chaos]
 
 
 def faulty_job(gpuflow, network, strategy="ddp", **target):
@@ -61,7 +61,6 @@ def test_three_bare_hosts_train(gpuflow, network):
     assert not any(host.processes() for host in hosts)
 
 
-@pytest.mark.chaos
 def test_a_second_run_installs_reboots_and_copies_nothing(gpuflow, network):
     hosts, job, _ = train_on_three_bare_hosts(gpuflow, network)
     calls = [host.calls for host in hosts]
@@ -71,7 +70,6 @@ def test_a_second_run_installs_reboots_and_copies_nothing(gpuflow, network):
     assert second.json["metrics"]["accuracy"] > 0.9
 
 
-@pytest.mark.chaos
 def test_cutting_the_controllers_link_for_30_seconds_restarts_nothing(
     gpuflow, network, undisturbed
 ):
@@ -89,7 +87,6 @@ def test_cutting_the_controllers_link_for_30_seconds_restarts_nothing(
     assert not re.search("Continuing from|Trying again|Recovering", run.stderr)
 
 
-@pytest.mark.chaos
 def test_destroying_the_first_node_costs_one_interval_and_changes_no_bit(
     gpuflow, network, undisturbed
 ):
@@ -101,7 +98,6 @@ def test_destroying_the_first_node_costs_one_interval_and_changes_no_bit(
     assert run.json["recoveries"] == 1
 
 
-@pytest.mark.chaos
 def test_training_resumes_on_fewer_nodes(gpuflow, network):
     survivor, lost = network.add(2)
     _, run = faulty_job(gpuflow, network, min_nodes=1, wait_for_node="1s")
@@ -115,7 +111,6 @@ def test_training_resumes_on_fewer_nodes(gpuflow, network):
     assert not any((lost.ours / "runs").iterdir())
 
 
-@pytest.mark.chaos
 def test_images_that_lie_partitioned_on_the_hosts_are_not_moved(gpuflow, network):
     hosts = network.add(2)
     for host, classes, train in zip(hosts, ("ab", "bc"), (20, 3), strict=True):
