@@ -137,6 +137,7 @@ def test_every_example_deploys_with_an_image_and_a_redeploy_drops_the_schedule(
         assert Job(**api.get(f"flow_runs/{api.start(name)}")["parameters"]["job"]) == job
 
 
+@pytest.mark.chaos
 def test_a_job_moves_from_a_pool_to_serve_and_back_with_nothing_left_over(
     in_process, gpuflow, api, pools, tmp_path
 ):

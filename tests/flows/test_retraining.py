@@ -161,6 +161,7 @@ def test_a_script_is_given_the_champion_and_is_never_skipped_without_data(script
     assert "that its own run recorded" in Path(results[1].report).read_text()
 
 
+@pytest.mark.chaos
 def test_an_outage_of_mlflow_or_of_the_webhook_fails_nothing_and_shows_no_secret(
     script_job, said, notified, monkeypatch
 ):
