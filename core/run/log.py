@@ -17,7 +17,7 @@ _PAGE_BYTES = 256_000
 
 
 class LineWriter:
-    """A listener that writes plain lines. It leaves out progress that follows other closely."""
+    """A listener that writes plain lines, with one line of progress per `progress_seconds`."""
 
     def __init__(self, write: Callable[[str], object], progress_seconds: float = 10) -> None:
         self._write, self._progress_seconds = write, progress_seconds

@@ -36,8 +36,15 @@ _ROOT = Path(training.__file__).parent
 END_PROCESSES = _ROOT / "runner/end_processes.sh"
 
 
-async def run_checked(node: Node, argv: Sequence[str], doing: str, **options: Any) -> str:
-    result = await node.run(argv, **options)
+async def run_checked(
+    node: Node,
+    argv: Sequence[str],
+    doing: str,
+    *,
+    stdin: bytes = b"",
+    timeout: float = COMMAND_SECONDS,
+) -> str:
+    result = await node.run(argv, stdin=stdin, timeout=timeout)
     if result.code:
         raise failure_of(node, doing, result)
     return result.stdout
@@ -73,9 +80,18 @@ def unmarked(argv: Sequence[str]) -> list[str]:
     return ["env", "-u", MARKER, *argv]
 
 
-async def run_as_root(node: Node, argv: Sequence[str], purpose: str, **options: Any) -> Completed:
+async def run_as_root(
+    node: Node,
+    argv: Sequence[str],
+    purpose: str,
+    *,
+    stdin: bytes = b"",
+    timeout: float = COMMAND_SECONDS,
+) -> Completed:
     """With sudo, if that is needed. `end_processes` spares it: an install must not be cut off."""
-    result = await node.run(unmarked(["sh", "-c", _AS_ROOT, "sh", *argv]), **options)
+    result = await node.run(
+        unmarked(["sh", "-c", _AS_ROOT, "sh", *argv]), stdin=stdin, timeout=timeout
+    )
     if result.code > 0 and _IS_ROOT not in result.stderr:
         raise GpuflowError(
             f"{node.name}: gpuflow needs root to {purpose}, and has no sudo there "

@@ -97,9 +97,11 @@ class Target(ABC):
 
     async def raise_if_node_lost(self, after_failure: bool) -> None:
         """Ask whoever supplies the machines. Most have nobody to ask."""
+        return
 
     def close(self) -> None:
         """Drop any connections."""
+        return
 
     @property
     def _attempt(self) -> Attempt:
@@ -139,12 +141,15 @@ class Backend(ABC):
 
     def check(self, path: str, job: Job, config: Any) -> None:
         """Raise BadInput for what no zone could supply. `path` is where the job has `config`."""
+        return
 
     def check_installed(self) -> None:
         """Raise BadInput if a library that it needs is missing."""
+        return
 
     def check_access(self, job: Job, config: Any) -> None:
         """Before anything is created, prove that it could be found again."""
+        return
 
     def hourly_cost(self, config: Any) -> float | None:
         return 0
