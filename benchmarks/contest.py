@@ -32,9 +32,11 @@ class Task:
     processes: int = 2
     workers: int = 0
     device: str = "cpu"
+    precision: str = "fp32"
 
     def job(self, **train):
-        same = {key: getattr(self, key) for key in ("epochs", "batch_size", "lr", "workers")}
+        names = "epochs", "batch_size", "lr", "workers", "precision"
+        same = {name: getattr(self, name) for name in names}
         augment = [] if self.model == "mlp" else ["crop", "flip"]
         return {
             "target": {"nodes": self.processes, "gpus": 0},
@@ -45,6 +47,10 @@ class Task:
 
 
 def torchrun(processes):
+    if processes == 1:
+        # All that torchrun would do, without its import of torch.
+        alone = "RANK=0", "LOCAL_RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=0"
+        return "env", *alone, sys.executable
     rendezvous = "--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
     where = f"--nproc-per-node={processes}", "--local-addr=127.0.0.1"
     return sys.executable, "-m", "torch.distributed.run", *rendezvous, *where

@@ -1,8 +1,9 @@
-"""The built-in trainer beside its peers on one GPU. Arguments: [arrays|jpegs] [REPEATS].
+"""The built-in trainer beside its peers on one GPU.
 
-It needs only torch and torchvision, so the data is made up and the trainer runs with no flow.
+It needs only torch and torchvision, since the trainer runs with no flow.
 """
 
+import argparse
 import math
 import os
 import sys
@@ -11,39 +12,29 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from contest import ROOT, Task, contest, jpegs_in, peer, print_ratios, run_ranks, torchrun
+from contest import ROOT, Task, contest, jpegs_in, mnist_in, peer, print_ratios, run_ranks, torchrun
 
 sys.path.insert(0, str(ROOT / "tests"))
 
 from peers.workload import IMAGENET, MNIST
 
-from gpuflow.training.formats.parts import Part, join_array_features, join_parts
 from gpuflow.training.formats.shards import SPLITS
 from gpuflow.training.formats.spec import DATASET, SPEC, Settings, TrainerSpec
-from gpuflow.training.runner.survey import survey
-from support.data import write_idx_pair
-from support.ranks import DEFAULTS, Outcome, blobs
+from support.ranks import DEFAULTS, Outcome, indexed
 
 TRAIN = "import sys, pathlib, gpuflow.training.trainer.main as m; m.main(pathlib.Path(sys.argv[1]))"
-DATA = {"split": {"fraction": 0.2}, "skip_unreadable": False, "features": None, "label": None}
-
-
-def index(task, shards):
-    found = survey(task.data, str(shards), DATA)
-    parts = [Part.from_dict(part) for part in found["parts"]]
-    features = join_array_features(parts) if found["kind"] == "arrays" else {}
-    return join_parts(found["kind"], task.data, "1", parts, features)
+CORES = sorted(os.sched_getaffinity(0))
 
 
 def ours(task, dataset, shards, **settings):
     shape, statistics = ([1, 28, 28], MNIST) if task.model == "mlp" else ([3, 224, 224], IMAGENET)
-    cosine = {"lr_schedule": {"name": "cosine", "warmup_steps": 0}, "checkpoint_seconds": 5}
+    own = {"lr_schedule": {"name": "cosine", "warmup_steps": 0}, "workers": None} | settings
     samples = dataset.samples("train")
 
     def contender():
         attempt = Path(tempfile.mkdtemp(dir=shards.parent))
         spec = TrainerSpec(
-            Settings(**DEFAULTS | task.job(**settings)["train"] | cosine),
+            Settings(**DEFAULTS | task.job(**own)["train"]),
             {"name": task.model, "args": {}, "input_shape": shape, "num_classes": 10},
             {"kind": dataset.kind, "shape": shape, "scale": 255, **statistics},
             {split: [0, dataset.samples(split)] for split in SPLITS},
@@ -51,7 +42,7 @@ def ours(task, dataset, shards, **settings):
         )
         (attempt / SPEC).write_bytes(spec.dump())
         (attempt / DATASET).write_bytes(dataset.dump())
-        run_ranks(task, [*torchrun(1), "--no-python", sys.executable, "-c", TRAIN, attempt])
+        run_ranks(task, [*torchrun(1), "-c", TRAIN, attempt])
         outcome, per_epoch = Outcome(attempt, [0]), math.ceil(samples / task.batch_size)
         warm, *_, last = (each for each in outcome.events("progress") if each["step"] >= per_epoch)
         later_samples = (last["step"] - warm["step"]) * samples / per_epoch
@@ -64,45 +55,46 @@ def ours(task, dataset, shards, **settings):
     return contender
 
 
-def compare(title, task, folder, repeats, variants):
-    dataset = index(task, shards := folder / "shards")
-    peers = {"plain DDP": peer(task, "plain_ddp"), "hand-tuned": peer(task, "hand_tuned", "ddp")}
+def compare(title, task, folder, others):
+    dataset = indexed(task.data, shards := folder / "shards")
+    others = others | {"hand-tuned": peer(task, "hand_tuned", "ddp")}
     if find_spec("lightning"):
-        peers["Lightning"] = peer(task, "lightning_ddp")
+        others["Lightning"] = peer(task, "lightning_ddp")
     else:
         print("Lightning is left out, as it is not installed")
-    own = {name: ours(task, dataset, shards, **each) for name, each in variants.items()}
-    medians = contest(f"{title}, on {torch.cuda.get_device_name()}", peers | own, repeats)
-    pairs = ((name, other) for name in own for other in ("plain DDP", "hand-tuned"))
-    print_ratios(medians, "after_first_epoch", *pairs)
+    others = {name: each for name, each in others.items() if name not in given.without}
+    title = f"{title}, on {torch.cuda.get_device_name()} with torch {torch.__version__}"
+    medians = contest(title, {"gpuflow": ours(task, dataset, shards)} | others, given.rounds)
+    print_ratios(medians, "after_first_epoch", *(("gpuflow", name) for name in others))
 
 
-def arrays(folder, repeats):
-    raw = folder / "MNIST" / "raw"
-    write_idx_pair(raw, "train", *blobs(60_000, seed=0))
-    write_idx_pair(raw, "t10k", *blobs(10_000, seed=1))
-    task = Task("mlp", str(raw), 5, 64, 0.05, processes=1, workers=WORKERS, device="cuda")
-    compare("The mlp on arrays of MNIST's shape", task, folder, repeats, {"gpuflow": {}})
+def mnist(folder):
+    task = Task("mlp", mnist_in(folder), 5, 64, 0.05, 1, min(8, len(CORES)), "cuda")
+    compare("The mlp on MNIST", task, folder, {"plain DDP": peer(task, "plain_ddp")})
 
 
-def jpegs(folder, repeats):
-    data = jpegs_in(folder / "jpegs", 10_240, 500)
-    task = Task("resnet18", data, 3, 256, 0.05, processes=1, workers=WORKERS, device="cuda")
-    variants = {
-        "gpuflow fp32": {},
-        "gpuflow bf16": {"precision": "bf16"},
-        "gpuflow bf16, compiled": {"precision": "bf16", "compile": True},
-    }
-    compare("ResNet-18 on JPEGs", task, folder, repeats, variants)
+def resnet(folder, cores=CORES):
+    data = jpegs_in(folder / "jpegs", 7_680, 500)
+    os.sched_setaffinity(0, cores)
+    task = Task("resnet50", data, 4, 256, 0.01, 1, len(cores), "cuda", "bf16")
+    title = f"ResNet-50 on JPEGs, with {len(cores)} cores"
+    compare(title, task, folder, {"ceiling": peer(task, "ceiling")})
+    os.sched_setaffinity(0, CORES)
 
 
-WORKERS = min(12, len(os.sched_getaffinity(0)))
+def resnet_on_4_cores(folder):
+    resnet(folder, CORES[:4])
+
 
 if __name__ == "__main__":
+    benchmarks = {each.__name__: each for each in (mnist, resnet, resnet_on_4_cores)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=benchmarks, default=benchmarks)
+    parser.add_argument("--without", nargs="+", default=[], metavar="PEER")
+    parser.add_argument("--rounds", type=int, default=3)
+    given = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs an NVIDIA GPU")
-    chosen = [each for each in (arrays, jpegs) if each.__name__ in sys.argv] or [arrays, jpegs]
-    rounds = next((int(each) for each in sys.argv[1:] if each.isdigit()), 3)
-    for benchmark in chosen:
+    for name in given.only:
         with tempfile.TemporaryDirectory() as scratch:
-            benchmark(Path(scratch), rounds)
+            benchmarks[name](Path(scratch))

@@ -1,4 +1,4 @@
-"""The fair ceiling: a bare torchrun loop, with no checkpoints and no progress.
+"""A bare torchrun loop, with no checkpoints and no progress.
 
 Arrays stay on the device as bytes, and are indexed a batch at a time. JPEGs are cropped as bytes.
 The second argument is how ranks communicate: ddp, average (every 50 steps) or never.
@@ -6,6 +6,7 @@ The second argument is how ranks communicate: ddp, average (every 50 steps) or n
 
 import os
 import sys
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ import torch.distributed as dist
 import workload
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from torchvision import datasets, io
 from torchvision.transforms import v2
 
@@ -37,14 +38,17 @@ if task.model == "mlp":
 else:
     crop = v2.Compose([v2.RandomResizedCrop(224, (0.35, 1)), v2.RandomHorizontalFlip()])
     dataset = datasets.ImageFolder(Path(task.data, "train"), crop, loader=io.decode_image)
-    sampler = DistributedSampler(dataset)
-    loader = workload.tutorial_loader(
-        task, dataset, sampler=sampler, persistent_workers=task.workers > 0
+    sampler, order = DistributedSampler(dataset), []
+    for epoch in range(task.epochs):
+        sampler.set_epoch(epoch)
+        order += BatchSampler(sampler, task.batch_size, drop_last=False)
+    # One pass for all epochs, so that the workers do not idle between two.
+    loader = iter(
+        DataLoader(dataset, batch_sampler=order, num_workers=task.workers, pin_memory=on_gpu)
     )
 
-    def batches(epoch):
-        sampler.set_epoch(epoch)
-        for x, y in loader:
+    def batches(_epoch):
+        for x, y in islice(loader, len(order) // task.epochs):
             x = x.to(device, non_blocking=True).contiguous(memory_format=torch.channels_last)
             yield x, y.to(device, non_blocking=True)
 
@@ -69,7 +73,7 @@ clock, step = workload.Clock(), 0
 for epoch in range(task.epochs):
     for x, y in batches(epoch):
         optimizer.zero_grad()
-        with torch.autocast(task.device, torch.bfloat16, enabled=on_gpu and task.model != "mlp"):
+        with workload.autocast(task):
             loss = functional.cross_entropy(forward((x - mean).div_(std)), y)
         loss.backward()
         optimizer.step()

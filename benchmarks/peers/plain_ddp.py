@@ -22,7 +22,9 @@ for epoch in range(task.epochs):
     sampler.set_epoch(epoch)
     for x, y in loader:
         optimizer.zero_grad()
-        functional.cross_entropy(model(x.to(device)), y.to(device)).backward()
+        with workload.autocast(task):
+            loss = functional.cross_entropy(model(x.to(device)), y.to(device))
+        loss.backward()
         optimizer.step()
         schedule.step()
     clock.end_epoch()

@@ -22,10 +22,10 @@ def given_task():
 
 def build_model(task):
     torch.manual_seed(0)
-    if task.model == "resnet18":
+    if task.model != "mlp":
         import torchvision
 
-        return torchvision.models.resnet18(num_classes=10)
+        return torchvision.models.get_model(task.model, num_classes=10)
     layers = nn.Linear(784, 500), nn.ReLU(), nn.Linear(500, 100), nn.ReLU(), nn.Linear(100, 10)
     return nn.Sequential(nn.Flatten(), *layers)
 
@@ -52,10 +52,14 @@ def tutorial_dataset(task, train):
 
 
 def tutorial_loader(task, dataset, **options):
-    pinned = task.device == "cuda"
+    options |= {"pin_memory": task.device == "cuda", "persistent_workers": task.workers > 0}
     return torch.utils.data.DataLoader(
-        dataset, task.batch_size, num_workers=task.workers, pin_memory=pinned, **options
+        dataset, task.batch_size, num_workers=task.workers, **options
     )
+
+
+def autocast(task):
+    return torch.autocast(task.device, torch.bfloat16, enabled=task.precision == "bf16")
 
 
 def steps_per_epoch(task, dataset):
@@ -77,12 +81,13 @@ class Clock:
 
 
 @torch.no_grad()
-def report(task, clock, samples, model, batches=None):
+def report(task, clock, samples, model):
     """Rank 0 scores the model, and writes the result."""
     if dist.is_initialized() and dist.get_rank():
         return
+    torch.backends.cudnn.benchmark = False
     device, right, seen = next(model.eval().parameters()).device, 0, 0
-    for x, y in batches or tutorial_loader(task, tutorial_dataset(task, train=False)):
+    for x, y in tutorial_loader(task, tutorial_dataset(task, train=False)):
         right += int((model(x.to(device)).argmax(1) == y.to(device)).sum())
         seen += len(y)
     ends = clock.epoch_ends

@@ -20,6 +20,7 @@ train:
   batch_size: 32              # per process
   lr: 0.05
   lr_schedule: cosine
+  precision: auto             # bf16 or fp16 on a GPU, and fp32 on the CPU
   checkpoint: {every: 5m}
   # To run your own torchrun script instead, replace the lines above with:
   # script: train.py

@@ -146,8 +146,9 @@ class Train(Section):
     optimizer: Annotated[Optimizer, shorthand_for("name")] = Optimizer()
     lr_schedule: Annotated[LrSchedule, shorthand_for("name")] = LrSchedule()
     clip_norm: Positive | None = None
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
     compile: bool = False
+    cuda_graphs: bool = True
     augment: Annotated[list[Augmentation], OneOrMore] = Field(default_factory=list)
     workers: Whole | None = None
     seed: Annotated[Whole, Field(lt=2**62)] = 0

@@ -15,9 +15,10 @@ from torch import nn
 
 from gpuflow.training.formats.events import JOURNAL, JournalParser
 from gpuflow.training.formats.holdout import Holdout
-from gpuflow.training.formats.parts import join_array_features, join_parts, shard_arrays
+from gpuflow.training.formats.parts import Part, join_array_features, join_parts, shard_arrays
 from gpuflow.training.formats.shards import SPLITS, even_bounds
 from gpuflow.training.formats.spec import DATASET, RESTORE, SPEC, Settings, TrainerSpec
+from gpuflow.training.runner.survey import survey
 from gpuflow.training.trainer.all_reduce import AllReduce
 from gpuflow.training.trainer.main import main
 from gpuflow.training.trainer.strategies import FlatDdp, OverlappedDdp
@@ -37,6 +38,7 @@ DEFAULTS = {
     "clip_norm": None,
     "precision": "fp32",
     "compile": False,
+    "cuda_graphs": True,
     "augment": [],
     "workers": 0,
     "seed": 0,
@@ -70,6 +72,11 @@ class Bench:
         statistics = {key: self.dataset.features[key] for key in ("shape", "mean", "std")}
         self.preprocessing = {"kind": "arrays", "scale": 1, **statistics}
 
+    def users_model(self, source):
+        (self.folder / "code").mkdir(exist_ok=True)
+        (self.folder / "code/net.py").write_text(source)
+        return "net.py:build"
+
     def architecture(self, model):
         shape, classes = self.preprocessing["shape"], len(self.dataset.classes)
         return {"name": model, "args": {}, "input_shape": shape, "num_classes": classes}
@@ -99,6 +106,24 @@ class Bench:
         return Outcome(attempt, run_ranks(ranks, main, attempt))
 
 
+class ImageBench(Bench):
+    """On the image files in `source`."""
+
+    def __init__(self, folder, source, side):
+        self.folder, self.shards = folder, folder / "shards"
+        self.dataset = indexed(source, self.shards)
+        statistics = {"scale": 255, "mean": [0.5] * 3, "std": [0.25] * 3}
+        self.preprocessing = {"kind": "images", "shape": [3, side, side], **statistics}
+
+
+def indexed(source, shards):
+    data = {"split": {"fraction": 0.2}, "skip_unreadable": False, "features": None, "label": None}
+    found = survey(str(source), str(shards), data)
+    parts = [Part.from_dict(part) for part in found["parts"]]
+    features = join_array_features(parts) if found["kind"] == "arrays" else {}
+    return join_parts(found["kind"], str(source), "1", parts, features)
+
+
 class Outcome:
     def __init__(self, attempt, codes):
         self.attempt, self.codes = attempt, codes
@@ -116,6 +141,10 @@ class Outcome:
         journal = self.attempt / JOURNAL
         events = JournalParser().feed(journal.read_bytes() if journal.exists() else b"")
         return [event for event in events if event["kind"] == kind]
+
+    @property
+    def notes(self):
+        return "\n".join(each["text"] for each in self.events("note"))
 
     def save(self, step):
         return next(Path(each["folder"]) for each in self.events("saved") if each["step"] == step)

@@ -36,6 +36,7 @@ class Settings:
     clip_norm: float | None
     precision: str
     compile: bool
+    cuda_graphs: bool
     augment: list[str]
     workers: int | None
     seed: int

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from ..formats import shards
 from ..formats.arrays import Array
-from ..formats.holdout import hash64
 from ..formats.spec import TrainerSpec
+from .augmentation import augment
 from .preprocess import BatchPreprocessor, ImageLoader
 from .samples import Samples
 
@@ -36,17 +37,25 @@ _Request = tuple[Array, int, str]
 
 
 def feeder_for(
-    spec: TrainerSpec, dataset: shards.Dataset, split: shards.Split, device: torch.device
+    spec: TrainerSpec,
+    dataset: shards.Dataset,
+    split: shards.Split,
+    device: torch.device,
+    note: Callable[[str], None],
 ) -> Feeder:
     """Of this rank's samples."""
     settings, rank = spec.settings, dist.get_rank()
     start, stop = spec.bounds[split][rank : rank + 2]
     samples = Samples(dataset, split, start, stop, Path(spec.shard_dir))
     workers = _default_workers(device) if settings.workers is None else settings.workers
-    augment = settings.augment if split == "train" else ()
-    feeder = Feeder(samples, spec.preprocessing, device, settings.batch_size, workers, augment)
-    if split == "train" and settings.epochs > 1:
-        feeder.hold_on_gpu_if_small()
+    names = settings.augment if split == "train" else ()
+    feeder = Feeder(samples, spec.preprocessing, device, settings.batch_size, workers, names)
+    # Held-out images are decoded as `predict` decodes them, so that the scores hold for it.
+    if split == "train" and device.type == "cuda":
+        if samples.are_files and settings.workers is None:
+            feeder.decode_jpegs_on_gpu(note)
+        elif not samples.are_files and settings.epochs > 1:
+            feeder.hold_on_gpu_if_small()
     return feeder
 
 
@@ -63,18 +72,31 @@ class Feeder:
         device: torch.device,
         batch_size: int,
         workers: int = 0,
-        augment: Sequence[str] = (),
+        augmentations: Sequence[str] = (),
     ) -> None:
         self._samples, self.ids = samples, samples.ids
-        self._shape = preprocessing.get("shape", ())
         self.device, self.batch_size = device, batch_size
         self._workers = workers
-        self._images = ImageLoader(preprocessing, augment) if samples.are_files else None
-        self._finish = BatchPreprocessor(preprocessing, device, augment)
+        self._preprocessing, self._augment = preprocessing, augmentations
+        # Image files are cropped as they are decoded. `trivial` draws on the host, which a CUDA
+        # graph cannot.
+        earlier = {"crop", "trivial"} if samples.are_files else {"trivial"}
+        in_step = [name for name in augmentations if name not in earlier]
+        self._finish = BatchPreprocessor(preprocessing, device, in_step)
         self._resident: Batch | None = None
+        self._decoder: Callable[[Any], Iterator[Batch]] | None = None
+
+    def decode_jpegs_on_gpu(self, note: Callable[[str], None]) -> None:
+        # Not at the top, since a node that gets no image files may lack Pillow and torchvision.
+        from .image_batches import GpuDecoder, why_no_nvjpeg
+
+        if reason := why_no_nvjpeg(self.device):
+            note(f"JPEGs are decoded on the CPU, since nvJPEG fails here: {reason}")
+        else:
+            self._decoder = GpuDecoder(ImageLoader(self._preprocessing), self.device, note)
 
     def hold_on_gpu_if_small(self) -> None:
-        if self.device.type != "cuda" or self._images or not self.ids:
+        if not self.ids:
             return
         memory = torch.cuda.get_device_properties(self.device).total_memory
         if len(self.ids) * self._samples.row_bytes > _RESIDENT_SHARE * memory:
@@ -92,16 +114,23 @@ class Feeder:
                 whole[at : at + rows] = part
         self._resident = held[0], held[1]
 
-    def feed(self, batches: Iterable[tuple[Array, str]], channels_last: bool) -> Iterator[Batch]:
+    def fetch(self, batches: Iterable[tuple[Array, str]]) -> Generator[Batch, None, None]:
         """Takes each batch's samples and seed. It reads ahead in them, across epochs too."""
         requests = ((self._filled(ids), len(ids), seed) for ids, seed in batches)
-        layout = torch.channels_last if channels_last else torch.contiguous_format
-        for x, y in self._decode(requests) if self._images else self._gather(requests):
+        are_files = self._samples.are_files
+        # The CPU's decoder applies it to each file.
+        lacks_trivial = "trivial" in self._augment and (self._decoder or not are_files)
+        for x, y in self._decode(requests) if are_files else self._gather(requests):
             if not len(x):
                 # This rank has no sample at all, yet must take part in every step.
                 x = x.new_zeros((_MIN_ROWS, *x.shape[1:]))
-            x = self._finish(x)
-            yield x.contiguous(memory_format=layout) if x.ndim == 4 else x, y
+            yield augment(x, ["trivial"]) if lacks_trivial else x, y
+
+    def preprocess(self, x: Tensor, channels_last: bool) -> Tensor:
+        """Makes a fetched batch into the model's input."""
+        x = self._finish(x)
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        return x.contiguous(memory_format=layout) if x.ndim == 4 else x
 
     def _filled(self, ids: Array) -> Array:
         if len(ids) >= _MIN_ROWS or not self.ids:
@@ -149,18 +178,21 @@ class Feeder:
         return torch.from_numpy(x), torch.from_numpy(y)
 
     def _decode(self, requests: Iterator[_Request]) -> Iterator[Batch]:
-        assert self._images is not None
+        from .image_batches import ImageBatches
+
+        per_file = [name for name in self._augment if name != "trivial" or not self._decoder]
+        images = ImageLoader(self._preprocessing, per_file)
         loader = DataLoader(
-            _ImageBatches(self._samples, self._images, self._shape),
+            ImageBatches(self._samples, images, leaves_jpegs=bool(self._decoder)),
             sampler=requests,
             batch_size=None,
             num_workers=self._workers,
-            pin_memory=self.device.type == "cuda",
+            collate_fn=None if self._decoder else attrgetter("pixels", "labels"),
+            pin_memory=self.device.type == "cuda" and not self._decoder,
             # Without its own, the loader would draw from the generator that checkpoints restore.
             generator=torch.Generator(),
         )
-        for batch in loader:
-            x, y = self._on_device(batch)
+        for x, y in self._decoder(loader) if self._decoder else map(self._on_device, loader):
             yield x.permute(0, 3, 1, 2), y
 
     def _on_device(self, batch: Batch) -> Batch:
@@ -170,21 +202,3 @@ class Feeder:
 
 def _ids_of(block: list[_Request]) -> Array:
     return np.concatenate([ids for ids, _, _ in block])
-
-
-class _ImageBatches(Dataset[Batch]):
-    """With channels last, as they are decoded, so that no pixel is moved on the host."""
-
-    def __init__(self, samples: Samples, images: ImageLoader, shape: Sequence[int]) -> None:
-        self._samples, self._images, self._shape = samples, images, (*shape[1:], shape[0])
-
-    def __getitem__(self, request: Any) -> Batch:
-        ids, real, seed = request
-        contents, y = self._samples.files(ids)
-        x = torch.empty((len(ids), *self._shape), dtype=torch.uint8)
-        # Seeded by the batch, so that neither prefetching nor a resume changes the draws.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(hash64(seed.encode() + ids.tobytes()))
-            for row, content in enumerate(contents):
-                x[row] = self._images(content).permute(1, 2, 0)
-        return x, torch.from_numpy(y[:real])

@@ -95,7 +95,9 @@ def _answers(
     sys.dont_write_bytecode = True
     model = build_model(description.architecture, folder / CODE)
     model.load_state_dict(read_weights(folder / WEIGHTS))
-    feeder = feeder_for(replace(spec, preprocessing=preprocessing), dataset, "test", device)
+    feeder = feeder_for(
+        replace(spec, preprocessing=preprocessing), dataset, "test", device, journal.note
+    )
     numbers = {name: number for number, name in enumerate(classes)}
     meanings = [numbers[name] for name in description.classes]
     place(model, description.architecture, device)

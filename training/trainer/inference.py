@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from ..formats.arrays import Array
 from ..formats.events import Journal
 from ..formats.files import FormatError
-from ..formats.images import decode_image
 from ..formats.model import CODE, WEIGHTS, ModelDescription
 from .batches import Feeder
 from .models import build_model, has_channels_last, logits_of
@@ -36,6 +35,8 @@ class Classifier:
         self._model.eval()
 
     def load_image(self, content: bytes) -> Array:
+        from ..formats.images import decode_image
+
         if self.preprocessing["kind"] == "images":
             return self._images(content).numpy()
         source = self.preprocessing["source"]
@@ -71,8 +72,10 @@ def count_answers(
     class_of = torch.tensor(meanings, device=feeder.device)
     reported_at, ids, size = time.monotonic(), feeder.ids, feeder.batch_size
     batches = ((np.array(ids[at : at + size]), "") for at in range(0, len(ids), size))
-    for x, y in feeder.feed(batches, has_channels_last(model)):
-        answers = class_of[logits_of(model(x))[: len(y), : len(meanings)].argmax(dim=1)]
+    channels_last = has_channels_last(model)
+    for x, y in feeder.fetch(batches):
+        logits = logits_of(model(feeder.preprocess(x, channels_last)))
+        answers = class_of[logits[: len(y), : len(meanings)].argmax(dim=1)]
         counts.index_add_(0, y * classes + answers, torch.ones_like(y))
         if time.monotonic() - reported_at > _REPORT_SECONDS:
             # A long silence would be taken for a hang.

@@ -5,27 +5,26 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import closing
+from functools import partial
 from itertools import tee
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn import functional
 
 from ..formats.events import Journal
 from ..formats.spec import Settings
 from .batches import Batch, Feeder
 from .checkpointing import Checkpointer
-from .models import has_channels_last, logits_of
+from .models import has_channels_last
 from .optimizers import fraction_done, learning_rate
 from .order import EpochPlan, Position, Step
 from .state import TrainingState
+from .step import Stepper
 
 _REPORT_SECONDS = 0.5
 _FIRST_REPORTED_STEP = 4
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class DivergedError(Exception):
@@ -46,9 +45,9 @@ class TrainingLoop:
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         self._journal = Journal(attempt)
         self._checkpointer = checkpointer
-        # Summed on the device and read twice a second, so that no step waits for the host.
-        self._loss = torch.zeros((), device=state.device)
-        self._loss_samples = 0
+        channels_last = has_channels_last(state.strategy.model)
+        preprocess = partial(feeder.preprocess, channels_last=channels_last)
+        self._stepper = Stepper(state, settings, preprocess, self._note)
         self._epochs_done = 0.0
         self._reported_step = state.tally.step
         self._reported_time = time.monotonic()
@@ -66,12 +65,13 @@ class TrainingLoop:
             for step in plan
             for ids in step.batches
         )
-        batches = self._feeder.feed(wanted, has_channels_last(self._state.strategy.model))
-        for plan in plans:
-            if self._out_of_steps():
-                break
-            self._run_epoch(plan, batches)
-        self._save()
+        with closing(self._feeder.fetch(wanted)) as batches:
+            for plan in plans:
+                if self._out_of_steps():
+                    break
+                self._run_epoch(plan, batches)
+            self._save()
+        self._stepper.close()
         self._state.strategy.finish(tally.step)
 
     def _plans(self) -> Iterator[EpochPlan]:
@@ -102,29 +102,11 @@ class TrainingLoop:
         tally.position = Position(position.epoch + 1)
 
     def _take_step(self, step: Step, batches: Iterator[Batch]) -> None:
-        state, settings = self._state, self._settings
-        strategy, half = state.strategy, _HALF_TYPES.get(settings.precision)
-        state.optimizer.lr = learning_rate(settings, state.tally.step, self._epochs_done)
-        strategy.clear_gradients()
-        for left in reversed(range(len(step.batches))):
-            x, y = next(batches)
-            with strategy.backward_context(last=not left):
-                with torch.autocast(state.device.type, half) if half else nullcontext():
-                    logits = logits_of(strategy.forward(x))
-                    loss = functional.cross_entropy(logits[: len(y)], y, reduction="sum")
-                # The mean over ranks is then the mean over samples, however uneven the batches.
-                state.scaler.scale(loss * (self._ranks / step.samples)).backward()
-            self._loss += loss.detach()
-            self._loss_samples += len(y)
-        strategy.after_backward()
-        optimizer: Any = state.optimizer
-        if settings.clip_norm is not None:
-            state.scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(strategy.model.parameters(), settings.clip_norm)
-        state.scaler.step(optimizer)
-        state.scaler.update()
-        state.tally.step += 1
-        strategy.after_step(state.tally.step)
+        tally = self._state.tally
+        lr = learning_rate(self._settings, tally.step, self._epochs_done)
+        self._stepper.take(step, batches, lr)
+        tally.step += 1
+        self._state.strategy.after_step(tally.step)
 
     def _save(self) -> None:
         self._report()
@@ -144,7 +126,7 @@ class TrainingLoop:
         tally = self._state.tally
         if tally.step == self._reported_step:
             return
-        loss = self._loss.item() / max(self._loss_samples, 1)
+        loss = self._stepper.loss.item() / max(self._stepper.loss_samples, 1)
         if not math.isfinite(loss):
             raise DivergedError(self._diverged("the loss is", tally.step))
         now = time.monotonic()
@@ -160,8 +142,12 @@ class TrainingLoop:
                 seconds=tally.seconds,
                 samples_per_second=tally.samples / tally.seconds,
             )
-        self._loss.zero_()
-        self._loss_samples, self._reported_step, self._reported_time = 0, tally.step, now
+        self._stepper.loss.zero_()
+        self._stepper.loss_samples, self._reported_step, self._reported_time = 0, tally.step, now
+
+    def _note(self, text: str) -> None:
+        if self._rank == 0:
+            self._journal.note(text)
 
     def _diverged(self, subject: str, step: int) -> str:
         return (

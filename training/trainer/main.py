@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,12 @@ from .loop import DivergedError, TrainingLoop
 from .models import build_model, imported_files, keep_freed_memory, place
 from .optimizers import Optimizer
 from .state import TrainingState
+from .step import automatic_precision
 from .strategies import Averaging, Diloco, FlatDdp, OverlappedDdp, Strategy, broadcast
 from .weights import load_pretrained, save_weights
+
+# torch's DDP sends gradients in buckets of this size, so with less it has nothing to overlap.
+_DDP_BUCKET_BYTES = 25 << 20
 
 
 def main(attempt: Path) -> None:
@@ -37,21 +42,29 @@ def main(attempt: Path) -> None:
 
 
 def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
-    settings, rank = spec.settings, dist.get_rank()
+    settings, rank, journal = spec.settings, dist.get_rank(), Journal(attempt)
     dataset = Dataset.load((attempt / DATASET).read_bytes())
+    if settings.precision == "auto":
+        settings = replace(settings, precision=automatic_precision(device))
+        spec = replace(spec, settings=settings)
+        if rank == 0:
+            journal.note(f"train.precision is auto, which here is {settings.precision}")
 
     # Trying cuDNN's kernels once per shape pays, since the shapes do not change.
     torch.backends.cudnn.benchmark = True
     if device.type == "cpu":
         keep_freed_memory()
+    else:
+        # CUDA graphs cannot be captured on the default stream.
+        torch.cuda.set_stream(torch.cuda.Stream())
     state = _starting_state(spec, dataset, attempt, device)
     checkpointer = Checkpointer(state, settings, attempt)
-    feeder = feeder_for(spec, dataset, "train", device)
+    feeder = feeder_for(spec, dataset, "train", device, journal.note)
     TrainingLoop(state, settings, feeder, spec.bounds["train"], attempt, checkpointer).run()
     # Scoring is over too soon for that.
     torch.backends.cudnn.benchmark = False
-    model, output, journal = state.strategy.model, Path(spec.output_dir), Journal(attempt)
-    classes, feeder = len(dataset.classes), feeder_for(spec, dataset, "test", device)
+    model, output = state.strategy.model, Path(spec.output_dir)
+    classes, feeder = len(dataset.classes), feeder_for(spec, dataset, "test", device, journal.note)
     counts = count_answers(model, feeder, range(classes), classes, journal)
     # Ranks meet only once, so uneven shares cannot hang.
     dist.all_reduce(counts)
@@ -106,6 +119,7 @@ def _strategy(model: nn.Module, spec: TrainerSpec, device: torch.device) -> Stra
         return Diloco(model, spec.settings.sync_every, spec.settings.outer)
     if dist.get_world_size() == 1:
         return Strategy(model)
-    if device.type == "cuda":
+    gradients = sum(each.nbytes for each in model.parameters() if each.requires_grad)
+    if device.type == "cuda" and gradients > _DDP_BUCKET_BYTES:
         return OverlappedDdp(model, may_skip_layers=":" in spec.architecture["name"])
     return FlatDdp(model)

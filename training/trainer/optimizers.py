@@ -33,8 +33,15 @@ class Optimizer:
         # The fused kernels assume that a parameter and its gradient are laid out alike.
         self._fused = all(each.is_floating_point() and is_dense(each) for each in self._parameters)
         self._step_supports_amp_scaling = self._fused
-        self.lr = settings.lr
+        self.why_no_graphs = None if self._fused else "the fused optimizers cannot take this model"
+        # A CUDA graph would keep the first value of a number, but reads a tensor anew.
+        self._lr: Any = settings.lr
+        if self._fused and self._parameters[0].is_cuda:
+            self._lr = torch.full((), settings.lr, device=self._parameters[0].device)
         self.state = [self._first_state(each) for each in self._parameters]
+
+    def set_lr(self, lr: float) -> None:
+        self._lr = self._lr.fill_(lr) if isinstance(self._lr, Tensor) else lr
 
     @torch.no_grad()
     def step(self) -> None:
@@ -43,7 +50,7 @@ class Optimizer:
         gradients: list[Any] = [each.grad for each in parameters]
         state = [[self.state[at][part] for at in used] for part in range(len(self.state[0]))]
         options: dict[str, Any] = {
-            "lr": self.lr,
+            "lr": self._lr,
             "fused": self._fused or None,
             "grad_scale": getattr(self, "grad_scale", None),
             "found_inf": getattr(self, "found_inf", None),

@@ -21,6 +21,8 @@ class Strategy:
 
     # Whether all ranks always hold the same model and optimizer, so that one copy can be saved.
     ranks_agree = True
+    exchanges_after_backward = False
+    why_no_graphs: str | None = None
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -29,9 +31,12 @@ class Strategy:
         # Its own tensors, which a checkpoint has to hold.
         self.state: list[Tensor] = []
 
-    def clear_gradients(self) -> None:
-        for parameter in self._trained:
-            parameter.grad = None
+    def clear_gradients(self, in_place: bool = False) -> None:
+        if not in_place:
+            for parameter in self._trained:
+                parameter.grad = None
+        elif gradients := [each.grad for each in self._trained if each.grad is not None]:
+            torch._foreach_zero_(gradients)
 
     def backward_context(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -51,9 +56,12 @@ class Strategy:
 class FlatDdp(Strategy):
     """DDP by one all-reduce over gradients that live in one buffer.
 
-    On the CPU there is no idle link to overlap with. A fixed layout also keeps the order of
-    summation, and so every bit, the same after a resume; torch's DDP regroups after a step.
+    On the CPU there is no idle link to overlap with, and a small model has too little to send. A
+    fixed layout also keeps the order of summation, and so every bit, the same after a resume;
+    torch's DDP regroups after a step.
     """
+
+    exchanges_after_backward = True
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
@@ -65,7 +73,7 @@ class FlatDdp(Strategy):
                 parameter.grad = part.as_strided(part.shape, strides)
             self._buffers.append(flat)
 
-    def clear_gradients(self) -> None:
+    def clear_gradients(self, in_place: bool = False) -> None:
         for flat in self._buffers:
             flat.zero_()
 
@@ -77,6 +85,8 @@ class FlatDdp(Strategy):
 
 class OverlappedDdp(Strategy):
     """torch's DDP, which sends gradients while the backward pass still runs."""
+
+    why_no_graphs = "this model's gradients are exchanged during the backward pass"
 
     def __init__(self, model: nn.Module, may_skip_layers: bool) -> None:
         super().__init__(model)

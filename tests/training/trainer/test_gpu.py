@@ -32,12 +32,6 @@ def test_training_over_nccl_learns_and_resumes(tmp_path, precision):
     assert resumed.confusion.trace() >= 95
 
 
-def users_model(bench, source):
-    (bench.folder / "code").mkdir(exist_ok=True)
-    (bench.folder / "code/net.py").write_text(source)
-    return "net.py:build"
-
-
 def test_rows_held_on_the_gpu_and_rows_that_are_prefetched_train_alike(tmp_path):
     bench, options = Bench(tmp_path, train=12_000), {**ON_GPU, "batch_size": 128, "lr": 0.01}
     # With a single epoch, holding them would gain nothing.
@@ -54,7 +48,7 @@ def build(input_shape, num_classes):
     step = TrainingLoop._take_step
 
     def watched(self, *arguments):
-        torch.cuda.set_sync_debug_mode("error" if self._state.tally.step else "default")
+        torch.cuda.set_sync_debug_mode("error" if self._state.tally.step > 10 else "default")
         step(self, *arguments)
         torch.cuda.set_sync_debug_mode("default")
 
@@ -70,11 +64,14 @@ def build(input_shape, num_classes):
         {"precision": "bf16", "optimizer": {"name": "adamw"}, "lr": 0.001, "accumulate": 2},
     ],
 )
-def test_no_step_makes_the_host_wait_for_the_gpu(tmp_path, settings):
+@pytest.mark.parametrize("graphs", [True, False])
+def test_no_step_makes_the_host_wait_for_the_gpu(tmp_path, settings, graphs):
     bench = Bench(tmp_path, train=6000)
     augment = ["crop", "flip", "vflip", "rotate", "color", "erase"]
-    model = users_model(bench, NO_WAITING)
-    assert bench.train(1, model, augment=augment, **ON_GPU, **settings).codes == [0]
+    model = bench.users_model(NO_WAITING)
+    # Equal batches, since each new shape is warmed up and captured.
+    options = ON_GPU | settings | {"batch_size": 20, "cuda_graphs": graphs}
+    assert bench.train(1, model, augment=augment, **options).codes == [0]
 
 
 def test_a_compiled_model_learns_and_keeps_its_names(tmp_path):
@@ -82,6 +79,7 @@ def test_a_compiled_model_learns_and_keeps_its_names(tmp_path):
     compiled = bench.train(1, "cnn", compile=True, precision="bf16", lr=0.01, **ON_GPU)
     assert compiled.confusion.trace() >= 95
     assert "0.weight" in compiled.weights
+    assert "replayed as CUDA graphs" in compiled.notes
 
 
 def test_convolutions_train_under_torchs_ddp_as_on_the_cpu(tmp_path):
@@ -89,10 +87,14 @@ def test_convolutions_train_under_torchs_ddp_as_on_the_cpu(tmp_path):
     source = (
         "import torch\nfrom torch.nn import *\n"
         "layers = lambda: (Conv2d(1, 4, 3), Conv2d(4, 4, 1), Conv2d(4, 10, 26), Flatten())\n"
-        "def build(): return Sequential(*layers()).to(memory_format=torch.channels_last)\n"
+        "def build():\n"
+        "    model = Sequential(Sequential(*layers()).to(memory_format=torch.channels_last))\n"
+        "    model.ballast = Parameter(torch.zeros(7_000_000))\n"
+        "    return model\n"
     )
-    model = users_model(bench, source)
+    model = bench.users_model(source)
     on_gpu, on_cpu = bench.train(2, model, device="cuda"), bench.train(2, model)
+    assert "exchanged during the backward pass" in on_gpu.notes
     torch.testing.assert_close(on_gpu.weights, on_cpu.weights, rtol=0, atol=1e-3)
 
 
@@ -100,3 +102,11 @@ def test_the_check_of_all_ranks_passes_over_nccl(tmp_path):
     (tmp_path / SPEC).write_text(json.dumps(ON_GPU))
     outcome = Outcome(tmp_path, run_ranks(1, check.main, tmp_path))
     assert outcome.events("bandwidth")[0]["bytes_per_second"] > 0
+
+
+def test_auto_is_the_best_precision_that_the_gpu_has(tmp_path):
+    bench = Bench(tmp_path)
+    best = "bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp16"
+    auto, named = (bench.train(1, precision=each, **ON_GPU) for each in ("auto", best))
+    assert f"which here is {best}" in auto.notes
+    torch.testing.assert_close(auto.weights, named.weights, rtol=0, atol=0)

@@ -1,0 +1,155 @@
+"""Replays the work of a step as a CUDA graph, so that the GPU does not wait for Python.
+
+A graph repeats the kernels that it recorded, and runs no Python. So a step is first watched for
+anything that a replay would lose.
+"""
+
+from __future__ import annotations
+
+import pickle
+import random
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+# Other threads hold this while they give the GPU work, which would disturb a capture.
+GPU_LOCK = threading.Lock()
+
+# cuDNN, the compiler and the gradient scaler set themselves up in the first calls.
+_WARM_UP_CALLS = 3
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
+# How far into lists and dicts a change is looked for.
+_DEPTH = 2
+
+
+class CudaGraphs:
+    """Has a graph for each kind of call that recurs. The current stream must not be the default."""
+
+    def __init__(self, model: nn.Module, note: Callable[[str], None]) -> None:
+        self._model, self._note = model, note
+        self.is_on = True
+        self._calls: Counter[Hashable] = Counter()
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
+        self._is_memory_short = self._has_captured = False
+
+    def run(self, function: Callable[..., None], *tensors: Tensor, **options: Hashable) -> None:
+        """Has the effect of that call, which may leave results only in tensors that exist."""
+        kind = function, *options.values(), *(each.shape for each in tensors)
+        if self.is_on and kind not in self._graphs:
+            self._calls[kind] += 1
+            if self._calls[kind] > _WARM_UP_CALLS:
+                self._capture(kind, lambda *inputs: function(*inputs, **options), tensors)
+        if kind in self._graphs:
+            graph, inputs = self._graphs[kind]
+            for own, given in zip(inputs, tensors, strict=True):
+                own.copy_(given)
+            graph.replay()
+            return
+        if self._is_memory_short:
+            # An eager call cannot use the graphs' memory. They are captured again afterwards.
+            self.release()
+        if self.is_on and self._calls[kind] == _WARM_UP_CALLS:
+            with self._watching():
+                function(*tensors, **options)
+        else:
+            function(*tensors, **options)
+
+    def release(self) -> None:
+        if self._graphs:
+            torch.cuda.current_stream().synchronize()
+        self._graphs.clear()
+        self._is_memory_short = False
+
+    def turn_off(self, reason: str) -> None:
+        self.release()
+        self.is_on = False
+        self._note(f"Steps run eagerly, not as CUDA graphs: {reason}")
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        draws, state = _host_generators(), dict(_python_state(self._model))
+        with GPU_LOCK, warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        waits = [each for each in warned if "called a synchronizing" in str(each.message)]
+        after = _python_state(self._model)
+        changed = [name for name, value in after if not _is_same(value, state.get(name))]
+        if waits:
+            self.turn_off(f"{waits[0].filename}:{waits[0].lineno} waits for the GPU")
+        elif draws != _host_generators():
+            self.turn_off("the model draws random numbers on the CPU")
+        elif changed:
+            self.turn_off(f"the model changes {changed[0]} in Python")
+
+    def _capture(
+        self, kind: Hashable, function: Callable[..., None], tensors: tuple[Tensor, ...]
+    ) -> None:
+        graph, inputs = torch.cuda.CUDAGraph(), [each.clone() for each in tensors]
+        # No graph leaves a result in its own memory, so all can use the same.
+        pool = next((other.pool() for other, _ in self._graphs.values()), None)
+        try:
+            with GPU_LOCK, _capturing(graph, pool):
+                function(*inputs)
+        except RuntimeError as error:
+            cause = error.__context__ or error
+            self.turn_off(f"the capture failed ({str(cause).strip().splitlines()[0]})")
+            # torch's random generator stays in capture mode until a capture succeeds.
+            with GPU_LOCK, _capturing(torch.cuda.CUDAGraph(), None):
+                torch.zeros(1, device="cuda")
+            return
+        self._graphs[kind] = graph, inputs
+        self._is_memory_short = torch.cuda.mem_get_info()[0] < 2 * torch.cuda.memory_reserved()
+        if not self._has_captured:
+            self._has_captured = True
+            self._note("Steps are replayed as CUDA graphs")
+
+
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> torch.cuda.graph:
+    # Other threads go on pinning memory and waiting for checkpoints.
+    return torch.cuda.graph(graph, pool, torch.cuda.current_stream(), "thread_local")
+
+
+def _host_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+
+
+def _python_state(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """What the layers hold, and their classes and those classes' modules, by name."""
+    owners: dict[str, Any] = {f"model.{name}".rstrip("."): at for name, at in model.named_modules()}
+    for kind in {type(layer) for layer in model.modules()}:
+        if not kind.__module__.startswith("torch."):
+            owners |= {kind.__name__: kind, kind.__module__: sys.modules.get(kind.__module__, kind)}
+    for prefix, owner in owners.items():
+        for name, value in list(vars(owner).items()):
+            if not name.startswith("__"):
+                yield from _flattened(f"{prefix}.{name}", value, _DEPTH)
+
+
+def _flattened(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list | tuple) and depth:
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flattened(f"{name}[{key!r}]", each, depth - 1)
+    elif isinstance(value, _GENERATORS):
+        is_torchs = isinstance(value, torch.Generator)
+        yield name, pickle.dumps(value.get_state().numpy() if is_torchs else value)
+    else:
+        yield name, value
+        if isinstance(value, Tensor) and value.is_cpu:
+            yield f"the values of {name}", value._version
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    plain = int | float | str | bytes
+    return one is other or (isinstance(one, plain) and isinstance(other, plain) and one == other)
