@@ -100,7 +100,8 @@ def rank_memory(job):
             for each in psutil.process_iter(["cmdline"]):
                 words = each.info["cmdline"] or []
                 if words[2:3] == ["train"] and words[1].startswith(os.environ["GPUFLOW_HOME"]):
-                    ranks.append(each.pid)
+                    # The ranks are forks of their launcher.
+                    ranks.extend(child.pid for child in each.children())
         return ranks
 
     return peak_while(process, find_ranks)

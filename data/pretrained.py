@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import tempfile
 import urllib.request
 import zipfile
 from functools import partial
 from http.client import HTTPException
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +24,11 @@ from gpuflow.training.formats.files import FormatError, digest_of
 from gpuflow.training.formats.tensorfile import read_header
 
 _TIMEOUT_SECONDS = 60
+_REGISTERED = re.compile(r"^@register_model\(\).*?^def (\w+)", re.DOTALL | re.MULTILINE)
 
 
 def check_model_name(model: Model) -> None:
-    if not model.is_torchvision:
+    if not model.is_torchvision or model.name in _defined_classifiers():
         return
     import torchvision
 
@@ -35,6 +38,13 @@ def check_model_name(model: Model) -> None:
             f"model.name: {model.name} is not mlp, cnn, a torchvision classifier or "
             f"file.py:function.{suggestion(model.name, [*OWN_MODELS, *known])}"
         )
+
+
+def _defined_classifiers() -> set[str]:
+    """Read from torchvision's source, since importing it would hold every run up for seconds."""
+    files = distribution("torchvision").locate_file("torchvision/models")
+    sources = (path.read_text("utf-8") for path in Path(str(files)).glob("*.py"))
+    return {name for source in sources for name in _REGISTERED.findall(source)}
 
 
 def store_pretrained(job: Job, store: Store) -> tuple[Job, str | None]:

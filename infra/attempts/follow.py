@@ -145,7 +145,7 @@ class EventPrinter:
         match event["kind"]:
             case "log" if event["rank"] is not None:
                 announce(Output(f"{node} rank {event['rank']}", event["text"]))
-            # Once its ranks run, torchrun adds only tracebacks of its own, which bury theirs.
+            # Once its ranks run, a launcher adds only tracebacks of its own, which bury theirs.
             case "log" if node not in self._with_ranks:
                 announce(Output(node, event["text"]))
             case "started":

@@ -16,7 +16,7 @@ main() {
     spared_since=$(find runs -maxdepth 2 -name began -printf '%T@\n' 2>/dev/null | sort -n | head -n 1)
     {
         find cache/shards -type f -printf '%T@ %k %p\n' 2>/dev/null || true
-        for folder in cache/envs/* cache/uv; do
+        for folder in cache/envs/* cache/uv cache/torchinductor; do
             if [ -d "$folder" ]; then
                 echo "$(find "$folder" -maxdepth 0 -printf '%T@') $(du -sk "$folder" | cut -f1) $folder"
             fi

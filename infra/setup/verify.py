@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gpuflow.core.concurrency import on_all
@@ -19,6 +21,8 @@ from gpuflow.infra.targets.cloud.guest import prove_timer
 from gpuflow.training.formats.launch import Launch, attempt_folder
 
 _LISTING_SECONDS = 600
+# A node is named if it has less than this share of its peers' speed. Networks vary the more.
+_SLOW_GPU, _SLOW_LINK = 0.7, 0.25
 
 
 @dataclass
@@ -28,6 +32,9 @@ class Finding:
     free_bytes: int = 0
     matmul: str = "-"
     all_reduce: str = "-"
+    # Each GPU's operations per second, and the node's bytes per second to a neighbour.
+    flops: list[float] = field(default_factory=list)
+    link: float | None = None
 
 
 async def verify(
@@ -67,6 +74,9 @@ async def verify(
             note("The environment has no torch, so the GPUs were listed and not tried")
     finally:
         note(_table(findings))
+    by_name = {node.name: finding for node, finding in findings.items()}
+    for warning in _stragglers(by_name, gpus_are_shared=record.backend != "nccl"):
+        note(warning)
     note(_what_trains(ranks, record.backend, findings[nodes[0]], len(set(in_use))))
 
 
@@ -108,12 +118,43 @@ async def _check(
     await follower.follow()
     for node, finding in findings.items():
         finding.matmul = "ok" if finding.gpus else "-"
-        if measured := follower.latest[node.name].get("bandwidth"):
-            finding.all_reduce = f"{size(measured['bytes_per_second'])}/s"
+        if not (measured := follower.latest[node.name].get("measured")):
+            continue
+        finding.flops, finding.link = measured["flops"], measured["link"]
+        if finding.flops:
+            finding.matmul = _teraflops(min(finding.flops))
+        if measured["all_reduce"]:
+            finding.all_reduce = _rate(measured["all_reduce"])
             if node.role.fabric:
                 network = await confirm_fabric(node, attempt_folder(node.folder, launch.number))
                 finding.all_reduce += f" over {network}"
     await follower.close()
+
+
+def _stragglers(findings: dict[str, Finding], gpus_are_shared: bool) -> Iterator[str]:
+    gpus = {
+        f"GPU {gpu['index']} of {name} multiplies matrices": flops
+        for name, found in findings.items()
+        for gpu, flops in zip(found.gpus, found.flops, strict=False)
+        if not gpus_are_shared
+    }
+    links = {f"{name} reaches its neighbours": f.link for name, f in findings.items() if f.link}
+    for speeds, share, shown in ((gpus, _SLOW_GPU, _teraflops), (links, _SLOW_LINK, _rate)):
+        for what, speed in speeds.items():
+            others = [each for other, each in speeds.items() if other != what]
+            if others and speed < share * (usual := statistics.median(others)):
+                yield (
+                    f"Warning: {what} at {shown(speed)}, and its peers at {shown(usual)}. All "
+                    "ranks wait for the slowest, so replace that node or leave it out."
+                )
+
+
+def _teraflops(flops: float) -> str:
+    return f"{flops / 1e12:,.0f} TFLOP/s"
+
+
+def _rate(bytes_per_second: float) -> str:
+    return f"{size(bytes_per_second)}/s"
 
 
 def _table(findings: dict[Node, Finding]) -> str:

@@ -74,6 +74,7 @@ class Runners:
                 "addresses": [addresses[name] for name in self._names],
                 "interface": node.interface,
                 "fabric": node.role.fabric,
+                "tool_cache": node.tool_cache,
                 "salvaging": [self._names.index(each.name) for each in nodes] if salvage else None,
                 **setup.model_dump(include={"python", "cores", "gpus"}),
             }

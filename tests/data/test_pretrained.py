@@ -8,7 +8,7 @@ import torchvision
 from gpuflow.core import BadInput
 from gpuflow.core.job.schema import job_from
 from gpuflow.core.job.trainer import architecture_for, preprocessing_for
-from gpuflow.data.pretrained import check_model_name, store_pretrained
+from gpuflow.data.pretrained import _defined_classifiers, check_model_name, store_pretrained
 from gpuflow.training.formats.shards import Dataset
 from gpuflow.training.trainer.models import build_model, logits_of
 from gpuflow.training.trainer.weights import load_pretrained, save_weights
@@ -84,3 +84,7 @@ def test_saved_weights_open_with_the_safetensors_library(tmp_path):
     save_weights(model, tmp_path / "model.safetensors")
     loaded = safetensors.torch.load_file(tmp_path / "model.safetensors")
     torch.testing.assert_close(loaded, dict(model.state_dict()), rtol=0, atol=0)
+
+
+def test_the_names_read_from_torchvisions_source_are_those_of_its_classifiers():
+    assert _defined_classifiers() == set(torchvision.models.list_models(torchvision.models))

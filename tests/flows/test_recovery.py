@@ -58,7 +58,8 @@ def test_a_shard_that_was_damaged_on_a_node_is_copied_again(gpuflow, undisturbed
     job = FaultyJob(gpuflow)
     run = paused_run(gpuflow, job)
     damage(next(gpuflow.home.glob("nodes/*/node-1/shards/*")))
-    launcher = next(p for p in gpuflow.processes() if "--node-rank=0" in p.cmdline())
+    of_node = (p for p in gpuflow.processes() if p.environ().get("GROUP_RANK") == "0")
+    launcher = next(p for p in of_node if p.children())
     launcher.terminate()
     assert weights_of(run.ends().json) == undisturbed("ddp")
     assert ", 1 copied" in run.stderr

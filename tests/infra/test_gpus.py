@@ -4,7 +4,7 @@ import pytest
 
 from gpuflow.core import GpuflowError
 from gpuflow.infra.remote.node import Role
-from gpuflow.infra.setup.verify import Finding, _divide_gpus
+from gpuflow.infra.setup.verify import Finding, _divide_gpus, _stragglers
 from gpuflow.training.runner.machine import visible_gpus
 
 
@@ -53,3 +53,29 @@ def test_cuda_visible_devices_is_honoured(tmp_path, monkeypatch, visible, uuids)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert [gpu["uuid"] for gpu in visible_gpus()["gpus"]] == uuids
+
+
+def warnings_for(*flops, links=(None,) * 3, shared=False):
+    findings = {
+        f"node-{at}": Finding(
+            [{"index": str(i)} for i in range(len(own))], flops=[t * 1e12 for t in own], link=link
+        )
+        for at, (own, link) in enumerate(zip(flops, links, strict=False))
+    }
+    return [text.partition(". All")[0] for text in _stragglers(findings, shared)]
+
+
+def test_a_gpu_that_is_far_behind_its_peers_is_named():
+    assert warnings_for([700, 690], [710, 300]) == [
+        "Warning: GPU 1 of node-1 multiplies matrices at 300 TFLOP/s, and its peers at 700 TFLOP/s"
+    ]
+    assert len(warnings_for([700], [300])) == 1
+    assert not warnings_for([700, 560], [720, 640])
+    assert not warnings_for([300])
+    assert not warnings_for([700], [300], shared=True)
+
+
+def test_a_node_whose_link_is_far_behind_is_named():
+    (warning,) = warnings_for([], [], [], links=[9e8, 1e7, 1.1e9])
+    assert "node-1 reaches its neighbours at 10" in warning
+    assert not warnings_for([], [], [], links=[9e8, 5e8, 1.1e9])

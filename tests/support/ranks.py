@@ -173,6 +173,7 @@ def _as_rank(rank, ranks, port, function, arguments):
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK="0",
+        LOCAL_WORLD_SIZE="1",
         WORLD_SIZE=str(ranks),
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),

@@ -29,7 +29,7 @@ EventKind = Literal[
     "saving",  # a script's checkpoint folder is changing
     "saved",  # folder, files, and from the built-in trainer rank and step
     "gpu",  # gpus: utilisation and memory of each
-    "bandwidth",  # bytes_per_second of the check's all-reduce
+    "measured",  # by the check: flops of each GPU, and bytes per second of all_reduce and link
     "scoring",  # the trainer is still at work on the held-out samples
     "note",  # text
     "fetching",  # done, total: bytes of shards

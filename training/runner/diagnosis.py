@@ -85,7 +85,7 @@ class Diagnosis:
 
 @dataclass
 class NodeJournal:
-    """What a node has reported. The launcher, torchrun or the user's command, is rank None."""
+    """What a node has reported. The launcher of its ranks, or the user's command, is rank None."""
 
     started: set[int | None] = field(default_factory=set)
     stopping: set[int | None] = field(default_factory=set)
@@ -130,7 +130,7 @@ def _causes(name: str, journal: NodeJournal) -> Iterator[Diagnosis]:
         if not event["code"]:
             continue
         cause = _cause(name if rank is None else f"{name}, rank {rank}", event)
-        # torchrun stops a failed rank's neighbours, and then fails itself.
+        # A launcher fails after a rank has. torchrun first stops that rank's neighbours.
         follows = rank in journal.stopping if rank is not None else bool(ranks)
         if rank is None and cause.weight is Weight.OUTSIDE and "ChildFailed" not in event["output"]:
             follows = False

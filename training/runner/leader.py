@@ -85,21 +85,19 @@ class Leader:
 
     def _check(self) -> None:
         """Each rank tries its GPU, and then all-reduces. After a failure, each node tries alone."""
-        deadline, failure = time.monotonic() + _CHECK_SECONDS, None
-        if self._launch.world_size > 1:
-            try:
-                if self._run(self._peers.ranks, until=lambda: time.monotonic() > deadline):
-                    return
-                failure = Failure(
-                    f"The nodes did not finish an all-reduce in {_CHECK_SECONDS} seconds. Allow "
-                    f"all TCP traffic between {', '.join(self._host.addresses)}."
-                )
-            except Failure as error:
-                failure = error
-            self._wait_for_survivors("halt")
+        deadline = time.monotonic() + _CHECK_SECONDS
+        try:
+            if self._run(self._peers.ranks, until=lambda: time.monotonic() > deadline):
+                return
+            failure = Failure(
+                f"The nodes did not finish an all-reduce in {_CHECK_SECONDS} seconds. Allow "
+                f"all TCP traffic between {', '.join(self._host.addresses)}."
+            )
+        except Failure as error:
+            failure = error
+        self._wait_for_survivors("halt")
         self._wait(self._peers.call_all("check_gpus"))
-        if failure:
-            raise failure
+        raise failure
 
     def _train(self) -> None:
         if self._model.is_stored():

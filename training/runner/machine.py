@@ -120,6 +120,8 @@ class Host:
     interface: str | None = None
     cores: int | None = None
     fabric: str | None = None
+    # A folder that outlives the run, if the node does.
+    tool_cache: str | None = None
     # How far this node's clock is ahead of the controller's.
     clock_offset: float = 0
     # To store what a dead attempt has left: the ranks of the nodes that remain.

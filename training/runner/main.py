@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import gc
+import importlib
 import json
 import sys
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from typing import Any
 # These read their arguments as JSON from standard input, which keeps secrets off command lines
 # and disks, and print their answer as JSON.
 _REQUESTS = ("start", "describe", "gpus", "check-gpus", "survey")
+# These run on each rank. After the attempt's folder come the modules that the ranks will need.
+_ON_RANKS = ("check", "train", "score")
 
 
 def main() -> None:
@@ -20,12 +23,19 @@ def main() -> None:
     # What an import creates stays for good. Not searching it for garbage saves start-up time.
     gc.disable()
     function = _function(command)
+    if command in _ON_RANKS:
+        for module in arguments[1:]:
+            importlib.import_module(module)
     gc.freeze()
     gc.enable()
     atexit.register(gc.freeze)
     if command in _REQUESTS:
         # On a line of its own, in case a library has printed something.
         print("\n" + json.dumps(function(**json.load(sys.stdin))))
+    elif command in _ON_RANKS:
+        from .ranks import fork_ranks
+
+        fork_ranks(function, Path(arguments[0]))
     elif command == "torchrun":
         function(arguments)
     else:

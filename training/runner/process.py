@@ -10,9 +10,8 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import IO
 
 from ..formats.events import MAX_TEXT, Journal, redactor
 
@@ -28,7 +27,7 @@ _CHAINED = ("During handling of the above exception", "The above exception was t
 
 
 class Process:
-    """`rank` is None for a node's launcher, which is torchrun or the user's command."""
+    """`rank` is None for a node's launcher, which is ours, torchrun or the user's command."""
 
     def __init__(
         self,
@@ -38,7 +37,7 @@ class Process:
         journal: Journal,
         rank: int | None,
     ) -> None:
-        self._journal, self._rank, self._output = journal, rank, _Output(journal, rank, env)
+        self._output = Output(journal, rank, env)
         self._process: subprocess.Popen[bytes] | None = None
         try:
             self._process = subprocess.Popen(
@@ -58,18 +57,9 @@ class Process:
 
     def wait(self) -> int:
         """Returns the exit code, or minus the signal that ended the program."""
-        code = 127
-        if self._process:
-            reader = threading.Thread(
-                target=self._output.read, args=[self._process.stdout], daemon=True
-            )
-            reader.start()
-            code = self._process.wait()
-            # A child that was left behind may hold the pipe open for ever.
-            reader.join(_DRAIN_SECONDS)
-        text, failed_at = self._output.last_words() if code else ("", time.time())
-        self._journal.tell("ended", rank=self._rank, code=code, output=text, failed_at=failed_at)
-        return code
+        if self._process and self._process.stdout:
+            return self._output.follow(self._process.stdout.fileno(), self._process.wait)
+        return self._output.end(127)
 
     def kill_after(self, seconds: float) -> None:
         """For a launcher that `end_marked` cannot find: one with no /proc, or with no marker."""
@@ -95,7 +85,9 @@ def end_marked(entry: str) -> None:
     subprocess.run(["sh", "-s", "--", entry], input=script, capture_output=True)
 
 
-class _Output:
+class Output:
+    """Journals what one process prints, and how it ends."""
+
     def __init__(self, journal: Journal, rank: int | None, env: Mapping[str, str]) -> None:
         self._journal, self._rank = journal, rank
         self._tail: deque[tuple[float, str]] = deque(maxlen=_TAIL_LINES)
@@ -103,9 +95,22 @@ class _Output:
         names = env.get(SECRET_NAMES, "").split()
         self._redact = redactor(env.get(name, "") for name in names)
 
-    def read(self, pipe: IO[bytes]) -> None:
+    def follow(self, pipe: int, wait: Callable[[], int]) -> int:
+        reader = threading.Thread(target=self._read, args=[pipe], daemon=True)
+        reader.start()
+        code = wait()
+        # A child that was left behind may hold the pipe open for ever.
+        reader.join(_DRAIN_SECONDS)
+        return self.end(code)
+
+    def end(self, code: int) -> int:
+        text, failed_at = self.last_words() if code else ("", time.time())
+        self._journal.tell("ended", rank=self._rank, code=code, output=text, failed_at=failed_at)
+        return code
+
+    def _read(self, pipe: int) -> None:
         pending = b""
-        while chunk := os.read(pipe.fileno(), 1 << 16):
+        while chunk := os.read(pipe, 1 << 16):
             pending += chunk
             end = 0
             while match := _LINE.match(pending, end):

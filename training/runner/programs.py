@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from ..formats.launch import Launch, UserProgram
 from ..formats.spec import CHAMPION, SPEC
 from .machine import Host, interface_with, usable_cores
+from .ranks import FIRST_RANK
 
 # In a node's folder.
 CODE, DATA, CHECKPOINT, OUTPUT, PRETRAINED = "code", "data", "checkpoint", "output", "pretrained"
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 # Nodes start torchrun at once, but a cold disk can take minutes to import torch.
 _RENDEZVOUS_SECONDS = 600
+_COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,17 @@ class Programs:
             env |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": log}
         (self._attempt / SPEC).write_text(json.dumps(self._spec(restored_ranks)))
         cwd = self._code if os.path.isdir(self._code) else self._host.folder  # noqa: PTH112
-        argv = [*self._host.runner, launch.purpose, str(self._attempt)]
-        return self._under_torchrun(Command(argv, cwd, env))
+        modules = launch.modules if launch.trainer else []
+        argv = [*self._host.runner, launch.purpose, str(self._attempt), *modules]
+        env |= {
+            FIRST_RANK: str(launch.ranks(self._host.rank).start),
+            "GROUP_RANK": str(self._host.rank),
+            "LOCAL_WORLD_SIZE": str(self._share.processes),
+            "WORLD_SIZE": str(launch.world_size),
+            # A library that looks for GPUs as it is imported must not start CUDA before the fork.
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        }
+        return Command(argv, cwd, self._defaults() | env)
 
     def evaluation(self, program: UserProgram) -> Command:
         # A script that joins a process group finds itself the only member.
@@ -119,6 +130,9 @@ class Programs:
             env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
         if host.fabric == "EFA":
             env["NCCL_NET_PLUGIN"] = "ofi"
+        # torch's own place for what it has compiled is in /tmp, which a reboot empties.
+        if host.tool_cache and _COMPILE_CACHE not in os.environ:
+            env[_COMPILE_CACHE] = f"{host.tool_cache}/torchinductor"
         return env | self._launch.env
 
     def _variables(self, addresses: list[str]) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""The built-in trainer: one process per rank, started by torchrun."""
+"""The built-in trainer: one process per rank."""

@@ -101,7 +101,8 @@ def test_convolutions_train_under_torchs_ddp_as_on_the_cpu(tmp_path):
 def test_the_check_of_all_ranks_passes_over_nccl(tmp_path):
     (tmp_path / SPEC).write_text(json.dumps(ON_GPU))
     outcome = Outcome(tmp_path, run_ranks(1, check.main, tmp_path))
-    assert outcome.events("bandwidth")[0]["bytes_per_second"] > 0
+    (measured,) = outcome.events("measured")
+    assert len(measured["flops"]) == 1 and measured["flops"][0] > 0
 
 
 def test_auto_is_the_best_precision_that_the_gpu_has(tmp_path):

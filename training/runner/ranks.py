@@ -1,0 +1,56 @@
+"""Starts a node's ranks of the built-in trainer, from one process that has imported torch.
+
+torchrun would import torch, and then each rank would again. The ranks meet through torch's
+`env://`. When one fails, the leader stops the others.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from ..formats.events import Journal
+from .peers import in_thread
+from .process import Output
+
+FIRST_RANK = "GPUFLOW_FIRST_RANK"
+
+
+def fork_ranks(function: Callable[[Path], None], attempt: Path) -> None:
+    # macOS's own libraries do not survive a fork.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    journal, first, ranks = Journal(attempt), int(os.environ[FIRST_RANK]), []
+    for local in range(int(os.environ["LOCAL_WORLD_SIZE"])):
+        reader, writer = context.Pipe(duplex=False)
+        arguments = function, attempt, first + local, local, writer
+        process = context.Process(target=_as_rank, args=arguments)  # type: ignore[attr-defined]
+        process.start()
+        writer.close()
+        journal.tell("started", rank=first + local, pid=process.pid)
+        ranks.append((Output(journal, first + local, os.environ), reader, process))
+
+    def watch(output: Output, reader: Connection, process: multiprocessing.Process) -> int:
+        return output.follow(reader.fileno(), lambda: _exit_code(process))
+
+    # Threads start only now, since a fork would copy the locks that they hold.
+    codes = [each.result() for each in [in_thread(watch, *rank) for rank in ranks]]
+    raise SystemExit(int(any(codes)))
+
+
+def _as_rank(
+    function: Callable[[Path], None], attempt: Path, rank: int, local: int, output: Connection
+) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local))
+    for stream in (1, 2):
+        os.dup2(output.fileno(), stream)
+    function(attempt)
+
+
+def _exit_code(process: multiprocessing.Process) -> int:
+    process.join()
+    assert process.exitcode is not None
+    return process.exitcode
