@@ -15,7 +15,7 @@ model:
   # pretrained: true
 
 train:
-  strategy: ddp               # or average or diloco, which talk only every sync_every steps
+  strategy: ddp               # or average or diloco for a slow network, or fsdp for a large model
   epochs: 10
   batch_size: 32              # per process
   lr: 0.05

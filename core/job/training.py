@@ -135,7 +135,7 @@ def _command(value: Any) -> Any:
 
 
 class Train(Section):
-    strategy: Literal["ddp", "average", "diloco"] = "ddp"
+    strategy: Literal["ddp", "average", "diloco", "fsdp"] = "ddp"
     sync_every: Count = 50
     outer: Outer = Outer()
     epochs: Count = 5

@@ -81,7 +81,7 @@ def test_a_model_with_side_heads_gives_plain_logits():
 def test_saved_weights_open_with_the_safetensors_library(tmp_path):
     model = built(job_with(name="cnn"))
     model[0].bfloat16()
-    save_weights(model, tmp_path / "model.safetensors")
+    save_weights(model.state_dict(), tmp_path / "model.safetensors")
     loaded = safetensors.torch.load_file(tmp_path / "model.safetensors")
     torch.testing.assert_close(loaded, dict(model.state_dict()), rtol=0, atol=0)
 

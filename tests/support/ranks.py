@@ -47,7 +47,7 @@ DEFAULTS = {
 }
 # Ranks fork from a process that has imported torch and has started none of its threads.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["gpuflow.training.trainer.main"])
+_context.set_forkserver_preload([f"gpuflow.training.trainer.{name}" for name in ("main", "fsdp")])
 
 
 def blobs(count, seed=0, shape=(28, 28), classes=10):
@@ -70,7 +70,8 @@ class Bench:
         part = shard_arrays("blobs", chunks, None, Holdout(0.2), folder, keep)
         self.dataset = join_parts("arrays", "blobs", "1", [part], join_array_features([part]))
         statistics = {key: self.dataset.features[key] for key in ("shape", "mean", "std")}
-        self.preprocessing = {"kind": "arrays", "scale": 1, **statistics}
+        source = {key: self.dataset.features[key] for key in ("shape", "dtype")}
+        self.preprocessing = {"kind": "arrays", "source": source, "scale": 1, **statistics}
 
     def users_model(self, source):
         (self.folder / "code").mkdir(exist_ok=True)
@@ -99,7 +100,7 @@ class Bench:
             code_dir=str(self.folder / "code"),
             output_dir=str(attempt / "output"),
             pretrained=None,
-            restored_ranks=len(list(restore.iterdir())) if restore else 0,
+            restored_ranks=len(list(restore.glob("rank-*"))) if restore else 0,
         )
         (attempt / SPEC).write_bytes(whole.dump())
         (attempt / DATASET).write_bytes(self.dataset.dump())
@@ -134,8 +135,12 @@ class Outcome:
         return read_weights(self.attempt / "output" / "model.safetensors")
 
     @property
+    def report(self):
+        return json.loads((self.attempt / "output/report.json").read_text())
+
+    @property
     def confusion(self):
-        return np.array(json.loads((self.attempt / "output/report.json").read_text())["confusion"])
+        return np.array(self.report["confusion"])
 
     def events(self, kind):
         journal = self.attempt / JOURNAL

@@ -37,6 +37,10 @@ class Checkpoint:
     # Known for the built-in trainer only.
     step: int | None = None
 
+    @property
+    def owners(self) -> int:
+        return len({file.owner for file in self.files})
+
     def dump(self) -> bytes:
         return dump_versioned(asdict(self), FORMAT)
 

@@ -36,7 +36,9 @@ class TrainerSaves:
         parts[event["rank"]] = node, event
         if len(parts) == self._ranks:
             del self._parts[event["step"]]
-            files = [SavedFile(**parts[rank][1]["files"][0]) for rank in sorted(parts)]
+            files = [
+                SavedFile(**file) for rank in sorted(parts) for file in parts[rank][1]["files"]
+            ]
             sources = {rank: (holder, saved["folder"]) for rank, (holder, saved) in parts.items()}
             self._complete = Commit(Checkpoint(files, event["step"]), sources)
 
@@ -93,7 +95,7 @@ def heir_of(file: SavedFile, nodes: int) -> int:
 
 
 def files_for_ranks(checkpoint: Checkpoint, own: range, world_size: int) -> list[SavedFile]:
-    is_resized = len(checkpoint.files) != world_size
+    is_resized = checkpoint.owners != world_size
     return [file for file in checkpoint.files if is_resized or file.owner == 0 or file.owner in own]
 
 

@@ -46,7 +46,9 @@ class Programs:
             env |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": log}
         (self._attempt / SPEC).write_text(json.dumps(self._spec(restored_ranks)))
         cwd = self._code if os.path.isdir(self._code) else self._host.folder  # noqa: PTH112
-        modules = launch.modules if launch.trainer else []
+        modules = list(launch.modules) if launch.trainer else []
+        if launch.trainer and launch.trainer["settings"]["strategy"] == "fsdp":
+            modules += ["torch.distributed.checkpoint", "torch.distributed.fsdp"]
         argv = [*self._host.runner, launch.purpose, str(self._attempt), *modules]
         env |= {
             FIRST_RANK: str(launch.ranks(self._host.rank).start),

@@ -105,7 +105,7 @@ class Worker:
         stored = StoredCheckpoint(
             folder, Checkpoint.load(manifest.encode()) if folder else Checkpoint([])
         )
-        files, self._restored_ranks = stored.checkpoint.files, len(stored.checkpoint.files)
+        files, self._restored_ranks = stored.checkpoint.files, stored.checkpoint.owners
         if launch.trainer:
             wanted = files_for_ranks(stored.checkpoint, launch.ranks(rank), launch.world_size)
             into = self._attempt / RESTORE

@@ -37,11 +37,7 @@ _Request = tuple[Array, int, str]
 
 
 def feeder_for(
-    spec: TrainerSpec,
-    dataset: shards.Dataset,
-    split: shards.Split,
-    device: torch.device,
-    note: Callable[[str], None],
+    spec: TrainerSpec, dataset: shards.Dataset, split: shards.Split, device: torch.device
 ) -> Feeder:
     """Of this rank's samples."""
     settings, rank = spec.settings, dist.get_rank()
@@ -50,12 +46,8 @@ def feeder_for(
     workers = _default_workers(device) if settings.workers is None else settings.workers
     names = settings.augment if split == "train" else ()
     feeder = Feeder(samples, spec.preprocessing, device, settings.batch_size, workers, names)
-    # Held-out images are decoded as `predict` decodes them, so that the scores hold for it.
-    if split == "train" and device.type == "cuda":
-        if samples.are_files and settings.workers is None:
-            feeder.decode_jpegs_on_gpu(note)
-        elif not samples.are_files and settings.epochs > 1:
-            feeder.hold_on_gpu_if_small()
+    if split == "train" and settings.epochs > 1:
+        feeder.hold_on_gpu_if_small()
     return feeder
 
 
@@ -96,7 +88,7 @@ class Feeder:
             self._decoder = GpuDecoder(ImageLoader(self._preprocessing), self.device, note)
 
     def hold_on_gpu_if_small(self) -> None:
-        if not self.ids:
+        if self.device.type != "cuda" or self._samples.are_files or not self.ids:
             return
         memory = torch.cuda.get_device_properties(self.device).total_memory
         if len(self.ids) * self._samples.row_bytes > _RESIDENT_SHARE * memory:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from ..formats.events import Journal
 from ..formats.files import write_json
@@ -17,10 +18,12 @@ from ..formats.model import CODE, WEIGHTS, ModelDescription
 from ..formats.shards import Dataset
 from ..formats.spec import CHAMPION_SCORES, DATASET, TrainerSpec
 from .all_reduce import process_group
-from .batches import feeder_for
+from .batches import Feeder, feeder_for
 from .inference import count_answers
 from .models import build_model, forget_modules, place
 from .weights import head_of, read_weights
+
+_Result = TypeVar("_Result")
 
 
 def main(attempt: Path) -> None:
@@ -61,16 +64,19 @@ def score_champion(
     description = ModelDescription.load(Path(spec.champion_dir or ""))
     # Samples keep their numbers, and the classes that only the champion knows come after them.
     classes = list(dict.fromkeys([*dataset.classes, *description.classes]))
-    counts = torch.zeros(len(classes), len(classes), dtype=torch.int64, device=device)
-    problem = None
+    numbers = {name: number for number, name in enumerate(classes)}
+    meanings = [numbers[name] for name in description.classes]
     try:
-        counts = _answers(spec, dataset, description, classes, device, journal)
-    except Exception as error:
-        problem = str(error) if isinstance(error, _Unfit) else f"{type(error).__name__}: {error}"
-    failures = torch.tensor(int(problem is not None), device=device)
-    dist.all_reduce(failures)
-    if failures:
-        return {"run_id": description.run_id, "problem": problem or "it failed on another rank"}
+        model, feeder = _on_all_ranks(lambda: _load(spec, dataset, description, device), device)
+        if spec.settings.strategy == "fsdp":
+            from .fsdp import shard
+
+            _on_all_ranks(lambda: shard(model, device), device)
+        counts = _on_all_ranks(
+            lambda: count_answers(model, feeder, meanings, len(classes), journal), device
+        )
+    except _Unfit as problem:
+        return {"run_id": description.run_id, "problem": str(problem)}
     dist.all_reduce(counts)
     return {"run_id": description.run_id, "classes": classes, "confusion": counts.tolist()}
 
@@ -79,14 +85,23 @@ class _Unfit(Exception):
     pass
 
 
-def _answers(
-    spec: TrainerSpec,
-    dataset: Dataset,
-    description: ModelDescription,
-    classes: list[str],
-    device: torch.device,
-    journal: Journal,
-) -> Tensor:
+def _on_all_ranks(work: Callable[[], _Result], device: torch.device) -> _Result:
+    """If it fails on one rank, all raise, so that none is left to wait for the others."""
+    problem = None
+    try:
+        result = work()
+    except Exception as error:
+        problem = str(error) if isinstance(error, _Unfit) else f"{type(error).__name__}: {error}"
+    failures = torch.tensor(int(problem is not None), device=device)
+    dist.all_reduce(failures)
+    if failures:
+        raise _Unfit(problem or "it failed on another rank")
+    return result
+
+
+def _load(
+    spec: TrainerSpec, dataset: Dataset, description: ModelDescription, device: torch.device
+) -> tuple[nn.Module, Feeder]:
     assert description.architecture is not None and description.preprocessing is not None
     folder = Path(spec.champion_dir or "")
     dataset, preprocessing = _as_champion_reads(dataset, description.preprocessing)
@@ -95,13 +110,9 @@ def _answers(
     sys.dont_write_bytecode = True
     model = build_model(description.architecture, folder / CODE)
     model.load_state_dict(read_weights(folder / WEIGHTS))
-    feeder = feeder_for(
-        replace(spec, preprocessing=preprocessing), dataset, "test", device, journal.note
-    )
-    numbers = {name: number for number, name in enumerate(classes)}
-    meanings = [numbers[name] for name in description.classes]
-    place(model, description.architecture, device)
-    return count_answers(model, feeder, meanings, len(classes), journal)
+    if spec.settings.strategy != "fsdp":
+        place(model, description.architecture, device)
+    return model, feeder_for(replace(spec, preprocessing=preprocessing), dataset, "test", device)
 
 
 def _as_champion_reads(

@@ -16,7 +16,7 @@ from ..formats.checkpoints import SavedFile, prune_saves, rank_file, save_folder
 from ..formats.events import Journal
 from ..formats.files import replacing, sha256_of
 from ..formats.spec import SAVE_REQUEST, Settings
-from .state import TrainingState
+from .state import TrainingState, on_host
 
 _LONGEST_GAP_SECONDS = 5.0
 
@@ -46,9 +46,10 @@ class Checkpointer:
         # No rank may prune an older save before the last one is complete.
         dist.barrier()
         snapshot, copied = self._state.snapshot(), None
+        shards = {name: on_host(tensor) for name, tensor in self._state.shards().items()}
         if device.type == "cuda":
             copied = torch.cuda.current_stream(device).record_event()
-        self._writing = self._writer.submit(self._write, step, snapshot, copied)
+        self._writing = self._writer.submit(self._write, step, snapshot, shards, copied)
         self._saved_step, self._saved_time = step, time.monotonic()
 
     def wait(self) -> None:
@@ -57,7 +58,13 @@ class Checkpointer:
         if writing:
             writing.result()
 
-    def _write(self, step: int, snapshot: dict[str, Any], copied: torch.cuda.Event | None) -> None:
+    def _write(
+        self,
+        step: int,
+        snapshot: dict[str, Any],
+        shards: dict[str, torch.Tensor],
+        copied: torch.cuda.Event | None,
+    ) -> None:
         path = save_folder(self._attempt, step) / rank_file(self._rank)
         path.parent.mkdir(parents=True, exist_ok=True)
         if os.environ["LOCAL_RANK"] == "0":
@@ -67,9 +74,14 @@ class Checkpointer:
         # The copy that has to survive a crash is the store's.
         with replacing(path, durable=False) as scratch:
             torch.save(snapshot, scratch)
-        file = SavedFile(self._rank, path.name, path.stat().st_size, sha256_of(path))
+        paths = [path, *self._state.strategy.write_shards(shards, path.parent)]
+        files = [SavedFile(self._rank, p.name, p.stat().st_size, sha256_of(p)) for p in paths]
         Journal(self._attempt).write(
-            "saved", rank=self._rank, step=step, folder=str(path.parent), files=[asdict(file)]
+            "saved",
+            rank=self._rank,
+            step=step,
+            folder=str(path.parent),
+            files=[*map(asdict, files)],
         )
 
     def _ask_rank_zero(self, step: int) -> bool:

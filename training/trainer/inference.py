@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..formats.arrays import Array
@@ -16,7 +17,7 @@ from ..formats.events import Journal
 from ..formats.files import FormatError
 from ..formats.model import CODE, WEIGHTS, ModelDescription
 from .batches import Feeder
-from .models import build_model, has_channels_last, logits_of
+from .models import build_model, has_channels_last, is_sharded, logits_of
 from .preprocess import BatchPreprocessor, ImageLoader
 from .weights import read_weights
 
@@ -71,7 +72,11 @@ def count_answers(
     counts = torch.zeros(classes * classes, dtype=torch.int64, device=feeder.device)
     class_of = torch.tensor(meanings, device=feeder.device)
     reported_at, ids, size = time.monotonic(), feeder.ids, feeder.batch_size
-    batches = ((np.array(ids[at : at + size]), "") for at in range(0, len(ids), size))
+    most = torch.tensor(len(ids), device=feeder.device)
+    if any(map(is_sharded, model.parameters())):
+        # Each pass gathers parameters from all ranks, also from one that has no samples left.
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+    batches = ((np.array(ids[at : at + size], np.int64), "") for at in range(0, int(most), size))
     channels_last = has_channels_last(model)
     for x, y in feeder.fetch(batches):
         logits = logits_of(model(feeder.preprocess(x, channels_last)))

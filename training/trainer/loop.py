@@ -17,7 +17,7 @@ from ..formats.events import Journal
 from ..formats.spec import Settings
 from .batches import Batch, Feeder
 from .checkpointing import Checkpointer
-from .models import has_channels_last
+from .models import has_channels_last, own_part
 from .optimizers import fraction_done, learning_rate
 from .order import EpochPlan, Position, Step
 from .state import TrainingState
@@ -77,9 +77,10 @@ class TrainingLoop:
     def _plans(self) -> Iterator[EpochPlan]:
         settings, start = self._settings, self._state.tally.position
         sizes = settings.batch_size, settings.accumulate
+        in_lockstep = self._state.strategy.is_sharded
         for epoch in range(start.epoch, settings.epochs):
             position = start if epoch == start.epoch else Position(epoch)
-            yield EpochPlan(position, self._bounds, self._rank, settings.seed, *sizes)
+            yield EpochPlan(position, self._bounds, self._rank, settings.seed, *sizes, in_lockstep)
 
     def _out_of_steps(self) -> bool:
         return self._state.tally.step >= (self._settings.max_steps or math.inf)
@@ -112,7 +113,7 @@ class TrainingLoop:
         self._report()
         # A diverged model must not push the last good checkpoint out of the store.
         parameters = self._state.strategy.model.parameters()
-        if not torch.stack([each.isfinite().all() for each in parameters]).all():
+        if not torch.stack([own_part(each).isfinite().all() for each in parameters]).all():
             raise DivergedError(self._diverged("the weights are", self._state.tally.step))
         self._checkpointer.save()
 

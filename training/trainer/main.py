@@ -59,19 +59,23 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
         torch.cuda.set_stream(torch.cuda.Stream())
     state = _starting_state(spec, dataset, attempt, device)
     checkpointer = Checkpointer(state, settings, attempt)
-    feeder = feeder_for(spec, dataset, "train", device, journal.note)
+    feeder = feeder_for(spec, dataset, "train", device)
+    # Only for training. Held-out images are decoded as in `predict`, so that the scores hold there.
+    if device.type == "cuda" and dataset.kind == "images" and settings.workers is None:
+        feeder.decode_jpegs_on_gpu(journal.note)
     TrainingLoop(state, settings, feeder, spec.bounds["train"], attempt, checkpointer).run()
     # Scoring is over too soon for that.
     torch.backends.cudnn.benchmark = False
     model, output = state.strategy.model, Path(spec.output_dir)
-    classes, feeder = len(dataset.classes), feeder_for(spec, dataset, "test", device, journal.note)
+    classes, feeder = len(dataset.classes), feeder_for(spec, dataset, "test", device)
     counts = count_answers(model, feeder, range(classes), classes, journal)
     # Ranks meet only once, so uneven shares cannot hang.
     dist.all_reduce(counts)
     speed = state.tally.samples / state.tally.seconds
     report: dict[str, Any] = {"confusion": counts.tolist(), "samples_per_second": speed}
+    weights = state.strategy.whole_state()
     if rank == 0:
-        save_weights(model, output / WEIGHTS)
+        save_weights(weights, output / WEIGHTS)
         for file in imported_files(Path(spec.code_dir)):
             copy_file(file, output / CODE / file.relative_to(spec.code_dir))
     checkpointer.wait()
@@ -93,8 +97,6 @@ def _starting_state(
         if spec.champion_dir and spec.starts_from_champion:
             done = start_from_champion(model, Path(spec.champion_dir), dataset.classes)
             Journal(attempt).write("note", text=done)
-    place(model, spec.architecture, device)
-    broadcast([*model.parameters(), *model.buffers()])
     # From here on ranks draw apart, for dropout and augmentation.
     torch.manual_seed(settings.seed + 1 + rank)
     strategy = _strategy(model, spec, device)
@@ -113,6 +115,14 @@ def _starting_state(
 
 
 def _strategy(model: nn.Module, spec: TrainerSpec, device: torch.device) -> Strategy:
+    """It puts the model on the device, with rank 0's weights."""
+    if spec.settings.strategy == "fsdp":
+        # Not at the top, since it imports torch's compiler.
+        from .fsdp import Fsdp
+
+        return Fsdp(model, device)
+    place(model, spec.architecture, device)
+    broadcast([*model.parameters(), *model.buffers()])
     if spec.settings.strategy == "average":
         return Averaging(model, spec.settings.sync_every)
     if spec.settings.strategy == "diloco":

@@ -127,6 +127,16 @@ def has_channels_last(model: nn.Module) -> bool:
     return any(is_dense(each) and not each.is_contiguous() for each in kernels)
 
 
+def is_sharded(value: object) -> bool:
+    # Importing DTensor, to ask for the type, would slow the start of every other strategy.
+    return hasattr(value, "to_local")
+
+
+def own_part(tensor: Any) -> Any:
+    """What this rank holds of a tensor."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
 def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 

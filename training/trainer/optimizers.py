@@ -12,7 +12,7 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from ..formats.spec import Settings
-from .models import is_dense
+from .models import is_dense, is_sharded, own_part
 
 _ADAM = {"amsgrad": False, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
 _ADAMW_DECAY = 0.01
@@ -29,6 +29,7 @@ class Optimizer:
         self._options = dict(settings.optimizer)
         self._name = self._options.pop("name")
         self._parameters = [each for each in model.parameters() if each.requires_grad]
+        self._is_sharded = any(map(is_sharded, self._parameters))
         self.param_groups = [{"params": self._parameters}]
         # The fused kernels assume that a parameter and its gradient are laid out alike.
         self._fused = all(each.is_floating_point() and is_dense(each) for each in self._parameters)
@@ -49,6 +50,10 @@ class Optimizer:
         parameters: list[Tensor] = [self._parameters[at] for at in used]
         gradients: list[Any] = [each.grad for each in parameters]
         state = [[self.state[at][part] for at in used] for part in range(len(self.state[0]))]
+        if self._is_sharded:
+            parameters, gradients, *state = (
+                [*map(own_part, tensors)] for tensors in (parameters, gradients, *state)
+            )
         options: dict[str, Any] = {
             "lr": self._lr,
             "fused": self._fused or None,
@@ -68,10 +73,11 @@ class Optimizer:
             update(parameters, gradients, means, squares, [], steps, **options | self._options)
 
     @torch.no_grad()
-    def load(self, saved: list[list[Tensor]]) -> None:
+    def load(self, saved: list[list[Tensor | None]]) -> None:
         for own, given in zip(self.state, saved, strict=True):
             for tensor, value in zip(own, given, strict=True):
-                tensor.copy_(value)
+                if value is not None:
+                    tensor.copy_(value)
 
     def _first_state(self, parameter: Tensor) -> list[Tensor]:
         if self._name == "sgd":

@@ -42,8 +42,16 @@ class EpochPlan:
     """What is left of an epoch. All ranks take the same number of steps."""
 
     def __init__(
-        self, position: Position, bounds: list[int], rank: int, seed: int, batch: int, batches: int
+        self,
+        position: Position,
+        bounds: list[int],
+        rank: int,
+        seed: int,
+        batch: int,
+        batches: int,
+        in_lockstep: bool = False,
     ) -> None:
+        """In lockstep, empty batches give all ranks the same number in each step."""
         self.epoch = position.epoch
         self._salt = np.uint64(hash_text(f"{seed}/{position.epoch}"))
         self._left = np.ones(bounds[-1], bool)
@@ -52,7 +60,7 @@ class EpochPlan:
                 self._left[self._shuffled(start, stop)[:taken]] = False
         self._own = self._shuffled(bounds[rank], bounds[rank + 1])
         self._counts = [int(self._left[start:stop].sum()) for start, stop in pairwise(bounds)]
-        self._batch = batch
+        self._batch, self._in_lockstep = batch, in_lockstep
         self.per_rank = batch * batches
 
     def __iter__(self) -> Iterator[Step]:
@@ -60,7 +68,8 @@ class EpochPlan:
         for index in range(math.ceil(max(self._counts) / self.per_rank)):
             start = index * self.per_rank
             own = self._own[start : start + self.per_rank]
-            batches = [own[at : at + self._batch] for at in range(0, len(own) or 1, self._batch)]
+            most = min(max(self._counts) - start, self.per_rank) if self._in_lockstep else len(own)
+            batches = [own[at : at + self._batch] for at in range(0, most or 1, self._batch)]
             samples = sum(min(max(count - start, 0), self.per_rank) for count in self._counts)
             yield Step(batches, samples, before)
             before += samples

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..formats.checkpoints import FORMAT, rank_file
+from .models import is_sharded
 from .optimizers import Optimizer
 from .order import Position
 from .strategies import Strategy
@@ -52,13 +53,27 @@ class TrainingState:
             }
         return state
 
+    def shards(self) -> dict[str, torch.Tensor]:
+        """The tensors that are divided among the ranks. A snapshot has None in their places."""
+        if not self.strategy.is_sharded:
+            return {}
+        tensors = {f"model.{name}": each for name, each in self.strategy.model.state_dict().items()}
+        for index, own in enumerate(self.optimizer.state):
+            tensors |= {f"optimizer.{index}.{part}": each for part, each in enumerate(own)}
+        return {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}
+
     def restore(self, folder: Path, saved_ranks: int) -> None:
         def read(rank: int) -> Any:
             return torch.load(folder / rank_file(rank), "cpu", weights_only=True, mmap=True)
 
         rank, model = dist.get_rank(), self.strategy.model
         state = read(0 if self.strategy.ranks_agree else rank % saved_ranks)
-        model.load_state_dict(state["model"])
+        if self.strategy.is_sharded:
+            self.strategy.read_shards(self.shards(), folder)
+            whole = {name: each for name, each in state["model"].items() if each is not None}
+            model.load_state_dict(whole, strict=False)
+        else:
+            model.load_state_dict(state["model"])
         self.optimizer.load(state["optimizer"])
         for tensor, value in zip(self.strategy.state, state["strategy"], strict=True):
             tensor.copy_(value)
@@ -77,9 +92,13 @@ class TrainingState:
             _load_mean(model, [read(each)["model"] for each in range(saved_ranks)])
 
 
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", non_blocking=True, copy=True)
+
+
 def _copied(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", non_blocking=True, copy=True)
+        return None if is_sharded(value) else on_host(value)
     if isinstance(value, list):
         return [_copied(each) for each in value]
     if isinstance(value, dict):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ class Strategy:
 
     # Whether all ranks always hold the same model and optimizer, so that one copy can be saved.
     ranks_agree = True
+    # Whether each rank holds only a part of the parameters. All then take part in every pass.
+    is_sharded = False
     exchanges_after_backward = False
     why_no_graphs: str | None = None
 
@@ -51,6 +54,17 @@ class Strategy:
         """Leave every rank with the same model."""
         # As in torch's DDP, rank 0's running statistics stand for all.
         broadcast(self.model.buffers())
+
+    def whole_state(self) -> dict[str, Tensor]:
+        """The model's tensors, on rank 0 at least."""
+        return self.model.state_dict()
+
+    def write_shards(self, tensors: dict[str, Tensor], folder: Path) -> list[Path]:
+        """Returns this rank's files."""
+        return []
+
+    def read_shards(self, tensors: dict[str, Tensor], folder: Path) -> None:
+        pass
 
 
 class FlatDdp(Strategy):

@@ -26,9 +26,9 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-def save_weights(model: nn.Module, path: Path) -> None:
+def save_weights(state: dict[str, Tensor], path: Path) -> None:
     tensors = {}
-    for name, tensor in model.state_dict().items():
+    for name, tensor in state.items():
         content = tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
         tensors[name] = RawTensor(_CODES[tensor.dtype], tuple(tensor.shape), content)
     with replacing(path) as scratch:

@@ -54,7 +54,7 @@ def test_it_is_scored_with_its_own_code_and_class_names_or_says_why_not(tmp_path
 
 def test_a_warm_start_takes_each_known_class_by_its_name(tmp_path):
     old, new = mlp([4], 2, [3]), mlp([4], 3, [3])
-    save_weights(old, tmp_path / "model.safetensors")
+    save_weights(old.state_dict(), tmp_path / "model.safetensors")
     (tmp_path / DESCRIPTION).write_bytes(ModelDescription("old", {}, "", {}, ["b", "c"]).dump())
     fresh = new[-1].weight[0].clone()
     assert "Started from" in start_from_champion(new, tmp_path, ["a", "b", "c"])

@@ -1,0 +1,91 @@
+"""Divides a model's parameters, gradients and optimizer state among the ranks, with FSDP2."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import chain
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+from .strategies import Strategy
+
+# A block with less is gathered together with its parent, since each exchange has a fixed cost.
+_LEAST_BLOCK_BYTES = 4 << 20
+
+
+class Fsdp(Strategy):
+    """Takes the model on the host, since no GPU may have room for all of it."""
+
+    is_sharded = True
+    why_no_graphs = "fsdp exchanges parameters during each pass"
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        with torch.no_grad():
+            for tensor in chain(model.parameters(), model.buffers()):
+                dist.broadcast(first := tensor.to(device).contiguous(), src=0)
+                tensor.copy_(first)
+        shard(model, device)
+        super().__init__(model)
+        # Saves are written while training goes on, so their messages need a group of their own.
+        self._savers = dist.new_group(backend="gloo")
+
+    def whole_state(self) -> dict[str, Tensor]:
+        whole = {}
+        for name, tensor in self.model.state_dict().items():
+            gathered = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+            if dist.get_rank() == 0:
+                whole[name] = gathered.cpu()
+        return whole
+
+    def write_shards(self, tensors: dict[str, Tensor], folder: Path) -> list[Path]:
+        # The tensors are on the host already, and the copy that has to survive is the store's.
+        writer = dcp.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)  # type: ignore[attr-defined]
+        dcp.save(tensors, storage_writer=writer, process_group=self._savers)  # type: ignore[attr-defined]
+        index = [folder / ".metadata"] if dist.get_rank() == 0 else []
+        return [*index, *sorted(folder.glob(f"__{dist.get_rank()}_*.distcp"))]
+
+    def read_shards(self, tensors: dict[str, Tensor], folder: Path) -> None:
+        dcp.load(tensors, checkpoint_id=folder, process_group=self._savers)  # type: ignore[attr-defined]
+
+
+def shard(model: nn.Module, device: torch.device) -> None:
+    """Only one block at a time is then whole on a device, and what lies in no block."""
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
+    # FSDP2 divides only contiguous tensors.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.contiguous()
+    for block in [*blocks_of(model), model]:
+        fully_shard(block, mesh=mesh)
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """The large members of lists of layers, innermost first.
+
+    A block's parameters exist only during its own forward pass. Members of lists are called,
+    whereas other layers' weights may be read by their parents.
+    """
+
+    def uses(module: nn.Module) -> Counter[Tensor]:
+        return Counter(each for _, each in module.named_parameters(remove_duplicate=False))
+
+    everywhere, taken, blocks = uses(model), set[Tensor](), []
+
+    def visit(module: nn.Module, is_listed: bool) -> None:
+        for child in module.children():
+            visit(child, isinstance(module, nn.Sequential | nn.ModuleList))
+        own = uses(module)
+        is_called = is_listed and type(module).forward is not nn.Module.forward
+        is_large = sum(each.nbytes for each in own.keys() - taken) >= _LEAST_BLOCK_BYTES
+        # Tied weights have to lie in one block.
+        if is_called and is_large and all(everywhere[each] == own[each] for each in own):
+            blocks.append(module)
+            taken.update(own)
+
+    visit(model, False)
+    return blocks
