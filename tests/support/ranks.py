@@ -1,5 +1,6 @@
 """Runs the built-in trainer's ranks with no controller and no torchrun. Needs only torch."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -174,7 +175,10 @@ def run_ranks(ranks, function, *arguments):
 
 
 def _as_rank(rank, ranks, port, function, arguments):
+    faulthandler.enable()
     torch.set_num_threads(1)
+    # As under the product's launcher.
+    multiprocessing.set_start_method("fork", force=True)
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK="0",

@@ -6,6 +6,7 @@ torchrun would import torch, and then each rank would again. The ranks meet thro
 
 from __future__ import annotations
 
+import faulthandler
 import multiprocessing
 import os
 import sys
@@ -47,6 +48,8 @@ def _as_rank(
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(local))
     for stream in (1, 2):
         os.dup2(output.fileno(), stream)
+    # A crash in a library then says where Python was.
+    faulthandler.enable()
     function(attempt)
 
 

@@ -85,7 +85,7 @@ class Feeder:
         if reason := why_no_nvjpeg(self.device):
             note(f"JPEGs are decoded on the CPU, since nvJPEG fails here: {reason}")
         else:
-            self._decoder = GpuDecoder(ImageLoader(self._preprocessing), self.device, note)
+            self._decoder = GpuDecoder(self.device, note)
 
     def hold_on_gpu_if_small(self) -> None:
         if self.device.type != "cuda" or self._samples.are_files or not self.ids:
@@ -180,7 +180,7 @@ class Feeder:
             batch_size=None,
             num_workers=self._workers,
             collate_fn=None if self._decoder else attrgetter("pixels", "labels"),
-            pin_memory=self.device.type == "cuda" and not self._decoder,
+            pin_memory=self.device.type == "cuda",
             # Without its own, the loader would draw from the generator that checkpoints restore.
             generator=torch.Generator(),
         )

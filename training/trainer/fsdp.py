@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
+from .models import is_sharded
 from .strategies import Strategy
 
 # A block with less is gathered together with its parent, since each exchange has a fixed cost.
@@ -38,7 +41,7 @@ class Fsdp(Strategy):
     def whole_state(self) -> dict[str, Tensor]:
         whole = {}
         for name, tensor in self.model.state_dict().items():
-            gathered = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+            gathered = _gathered(tensor) if is_sharded(tensor) else tensor
             if dist.get_rank() == 0:
                 whole[name] = gathered.cpu()
         return whole
@@ -52,6 +55,16 @@ class Fsdp(Strategy):
 
     def read_shards(self, tensors: dict[str, Tensor], folder: Path) -> None:
         dcp.load(tensors, checkpoint_id=folder, process_group=self._savers)  # type: ignore[attr-defined]
+
+
+def _gathered(tensor: Any) -> Tensor:
+    """As `full_tensor()`, which crashes over gloo if the tensor is on a GPU."""
+    own, ranks = tensor.to_local(), dist.get_world_size()
+    part = own.new_zeros(math.ceil(len(tensor) / ranks), *own.shape[1:])
+    part[: len(own)] = own
+    parts = [torch.empty_like(part) for _ in range(ranks)]
+    dist.all_gather(parts, part)
+    return torch.cat(parts)[: len(tensor)]
 
 
 def shard(model: nn.Module, device: torch.device) -> None:

@@ -36,6 +36,8 @@ class CudaGraphs:
     def __init__(self, model: nn.Module, note: Callable[[str], None]) -> None:
         self._model, self._note = model, note
         self.is_on = True
+        # Not the current one: other threads record events on that, when they free pinned memory.
+        self._stream = torch.cuda.Stream()
         self._calls: Counter[Hashable] = Counter()
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
         self._is_memory_short = self._has_captured = False
@@ -100,13 +102,13 @@ class CudaGraphs:
         # No graph leaves a result in its own memory, so all can use the same.
         pool = next((other.pool() for other, _ in self._graphs.values()), None)
         try:
-            with GPU_LOCK, _capturing(graph, pool):
+            with self._capturing(graph, pool):
                 function(*inputs)
         except RuntimeError as error:
             cause = error.__context__ or error
             self.turn_off(f"the capture failed ({str(cause).strip().splitlines()[0]})")
             # torch's random generator stays in capture mode until a capture succeeds.
-            with GPU_LOCK, _capturing(torch.cuda.CUDAGraph(), None):
+            with self._capturing(torch.cuda.CUDAGraph(), None):
                 torch.zeros(1, device="cuda")
             return
         self._graphs[kind] = graph, inputs
@@ -115,10 +117,15 @@ class CudaGraphs:
             self._has_captured = True
             self._note("Steps are replayed as CUDA graphs")
 
-
-def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> torch.cuda.graph:
-    # Other threads go on pinning memory and waiting for checkpoints.
-    return torch.cuda.graph(graph, pool, torch.cuda.current_stream(), "thread_local")
+    @contextmanager
+    def _capturing(self, graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+        # After a failed capture, torch.cuda.graph does not go back to the stream that it left.
+        with (
+            GPU_LOCK,
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, pool, self._stream, "thread_local"),
+        ):
+            yield
 
 
 def _host_generators() -> bytes:

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,13 +21,21 @@ from ..formats.holdout import hash64
 from ..formats.images import decode_image
 from .graphs import GPU_LOCK
 from .preprocess import Box, ImageLoader
+from .resize import fit_all
 from .samples import Samples
 
 # Pillow decodes a larger JPEG at a fraction of its size, which nvJPEG cannot.
 _MOST_PIXELS = 4_000_000
 # Bounds the memory that images take at their full size.
-_JPEGS_AT_ONCE = 64
+_PIXELS_AT_ONCE = 32_000_000
 _BATCHES_AHEAD = 2
+
+
+class _Jpeg(NamedTuple):
+    longer_side: int
+    row: int
+    content: slice
+    box: Box | None
 
 
 @dataclass
@@ -38,9 +46,13 @@ class ImageBatch:
     # What the CPU has decoded, and those images' rows in the batch.
     pixels: Tensor
     rows: list[int]
-    # What is left for the GPU: the files end to end, and each one's row, length and crop.
-    jpegs: Tensor
-    places: list[tuple[int, int, Box | None]]
+    # What is left for the GPU, and those files end to end.
+    jpegs: list[_Jpeg]
+    contents: Tensor
+
+    def pin_memory(self) -> ImageBatch:
+        names = "labels", "pixels", "contents"
+        return replace(self, **{name: getattr(self, name).pin_memory() for name in names})
 
 
 class ImageBatches(Dataset[ImageBatch]):
@@ -53,7 +65,7 @@ class ImageBatches(Dataset[ImageBatch]):
         headers = [_plain_jpeg(each) if self._leaves_jpegs else None for each in contents]
         rows = [row for row, header in enumerate(headers) if header is None]
         pixels = torch.empty((len(rows), *[self._loader.size] * 2, 3), dtype=torch.uint8)
-        free, places, jpegs = iter(pixels), [], bytearray()
+        free, jpegs, joined = iter(pixels), [], bytearray()
         # Seeded by the batch, so that neither prefetching nor a resume changes the draws.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(hash64(seed.encode() + ids.tobytes()))
@@ -61,10 +73,11 @@ class ImageBatches(Dataset[ImageBatch]):
                 if header is None:
                     next(free).copy_(self._loader(content).permute(1, 2, 0))
                 else:
-                    places.append((row, len(content), self._loader.draw_box(header)))
-                    jpegs += content
-        packed = torch.from_numpy(np.frombuffer(jpegs, np.uint8))
-        return ImageBatch(torch.from_numpy(y[:real]), pixels, rows, packed, places)
+                    place = slice(len(joined), len(joined) + len(content))
+                    jpegs.append(_Jpeg(max(header.size), row, place, self._loader.draw_box(header)))
+                    joined += content
+        packed = torch.from_numpy(np.frombuffer(joined, np.uint8))
+        return ImageBatch(torch.from_numpy(y[:real]), pixels, rows, jpegs, packed)
 
 
 def _plain_jpeg(content: bytes) -> Image.Image | None:
@@ -100,10 +113,8 @@ def why_no_nvjpeg(device: torch.device) -> str | None:
 class GpuDecoder:
     """Works in a thread and on a stream of its own, while the GPU trains on earlier batches."""
 
-    def __init__(
-        self, loader: ImageLoader, device: torch.device, note: Callable[[str], None]
-    ) -> None:
-        self._loader, self._device, self._note = loader, device, note
+    def __init__(self, device: torch.device, note: Callable[[str], None]) -> None:
+        self._device, self._note = device, note
         # Its kernels are short, and must not queue behind those of a whole step.
         self._stream = torch.cuda.Stream(device, priority=-1)
         self._has_failed = False
@@ -130,21 +141,14 @@ class GpuDecoder:
         # Or else decoded batches would pile up in front of a slow model.
         steps_so_far.synchronize()
         with GPU_LOCK:
-            rows = len(batch.rows) + len(batch.places)
-            x = batch.pixels.new_empty((rows, *batch.pixels.shape[1:]), device=self._device)
+            count = len(batch.rows) + len(batch.jpegs)
+            x = batch.pixels.new_empty((count, *batch.pixels.shape[1:]), device=self._device)
             if batch.rows:
                 x[batch.rows] = batch.pixels.to(self._device)
-            files = batch.jpegs.split([length for _, length, _ in batch.places])
-            for at in range(0, len(files), _JPEGS_AT_ONCE):
-                places = batch.places[at : at + _JPEGS_AT_ONCE]
-                images = self._whole_images(list(files[at : at + _JPEGS_AT_ONCE]))
-                fitted = [
-                    self._loader.fit(image, box)
-                    for image, (_, _, box) in zip(images, places, strict=True)
-                ]
-                x[[row for row, _, _ in places]] = (
-                    torch.stack(fitted).round_().to(torch.uint8).permute(0, 2, 3, 1)
-                )
+            for group in _by_size(batch.jpegs):
+                images = self._whole_images([batch.contents[each.content] for each in group])
+                rows = torch.tensor([each.row for each in group], device=self._device)
+                x[rows] = fit_all(images, [each.box for each in group], x.shape[1])
             y = batch.labels.to(self._device)
             self._stream.synchronize()
         return x, y
@@ -160,3 +164,12 @@ class GpuDecoder:
                 self._note(f"The CPU decodes the JPEGs that nvJPEG refuses ({error})")
         images = (decode_image(each.numpy().tobytes(), _MOST_PIXELS) for each in files)
         return [torch.tensor(np.asarray(each)).to(self._device).permute(2, 0, 1) for each in images]
+
+
+def _by_size(jpegs: list[_Jpeg]) -> Iterator[list[_Jpeg]]:
+    """In groups, each of whose images is padded to the size of its first."""
+    left = sorted(jpegs, key=lambda each: -each.longer_side)
+    while left:
+        count = max(1, _PIXELS_AT_ONCE // left[0].longer_side ** 2)
+        group, left = left[:count], left[count:]
+        yield group

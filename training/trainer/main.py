@@ -55,7 +55,7 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
     if device.type == "cpu":
         keep_freed_memory()
     else:
-        # CUDA graphs cannot be captured on the default stream.
+        # torch asks that the steps before a capture are not on the default stream.
         torch.cuda.set_stream(torch.cuda.Stream())
     state = _starting_state(spec, dataset, attempt, device)
     checkpointer = Checkpointer(state, settings, attempt)

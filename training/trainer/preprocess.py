@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -68,32 +68,23 @@ class ImageLoader:
     def __init__(self, spec: dict[str, Any], augmentations: Sequence[str] = ()) -> None:
         from torchvision.transforms import v2
 
-        self.size: int = spec["shape"][1]
-        self._v2 = v2
-        self._crop = "crop" in augmentations and v2.RandomResizedCrop(self.size, scale=(0.35, 1))
-        self._trivial = "trivial" in augmentations and v2.TrivialAugmentWide()
+        size, crops = spec["shape"][1], "crop" in augmentations
+        self.size: int = size
+        # A random crop enlarges a part, so it wants more pixels to start from.
+        self._decode_at = 2 * size if crops else size
+        self._crop = v2.RandomResizedCrop(size, scale=(0.35, 1)) if crops else None
+        fit = [self._crop] if crops else [v2.Resize(size), v2.CenterCrop(size)]
+        extra = [v2.TrivialAugmentWide()] if "trivial" in augmentations else []
+        self._transform: Callable[[Any], Tensor] = v2.Compose([v2.PILToTensor(), *fit, *extra])
 
     def __call__(self, content: bytes) -> Tensor:
         from ..formats.images import decode_image
 
-        # A random crop enlarges a part, so it wants more pixels to start from.
-        image = decode_image(content, 2 * self.size if self._crop else self.size)
-        pixels = self.fit(self._v2.functional.pil_to_tensor(image), self.draw_box(image))
-        return self._trivial(pixels) if self._trivial else pixels
+        return self._transform(decode_image(content, self._decode_at))
 
     def draw_box(self, image: Any) -> Box | None:
-        """The random crop, if there is to be one. It needs only the image's size."""
+        """The random crop that a call would take. It needs only the image's size."""
         return self._crop.make_params([image]) if self._crop else None
-
-    def fit(self, image: Tensor, box: Box | None) -> Tensor:
-        """A GPU resizes only floats, and returns them so."""
-        operations, square = self._v2.functional, [self.size] * 2
-        part = operations.crop_image(image, **box) if box else image
-        resized = operations.resize_image(
-            part.float() if part.is_cuda else part, square if box else [self.size], antialias=True
-        )
-        fitted: Tensor = resized if box else operations.center_crop_image(resized, square)
-        return fitted
 
 
 def _table_layout(columns: list[dict[str, Any]]) -> tuple[list[int], list[int]]:

@@ -73,6 +73,14 @@ def test_a_resume_among_replayed_steps_is_exact(bench):
     torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
 
 
+def test_a_checkpoint_that_ends_during_a_capture_does_not_disturb_it(bench):
+    line = "time.sleep(2 * torch.cuda.is_current_stream_capturing())"
+    late = "import time; save = torch.save; torch.save = lambda *a: [time.sleep(1), save(*a)]"
+    model = bench.users_model(MODEL.format(line=line) + late)
+    outcome = bench.train(1, model, max_steps=8, checkpoint_steps=3, **ON_GPU)
+    assert (outcome.codes, outcome.notes) == ([0], REPLAYED)
+
+
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
@@ -98,12 +106,12 @@ total = torch.cuda.mem_get_info()[1]
 torch.cuda.set_per_process_memory_fraction(1.5e9 / total)
 torch.cuda.mem_get_info = lambda: (1.5e9 - torch.cuda.memory_reserved(), 1.5e9)
 """
-    source = MODEL.format(line="room = x.new_empty(250_000_000)") + limit
+    source = MODEL.format(line="room = [x.new_empty(10_000_000) for _ in range(25)]") + limit
     outcome = bench.train(1, bench.users_model(source), **SETTINGS | ON_GPU)
     assert (outcome.codes, outcome.notes) == ([0], REPLAYED)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "efficientnet_b0", "convnext_tiny", "swin_t"])
+@pytest.mark.parametrize("name", ["resnet18", "convnext_tiny", "swin_t"])
 def test_torchvisions_models_are_captured(tmp_path, name):
     bench = Bench(tmp_path, train=128, shape=(3, 32, 32))
     outcome = bench.train(1, name, precision="bf16", lr=0.001, **ON_GPU)

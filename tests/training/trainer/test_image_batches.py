@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.transforms.v2 import functional
 
 from gpuflow.training.trainer.batches import Feeder
 from gpuflow.training.trainer.image_batches import _plain_jpeg
+from gpuflow.training.trainer.preprocess import ImageLoader
+from gpuflow.training.trainer.resize import fit_all
 from gpuflow.training.trainer.samples import Samples
 from support.ranks import ImageBench
 
@@ -124,3 +127,21 @@ def test_a_model_learns_from_jpegs_in_replayed_steps(tmp_path, workers):
     outcome = bench.train(1, "cnn", workers=workers, **options)
     assert outcome.notes == "Steps are replayed as CUDA graphs"
     assert outcome.confusion.trace() == 70
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("crops", [False, True])
+def test_a_batch_is_resized_as_torchvision_resizes_each_image(device, crops):
+    torch.manual_seed(0)
+    sizes = [(375, 500), (500, 333), (32, 32), (7, 90), (1, 1), (33, 35), (901, 64)]
+    images = [torch.randint(256, (3, *size), dtype=torch.uint8) for size in sizes]
+    loader = ImageLoader({"shape": [3, 32, 32]}, ["crop"] * crops)
+    boxes = [loader.draw_box(each) for each in images]
+    expected = [
+        functional.resized_crop(image.float(), **box, size=[32, 32])
+        if box
+        else functional.center_crop(functional.resize(image.float(), [32]), [32])
+        for image, box in zip(images, boxes, strict=True)
+    ]
+    fitted = fit_all([each.to(device) for each in images], boxes, 32).permute(0, 3, 1, 2)
+    torch.testing.assert_close(fitted.cpu().float(), torch.stack(expected), rtol=0, atol=0.8)
