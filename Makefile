@@ -59,7 +59,7 @@ chaos: install system-packages tools
 test-fast: install
 	$(BIN)/pytest -n 2 -m "not slow"
 
-# Needs only torch, NumPy and pytest, so it runs on a GPU machine as it comes.
+# Needs only torch, torchvision and pytest, so it runs on a GPU machine as it comes.
 test-gpu: .links
 	PYTHONPATH=.links $(PYTHON) -m pytest -m gpu tests/training/trainer
 

@@ -21,7 +21,10 @@ def paused_run(gpuflow, job):
     return run
 
 
-@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.chaos), "average"])
+@pytest.mark.parametrize(
+    "strategy",
+    [*(pytest.param(each, marks=pytest.mark.chaos) for each in ("ddp", "fsdp")), "average"],
+)
 def test_a_killed_rank_is_retried_to_the_same_bits(gpuflow, undisturbed, strategy):
     run = gpuflow("run", FaultyJob(gpuflow, strategy).plan("kill").path, "--json")
     assert "node-1, rank 1 was killed by SIGKILL" in run.stderr

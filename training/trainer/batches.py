@@ -83,7 +83,7 @@ class Feeder:
         from .image_batches import GpuDecoder, why_no_nvjpeg
 
         if reason := why_no_nvjpeg(self.device):
-            note(f"JPEGs are decoded on the CPU, since nvJPEG fails here: {reason}")
+            note(f"JPEGs are decoded on the CPU, since {reason}")
         else:
             self._decoder = GpuDecoder(self.device, note)
 

@@ -25,7 +25,6 @@ GPU_LOCK = threading.Lock()
 
 # cuDNN, the compiler and the gradient scaler set themselves up in the first calls.
 _WARM_UP_CALLS = 3
-_GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 # How far into lists and dicts a change is looked for.
 _DEPTH = 2
 
@@ -148,9 +147,10 @@ def _flattened(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict | list | tuple) and depth:
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _flattened(f"{name}[{key!r}]", each, depth - 1)
-    elif isinstance(value, _GENERATORS):
-        is_torchs = isinstance(value, torch.Generator)
-        yield name, pickle.dumps(value.get_state().numpy() if is_torchs else value)
+    elif isinstance(value, torch.Generator):
+        yield name, value.get_state().numpy().tobytes()
+    elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+        yield name, pickle.dumps(value)
     else:
         yield name, value
         if isinstance(value, Tensor) and value.is_cpu:

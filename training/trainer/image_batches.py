@@ -98,7 +98,12 @@ def _plain_jpeg(content: bytes) -> Image.Image | None:
 
 
 def why_no_nvjpeg(device: torch.device) -> str | None:
-    """Some builds of torchvision lack it."""
+    # Only the A100, the A30, and Ada and newer GPUs have a JPEG engine. On the others nvJPEG
+    # leaves much of the work to a single thread of the CPU.
+    capability = torch.cuda.get_device_capability(device)
+    if capability != (8, 0) and capability < (8, 9):
+        return "this GPU has no JPEG engine"
+    # Some builds of torchvision lack nvJPEG.
     Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "JPEG")
     torch.cuda.synchronize()
     try:
@@ -106,7 +111,7 @@ def why_no_nvjpeg(device: torch.device) -> str | None:
             torch.tensor(np.frombuffer(file.getvalue(), np.uint8)), "RGB", device
         )
     except (AttributeError, RuntimeError) as error:
-        return str(error)
+        return f"nvJPEG fails here ({error})"
     return None
 
 

@@ -128,3 +128,12 @@ def test_images_that_lie_partitioned_on_the_hosts_are_not_moved(gpuflow, network
     assert "step 20," in run.stderr
     assert not Path(gpuflow.home, "store", "shards").exists()
     assert not any(any((host.ours / "cache/shards").iterdir()) for host in hosts)
+
+
+def test_verify_names_the_host_with_a_slow_link(gpuflow, network):
+    network.add(3)[1].cap(20)
+    document = {"target": network.target(), "data": {"source": "sklearn:digits"}}
+    document |= {"train": {"max_steps": 1}, "environment": {"python": sys.executable}}
+    run = gpuflow("run", gpuflow.job(document), "--json")
+    slow = run.json["nodes"][1]["name"]
+    assert re.findall(r"Warning: (.*) reaches its neighbours", run.stderr) == [slow]

@@ -38,7 +38,11 @@ def losses(outcome):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"accumulate": 2}, {"optimizer": {"name": "adamw"}, "lr": 1e-4}]
+    "settings",
+    [
+        {"accumulate": 2},
+        pytest.param({"optimizer": {"name": "adamw"}, "lr": 1e-4}, marks=pytest.mark.chaos),
+    ],
 )
 def test_fsdp_gives_the_losses_and_weights_of_ddp(bench, settings):
     model, options = bench.users_model(PLAIN), SETTINGS | settings | {"checkpoint_steps": 1}

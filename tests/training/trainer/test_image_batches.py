@@ -7,7 +7,7 @@ from PIL import Image
 from torchvision.transforms.v2 import functional
 
 from gpuflow.training.trainer.batches import Feeder
-from gpuflow.training.trainer.image_batches import _plain_jpeg
+from gpuflow.training.trainer.image_batches import _plain_jpeg, why_no_nvjpeg
 from gpuflow.training.trainer.preprocess import ImageLoader
 from gpuflow.training.trainer.resize import fit_all
 from gpuflow.training.trainer.samples import Samples
@@ -53,6 +53,12 @@ FOR_THE_CPU = {
 def test_only_plain_jpegs_are_left_to_the_gpu():
     files = FOR_THE_GPU | FOR_THE_CPU | {"empty": b"", "torn": FOR_THE_GPU["grey"][:30]}
     assert {name for name, content in files.items() if _plain_jpeg(content)} == set(FOR_THE_GPU)
+
+
+@pytest.mark.parametrize("capability", [(7, 0), (7, 5), (8, 6)])
+def test_a_gpu_without_a_jpeg_engine_leaves_them_to_the_cpu(monkeypatch, capability):
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
+    assert why_no_nvjpeg(torch.device("cuda")) == "this GPU has no JPEG engine"
 
 
 def bench_of(folder, contents, side=64):

@@ -205,3 +205,10 @@ def test_a_loss_that_is_not_finite_stops_training_and_is_never_saved(bench):
     outcome = bench.train(1, lr=1e30, checkpoint_steps=5)
     assert outcome.codes == [1]
     assert not outcome.events("saved")
+
+
+def test_on_the_cpu_auto_is_fp32(tmp_path):
+    bench = Bench(tmp_path, shape=(4, 4))
+    auto, unnamed = bench.train(1, precision="auto"), bench.train(1)
+    assert (auto.notes, unnamed.notes) == ("train.precision is auto, which here is fp32", "")
+    torch.testing.assert_close(auto.weights, unnamed.weights, rtol=0, atol=0)
