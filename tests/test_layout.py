@@ -34,7 +34,6 @@ def test_store_keys_are_spelled_in_one_module():
 
 
 def test_nothing_of_ours_is_imported_by_a_string():
-    # A Pulumi type names its class in the vendor's SDK.
-    assert (
-        lines_with("import_module|resolve_name|__import__", but=("infra/pulumi/worker.py",)) == []
-    )
+    # A Pulumi type names its class in the vendor's SDK, and a launch the libraries that it needs.
+    of_libraries = "infra/pulumi/worker.py", "training/runner/main.py"
+    assert lines_with("import_module|resolve_name|__import__", but=of_libraries) == []

@@ -14,7 +14,7 @@ from typing import Any
 # These read their arguments as JSON from standard input, which keeps secrets off command lines
 # and disks, and print their answer as JSON.
 _REQUESTS = ("start", "describe", "gpus", "check-gpus", "survey")
-# These run on each rank. After the attempt's folder come the modules that the ranks will need.
+# These run on each rank. After the attempt's folder come the libraries that the ranks will need.
 _ON_RANKS = ("check", "train", "score")
 
 
@@ -24,8 +24,8 @@ def main() -> None:
     gc.disable()
     function = _function(command)
     if command in _ON_RANKS:
-        for module in arguments[1:]:
-            importlib.import_module(module)
+        for library in arguments[1:]:
+            importlib.import_module(library)
     gc.freeze()
     gc.enable()
     atexit.register(gc.freeze)
