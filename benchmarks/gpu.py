@@ -26,15 +26,15 @@ TRAIN = "import sys, pathlib, gpuflow.training.trainer.main as m; m.main(pathlib
 CORES = sorted(os.sched_getaffinity(0))
 
 
-def ours(task, dataset, shards, **settings):
+def ours(task, dataset, shards):
     shape, statistics = ([1, 28, 28], MNIST) if task.model == "mlp" else ([3, 224, 224], IMAGENET)
-    own = {"lr_schedule": {"name": "cosine", "warmup_steps": 0}, "workers": None} | settings
+    own = {"lr_schedule": {"name": "cosine", "warmup_steps": 0}, "workers": None}
     samples = dataset.samples("train")
 
     def contender():
         attempt = Path(tempfile.mkdtemp(dir=shards.parent))
         spec = TrainerSpec(
-            Settings(**DEFAULTS | task.job(**own)["train"]),
+            Settings(**DEFAULTS | task.job(**own, gpu_decode=True)["train"]),
             {"name": task.model, "args": {}, "input_shape": shape, "num_classes": 10},
             {"kind": dataset.kind, "shape": shape, "scale": 255, **statistics},
             {split: [0, dataset.samples(split)] for split in SPLITS},

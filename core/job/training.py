@@ -149,6 +149,7 @@ class Train(Section):
     precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
     compile: bool = False
     cuda_graphs: bool = True
+    gpu_decode: bool = False
     augment: Annotated[list[Augmentation], OneOrMore] = Field(default_factory=list)
     workers: Whole | None = None
     seed: Annotated[Whole, Field(lt=2**62)] = 0

@@ -71,7 +71,8 @@ def test_jpegs(gpuflow):
         gpuflow,
         data={"source": "images", "image": {"size": 64}},
         model={"name": "resnet18"},
-        train=train | {"checkpoint": {"every_steps": 100}, "lr_schedule": "cosine"},
+        train=train
+        | {"checkpoint": {"every_steps": 100}, "lr_schedule": "cosine", "gpu_decode": True},
     )
     assert "nvJPEG" not in run.stderr
     assert run.json["metrics"]["accuracy"] > 0.95

@@ -40,6 +40,7 @@ DEFAULTS = {
     "precision": "fp32",
     "compile": False,
     "cuda_graphs": True,
+    "gpu_decode": False,
     "augment": [],
     "workers": 0,
     "seed": 0,

@@ -37,6 +37,7 @@ class Settings:
     precision: str
     compile: bool
     cuda_graphs: bool
+    gpu_decode: bool
     augment: list[str]
     workers: int | None
     seed: int

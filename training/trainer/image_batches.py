@@ -98,6 +98,8 @@ def _plain_jpeg(content: bytes) -> Image.Image | None:
 
 
 def why_no_nvjpeg(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return "this run has no GPU"
     # Only the A100, the A30, and Ada and newer GPUs have a JPEG engine. On the others nvJPEG
     # leaves much of the work to a single thread of the CPU.
     capability = torch.cuda.get_device_capability(device)

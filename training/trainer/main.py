@@ -61,7 +61,7 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
     checkpointer = Checkpointer(state, settings, attempt)
     feeder = feeder_for(spec, dataset, "train", device)
     # Only for training. Held-out images are decoded as in `predict`, so that the scores hold there.
-    if device.type == "cuda" and dataset.kind == "images" and settings.workers is None:
+    if settings.gpu_decode and dataset.kind == "images":
         feeder.decode_jpegs_on_gpu(journal.note)
     TrainingLoop(state, settings, feeder, spec.bounds["train"], attempt, checkpointer).run()
     # Scoring is over too soon for that.

@@ -126,13 +126,19 @@ def test_what_nvjpeg_cannot_take_goes_through_the_cpu(tmp_path, monkeypatch, goo
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("workers", [None, 2])
-def test_a_model_learns_from_jpegs_in_replayed_steps(tmp_path, workers):
+@pytest.mark.parametrize("gpu_decode", [True, False])
+def test_a_model_learns_from_jpegs_in_replayed_steps(tmp_path, gpu_decode):
     bench = bench_of(tmp_path, [encoded(picture(number % 2)) for number in range(70)])
     options = {"epochs": 6, "lr": 0.003, "augment": ["crop", "trivial", "flip"], **ON_GPU}
-    outcome = bench.train(1, "cnn", workers=workers, **options)
+    outcome = bench.train(1, "cnn", workers=2, gpu_decode=gpu_decode, **options)
     assert outcome.notes == "Steps are replayed as CUDA graphs"
     assert outcome.confusion.trace() == 70
+
+
+def test_gpu_decode_without_a_gpu_is_said_to_do_nothing(tmp_path):
+    bench = bench_of(tmp_path, [encoded(picture(number % 2)) for number in range(20)])
+    outcome = bench.train(1, "cnn", gpu_decode=True)
+    assert outcome.notes == "JPEGs are decoded on the CPU, since this run has no GPU"
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
