@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -26,7 +27,7 @@ TRAIN = "import sys, pathlib, gpuflow.training.trainer.main as m; m.main(pathlib
 CORES = sorted(os.sched_getaffinity(0))
 
 
-def ours(task, dataset, shards):
+def ours(task, dataset, shards, **settings):
     shape, statistics = ([1, 28, 28], MNIST) if task.model == "mlp" else ([3, 224, 224], IMAGENET)
     own = {"lr_schedule": {"name": "cosine", "warmup_steps": 0}, "workers": None}
     samples = dataset.samples("train")
@@ -34,7 +35,7 @@ def ours(task, dataset, shards):
     def contender():
         attempt = Path(tempfile.mkdtemp(dir=shards.parent))
         spec = TrainerSpec(
-            Settings(**DEFAULTS | task.job(**own, gpu_decode=True)["train"]),
+            Settings(**DEFAULTS | task.job(**own, **settings)["train"]),
             {"name": task.model, "args": {}, "input_shape": shape, "num_classes": 10},
             {"kind": dataset.kind, "shape": shape, "scale": 255, **statistics},
             {split: [0, dataset.samples(split)] for split in SPLITS},
@@ -64,8 +65,11 @@ def compare(title, task, folder, others):
         print("Lightning is left out, as it is not installed")
     others = {name: each for name, each in others.items() if name not in given.without}
     title = f"{title}, on {torch.cuda.get_device_name()} with torch {torch.__version__}"
-    medians = contest(title, {"gpuflow": ours(task, dataset, shards)} | others, given.rounds)
-    print_ratios(medians, "after_first_epoch", *(("gpuflow", name) for name in others))
+    own = {"gpuflow": ours(task, dataset, shards)}
+    if dataset.kind == "images":
+        own["gpu_decode"] = ours(task, dataset, shards, gpu_decode=True)
+    medians = contest(title, own | others, given.rounds)
+    print_ratios(medians, "after_first_epoch", *product(own, others))
 
 
 def mnist(folder):
