@@ -26,7 +26,12 @@ def paused_run(gpuflow, job):
     [*(pytest.param(each, marks=pytest.mark.chaos) for each in ("ddp", "fsdp")), "average"],
 )
 def test_a_killed_rank_is_retried_to_the_same_bits(gpuflow, undisturbed, strategy):
-    run = gpuflow("run", FaultyJob(gpuflow, strategy).plan("kill").path, "--json")
+    job = FaultyJob(gpuflow, strategy).plan("pause", step=32).plan("kill")
+    run = gpuflow.start("run", job.path, "--json")
+    # A save is written beside the next steps, so the kill has to wait for it.
+    run.until_said("Stored the checkpoint of step 28")
+    job.go()
+    run.ends()
     assert "node-1, rank 1 was killed by SIGKILL" in run.stderr
     assert "Continuing from the checkpoint of step 28" in run.stderr
     assert weights_of(run.json) == undisturbed(strategy)
