@@ -18,7 +18,11 @@ class Checkpoints(CheckpointStore):
         return self.newest_sound(self._find_damage)
 
     def copy_from(self, source: Store, stored: StoredCheckpoint) -> None:
+        ours = self.newest()
+        have = {(ours.key(file), file.sha256) for file in ours.checkpoint.files} if ours else set()
         for file in stored.checkpoint.files:
+            if (stored.key(file), file.sha256) in have:
+                continue
             with source.fetched(stored.key(file)) as path:
                 if not has_checksum(path, file.sha256):
                     raise FormatError(f"{file.path} does not match its checksum")

@@ -57,10 +57,6 @@ class BucketStore(Store):
                     path.unlink(missing_ok=True)
             yield path
 
-    def copy(self, source: str, key: str) -> None:
-        with self._reaching():
-            self._fs.cp_file(self._path(source), self._path(key))
-
     def children(self, prefix: str) -> list[str]:
         top = self._path(prefix)
         with self._reaching(), suppress(FileNotFoundError):

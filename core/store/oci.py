@@ -15,8 +15,6 @@ from urllib.parse import quote
 import oci
 from ocifs import OCIFileSystem
 
-from gpuflow.core.home import scratch_folder
-
 
 class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
     cachable = False
@@ -49,12 +47,6 @@ class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
             oci.object_storage.UploadManager(self.oci_client).upload_file(
                 *self._object(path), local
             )
-
-    def cp_file(self, source: str, path: str, **_: Any) -> None:
-        """OCI's own copy only begins one, and needs a policy for the service itself."""
-        with scratch_folder() as folder:
-            self.get_file(source, str(folder / "file"))
-            self.put_file(str(folder / "file"), path)
 
     def rm_file(self, path: str) -> None:
         with _usual_errors():

@@ -49,7 +49,7 @@ class Relay:
         store, method, key = self.store, request["method"], request["key"]
         # The user's code runs on the node, so its word must not reach other runs' keys.
         may_use = self.keys.may_read if method in _READING else self.keys.may_write
-        if not may_use(key) or not self.keys.may_read(request.get("source", key)):
+        if not may_use(key):
             raise errors.GpuflowError(f"it may not {method} {key}")
         if method in ("write", "delete"):
             await to_the_end(self.confirm)
@@ -67,8 +67,6 @@ class Relay:
                 with scratch_folder() as folder:
                     await node.get(request["path"], folder / "file")
                     return await to_the_end(store.take, folder / "file", key)
-            case "copy":
-                return await to_the_end(store.copy, request["source"], key)
         by_name = {"children": store.children, "sizes": store.sizes, "delete": store.delete}
         return await to_the_end(by_name[method], key)
 

@@ -62,3 +62,32 @@ def test_a_later_releases_checkpoint_is_not_taken_for_damage(checkpoints, any_st
     with pytest.raises(NewerFormatError, match="Upgrade"):
         checkpoints.newest_complete()
     assert any_store.read(f"{FOLDER}/000001/manifest.json")
+
+
+def test_a_file_is_stored_once_and_stays_for_as_long_as_a_checkpoint_needs_it(any_store):
+    checkpoints, sent = Checkpoints(any_store, "r"), []
+
+    def save(**contents):
+        files = [
+            SavedFile(0, name, len(text), hashlib.sha256(text).hexdigest())
+            for name, text in contents.items()
+        ]
+        new = checkpoints.begin(Checkpoint(files), checkpoints.newest())
+        for file in (file for file in files if file.sha256 not in new.reused):
+            any_store.write(new.key(file), contents[file.path])
+            sent.append(contents[file.path])
+        checkpoints.commit(new)
+        stored = checkpoints.newest_complete()
+        assert {f.path: any_store.read(stored.key(f)) for f in stored.checkpoint.files} == contents
+
+    save(frozen=b"frozen", last=b"1")
+    save(frozen=b"frozen", last=b"2", best=b"1")
+    for step in b"3", b"4":
+        save(frozen=b"frozen", last=step)
+    assert sent == [b"frozen", b"1", b"2", b"3", b"4"]
+    assert list(any_store.sizes(f"{FOLDER}/000001")) == ["0/frozen"]
+    any_store.delete(f"{FOLDER}/000001")
+    save(frozen=b"frozen", last=b"5")
+    for step in b"6", b"7":
+        save(last=step)
+    assert any_store.children(FOLDER) == ["000006", "000007"]

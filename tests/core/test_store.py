@@ -4,14 +4,14 @@ from gpuflow.core import BadInput
 from gpuflow.core.store import open_store, require_writable
 
 
-def test_files_are_written_listed_copied_and_deleted(any_store, tmp_path):
+def test_files_are_written_listed_and_deleted(any_store, tmp_path):
     store = any_store
     assert (store.read("a/b"), store.children("a"), store.sizes("a")) == (None, [], {})
     (tmp_path / "file").write_bytes(b"12345")
     store.upload(tmp_path / "file", "a/c/[d] é*")
     store.write("a/b", b"1")
     store.write("ab", b"not below a")
-    store.copy("a/c/[d] é*", "a/e")
+    store.upload(tmp_path / "file", "a/e")
     assert store.children("a") == ["b", "c", "e"]
     assert store.sizes("a") == {"b": 1, "c/[d] é*": 5, "e": 5}
     with store.fetched("a/c/[d] é*") as path, store.fetched("absent") as absent:

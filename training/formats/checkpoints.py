@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import re
 import shutil
-import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from .files import FormatError, dump_versioned, load_versioned
 from .storage import Storage
 
-FORMAT = 1
+# Format 2 is that of a manifest which names files of earlier checkpoints.
+FORMAT = 2
 MANIFEST = "manifest.json"
 # The runner puts this in a save that it is uploading.
 CLAIM = ".claimed"
 
-_KEEP_NEWEST = 2
-_KEEP_SECONDS = 20
+# Small saves may follow each other faster than the leader can claim one, so several are kept.
+SPARE_BYTES = 50_000_000
+_SPARE_SAVES = 100
 KEPT_CHECKPOINTS = 2
 
 
@@ -41,17 +43,6 @@ class Checkpoint:
     def owners(self) -> int:
         return len({file.owner for file in self.files})
 
-    def dump(self) -> bytes:
-        return dump_versioned(asdict(self), FORMAT)
-
-    @classmethod
-    def load(cls, data: bytes) -> Checkpoint:
-        document = load_versioned(data, FORMAT, "The checkpoint manifest")
-        try:
-            return cls([SavedFile(**entry) for entry in document["files"]], document["step"])
-        except (KeyError, TypeError):
-            raise FormatError("The checkpoint manifest is incomplete") from None
-
 
 def rank_file(rank: int) -> str:
     return f"rank-{rank}.pt"
@@ -66,21 +57,37 @@ def save_folder(attempt: Path, number: int) -> Path:
     return attempt / "saves" / f"{number:09d}"
 
 
-def prune_saves(attempt: Path) -> None:
-    """Bound a node's disk use while the store cannot be reached."""
-    for folder in sorted((attempt / "saves").iterdir())[:-_KEEP_NEWEST]:
-        try:
-            recent = time.time() - folder.stat().st_mtime < _KEEP_SECONDS
-        except FileNotFoundError:
-            continue
-        if not recent and not (folder / CLAIM).exists():
-            shutil.rmtree(folder, ignore_errors=True)
+def saves_of(attempt: Path) -> list[Path]:
+    """Newest first."""
+    return sorted((attempt / "saves").glob("*"), reverse=True)
+
+
+def is_claimed(save: Path) -> bool:
+    return (save / CLAIM).exists()
+
+
+def bytes_in(save: Path) -> int:
+    with suppress(FileNotFoundError):
+        return sum(file.stat().st_size for file in save.rglob("*"))
+    return 0
+
+
+def prune_saves(attempt: Path, but: Path) -> None:
+    """Beside that save, keep the one that is being uploaded or else the newest, and small ones."""
+    others, total = [each for each in saves_of(attempt) if each != but], 0
+    kept = [*filter(is_claimed, others)] or others[:1]
+    for number, save in enumerate(others):
+        total += bytes_in(save)
+        if (total > SPARE_BYTES or number > _SPARE_SAVES) and save not in kept:
+            shutil.rmtree(save, ignore_errors=True)
 
 
 @dataclass(frozen=True)
 class StoredCheckpoint:
     folder: str
     checkpoint: Checkpoint
+    # The files that had been stored before: by its checksum, each one's path beside `folder`.
+    reused: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         if self.checkpoint.step is None:
@@ -88,7 +95,23 @@ class StoredCheckpoint:
         return f"the checkpoint of step {self.checkpoint.step:,}"
 
     def key(self, file: SavedFile) -> str:
+        if earlier := self.reused.get(file.sha256):
+            return f"{self.folder.rpartition('/')[0]}/{earlier}"
         return f"{self.folder}/{file.owner}/{file.path}"
+
+    def manifest(self) -> bytes:
+        if not self.reused:
+            return dump_versioned(asdict(self.checkpoint), 1)
+        return dump_versioned(asdict(self.checkpoint) | {"reused": self.reused}, FORMAT)
+
+    @classmethod
+    def load(cls, folder: str, manifest: bytes) -> StoredCheckpoint:
+        document = load_versioned(manifest, FORMAT, "The checkpoint manifest")
+        try:
+            files = [SavedFile(**entry) for entry in document["files"]]
+            return cls(folder, Checkpoint(files, document["step"]), document.get("reused", {}))
+        except (KeyError, TypeError):
+            raise FormatError("The checkpoint manifest is incomplete") from None
 
 
 class CheckpointStore:
@@ -109,29 +132,38 @@ class CheckpointStore:
             self._set_aside(stored.folder, damaged)
         return None
 
-    def begin(self, checkpoint: Checkpoint) -> StoredCheckpoint:
-        last = max(map(int, self._numbers()), default=0)
-        return StoredCheckpoint(f"{self._folder}/{last + 1:06d}", checkpoint)
-
-    def carry_over(
-        self, previous: StoredCheckpoint | None, new: StoredCheckpoint, file: SavedFile
-    ) -> bool:
-        """Copy an unchanged file within the store. False if it has to come from its node."""
-        if previous is None or file not in previous.checkpoint.files:
-            return False
-        try:
-            self._store.copy(previous.key(file), new.key(file))
-        except FileNotFoundError:
-            return False
-        return True
+    def begin(
+        self, checkpoint: Checkpoint, previous: StoredCheckpoint | None = None
+    ) -> StoredCheckpoint:
+        """The files that `previous` has too stay where they are, and need no upload."""
+        last, reused = max(map(int, self._numbers()), default=0), {}
+        if previous:
+            sizes, wanted = self._store.sizes(self._folder), {f.sha256 for f in checkpoint.files}
+            for file in previous.checkpoint.files:
+                path = previous.key(file).removeprefix(f"{self._folder}/")
+                if file.sha256 in wanted and sizes.get(path) == file.size:
+                    reused[file.sha256] = path
+        return StoredCheckpoint(f"{self._folder}/{last + 1:06d}", checkpoint, reused)
 
     def commit(self, new: StoredCheckpoint) -> None:
-        self._store.write(f"{new.folder}/{MANIFEST}", new.checkpoint.dump())
-        kept = {each.folder for each in self._committed()[:KEPT_CHECKPOINTS]}
-        for folder in (f"{self._folder}/{number}" for number in self._numbers()):
-            if folder not in kept:
+        self._store.write(f"{new.folder}/{MANIFEST}", new.manifest())
+        self.prune()
+
+    def prune(self) -> None:
+        """Delete all but the newest checkpoints, and the earlier files that those reuse."""
+        kept = self._committed()[:KEPT_CHECKPOINTS]
+        reused = {path for each in kept for path in each.reused.values()}
+        for number in self._numbers():
+            if (folder := f"{self._folder}/{number}") in (each.folder for each in kept):
+                continue
+            if not any(path.startswith(f"{number}/") for path in reused):
                 self._store.delete(f"{folder}/{MANIFEST}")
                 self._store.delete(folder)
+                continue
+            # The manifest goes first.
+            for name in sorted(self._store.sizes(folder), key=lambda name: name != MANIFEST):
+                if f"{number}/{name}" not in reused:
+                    self._store.delete(f"{folder}/{name}")
 
     def _numbers(self) -> list[str]:
         return [name for name in self._store.children(self._folder) if name.isdigit()]
@@ -140,9 +172,10 @@ class CheckpointStore:
         found = []
         for number in sorted(self._numbers(), key=int, reverse=True):
             folder = f"{self._folder}/{number}"
-            if (data := self._store.read(f"{folder}/{MANIFEST}")) is not None:
+            # Where a node may not delete a file, it empties it.
+            if data := self._store.read(f"{folder}/{MANIFEST}"):
                 try:
-                    found.append(StoredCheckpoint(folder, Checkpoint.load(data)))
+                    found.append(StoredCheckpoint.load(folder, data))
                 except FormatError:
                     self._set_aside(folder, f"{folder}/{MANIFEST}")
         return found

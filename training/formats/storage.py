@@ -31,8 +31,6 @@ class Storage(Protocol):
     def download(self, key: str, path: Path) -> None:
         """Raises FileNotFoundError if the key is absent."""
 
-    def copy(self, source: str, key: str) -> None: ...
-
     def children(self, prefix: str) -> list[str]:
         """The sorted names directly below `prefix`."""
 
@@ -71,9 +69,6 @@ class FolderStorage:
 
     def download(self, key: str, path: Path) -> None:
         copy_file(self._root / key, path)
-
-    def copy(self, source: str, key: str) -> None:
-        self.upload(self._root / source, key)
 
     def children(self, prefix: str) -> list[str]:
         with suppress(FileNotFoundError, NotADirectoryError):

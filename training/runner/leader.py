@@ -130,7 +130,7 @@ class Leader:
         self.save(wants_model=True)
 
     def _restore(self, stored: StoredCheckpoint) -> str | None:
-        manifest = stored.checkpoint.dump().decode()
+        manifest = stored.manifest().decode()
         calls = self._peers.call_all("restore", folder=stored.folder, manifest=manifest)
         return next(filter(None, self._wait(calls)), None)
 

@@ -15,7 +15,7 @@ from ..formats.events import Event, Journal
 from ..formats.files import FormatError
 from ..formats.launch import Launch
 from ..formats.model import DESCRIPTION, join_outputs
-from ..formats.storage import Storage, in_parallel
+from ..formats.storage import Storage
 from .diagnosis import Failure, as_failure
 from .peers import Peers, in_thread
 
@@ -67,8 +67,10 @@ class CheckpointUploader:
     def _try_to_store(self, commit: Commit) -> bool:
         """A failure is reported, and does not end training."""
         held = set(commit.sources.values())
-        futures.wait([self._peers.call(at, "claim", folder=f, is_held=True) for at, f in held])
+        claims = [self._peers.call(at, "claim", folder=f, is_held=True) for at, f in held]
         try:
+            if not all(claim.exception() or claim.result() for claim in claims):
+                return False
             self._store(commit)
         except (Failure, FormatError, OSError) as error:
             self._journal.note(f"A checkpoint could not be stored: {error}")
@@ -81,10 +83,9 @@ class CheckpointUploader:
         return True
 
     def _store(self, commit: Commit) -> None:
-        new, files = self.store.begin(commit.checkpoint), commit.checkpoint.files
-        carried = in_parallel(lambda file: self.store.carry_over(self.stored, new, file), files)
+        new, files = self.store.begin(commit.checkpoint, self.stored), commit.checkpoint.files
         uploads = defaultdict(list)
-        for file in (file for file, is_there in zip(files, carried, strict=True) if not is_there):
+        for file in (file for file in files if file.sha256 not in new.reused):
             if file.owner not in commit.sources:
                 raise FormatError(f"{file.path} has gone from the previous checkpoint")
             rank, folder = commit.sources[file.owner]

@@ -73,9 +73,6 @@ class Relay:
             self._say_once(f"cannot fetch from the bucket ({error}), so the controller sends them")
             self.download(key, path)
 
-    def copy(self, source: str, key: str) -> None:
-        self._call("copy", key, source=source)
-
     def children(self, prefix: str) -> list[str]:
         return list(self._call("children", prefix))
 

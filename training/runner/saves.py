@@ -11,9 +11,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..formats.checkpoints import prune_saves, save_folder
+from ..formats.checkpoints import (
+    SPARE_BYTES,
+    bytes_in,
+    is_claimed,
+    prune_saves,
+    save_folder,
+    saves_of,
+)
 from ..formats.events import Journal
-from ..formats.files import sha256_of, write_json
+from ..formats.files import copy_file, sha256_of, write_json
 from . import completeness
 
 _STATE = "saves.json"
@@ -23,6 +30,9 @@ _QUIET_SECONDS = 0.4
 _UNUSUAL_QUIET_SECONDS = 60.0
 # A script that saves without pause is snapshotted at least this often.
 _OVERDUE_SECONDS = 5.0
+
+# Held while a snapshot is claimed for an upload, or makes way for the next.
+PRUNING = threading.Lock()
 
 # Size, change time and inode.
 Stamps = dict[str, list[int]]
@@ -56,7 +66,7 @@ class SaveWatcher:
         self._seen = _without_logs(self._state["stamps"])
         self._still_since = 0.0
         self._unsaved_since: float | None = None
-        self._complained = False
+        self._complained = self._has_warned = False
 
     def run(self, is_halted: threading.Event) -> None:
         while not is_halted.is_set():
@@ -97,7 +107,7 @@ class SaveWatcher:
             return
         torn, usual = self._judge(stamps)
         if succeeded or (usual and not torn):
-            self._snapshot(stamps)
+            self._snapshot(stamps, has_ended=True)
         else:
             self._journal.write("saving")
             self._journal.write("note", text="The last save looks unfinished, and is left out")
@@ -120,7 +130,7 @@ class SaveWatcher:
         # With nothing written, the script has only deleted, maybe to make room for a save.
         return torn, bool(sizes) and completeness.resembles(sizes, proven, self._state["expected"])
 
-    def _snapshot(self, stamps: Stamps) -> None:
+    def _snapshot(self, stamps: Stamps, has_ended: bool = False) -> None:
         known, previous = self._state["stamps"], self._state["files"]
         names = [name for name in stamps if name in previous or known.get(name) != stamps[name]]
         if not any(not completeness.is_log(name) for name in names):
@@ -128,26 +138,61 @@ class SaveWatcher:
         number = self._state["number"] + 1
         target, earlier = save_folder(self._attempt, number), save_folder(self._attempt, number - 1)
         shutil.rmtree(target, ignore_errors=True)
-        files = {}
-        for name in names:
-            copy = target / name
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            if previous.get(name) and known[name] == stamps[name] and (earlier / name).exists():
-                copy.hardlink_to(earlier / name)
-                files[name] = previous[name]
-            else:
-                shutil.copyfile(self._folder / name, copy)
+        files = {
+            name: previous[name]
+            for name in names
+            if previous.get(name) and known[name] == stamps[name] and (earlier / name).exists()
+        }
+        changed = [name for name in names if name not in files]
+        for name in files:
+            _link(earlier / name, target / name)
+        if not has_ended and not self._make_way(but=target):
+            shutil.rmtree(target, ignore_errors=True)
+            return
+        # What the script will not write again needs no copy.
+        is_copied = not has_ended and self._has_room(sum(stamps[name][0] for name in changed))
+        try:
+            for name in changed:
+                is_own = is_copied or completeness.is_log(name)
+                (copy_file if is_own else _link)(self._folder / name, copy := target / name)
                 files[name] = {"size": copy.stat().st_size, "sha256": sha256_of(copy)}
-        after = _scan(self._folder)
+            after = _scan(self._folder)
+        except OSError:
+            # Half a copy would take the room that the script needs for its next save.
+            shutil.rmtree(target, ignore_errors=True)
+            raise
         if any(after.get(name) != stamps[name] for name in names if not completeness.is_log(name)):
             return
         written = self._written(stamps)
         expected = completeness.expected_parts(written) if written else self._state["expected"]
-        listed = [{"path": name, **file} for name, file in files.items()]
+        listed = [{"path": name, **files[name]} for name in names]
         self._journal.write("saved", folder=str(target), files=listed)
         self._remember(number=number, stamps=stamps, files=files, expected=expected)
         self._unsaved_since, self._complained = None, False
-        prune_saves(self._attempt)
+        with PRUNING:
+            prune_saves(self._attempt, but=target)
+
+    def _make_way(self, but: Path) -> bool:
+        """Delete the large snapshot, so that there is never a second. False while it uploads."""
+        with PRUNING:
+            others = (each for each in saves_of(self._attempt) if each != but)
+            large = [each for each in others if bytes_in(each) > SPARE_BYTES]
+            if any(map(is_claimed, large)):
+                return False
+            for each in large:
+                shutil.rmtree(each)
+        return True
+
+    def _has_room(self, size: int) -> bool:
+        """For a copy, and beside it for the script's next save."""
+        has_room = 2 * size <= (free := shutil.disk_usage(self._attempt).free)
+        if not has_room and not self._has_warned:
+            self._has_warned = True
+            self._journal.note(
+                f"The disk that holds {self._folder} is nearly full ({free / 1e6:,.0f} MB free). "
+                "Saves are uploaded from where they lie, and one that changes meanwhile is skipped"
+            )
+        return has_room
 
     def _remember(self, **changes: Any) -> None:
         self._state |= changes
@@ -158,6 +203,15 @@ class SaveWatcher:
             self._complained = True
             with suppress(OSError):
                 self._journal.write("note", text=f"The checkpoint cannot be copied: {reason}")
+
+
+def _link(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:
+        # The script may have saved a link to another disk.
+        copy_file(source, target)
 
 
 def _scan(folder: Path) -> Stamps:

@@ -102,9 +102,8 @@ class Worker:
     def restore(self, folder: str = "", manifest: str = "") -> str | None:
         """Fetch a stored checkpoint, or with none start afresh. Returns a damaged file's key."""
         launch, rank = self._launch, self._host.rank
-        stored = StoredCheckpoint(
-            folder, Checkpoint.load(manifest.encode()) if folder else Checkpoint([])
-        )
+        empty = StoredCheckpoint("", Checkpoint([]))
+        stored = StoredCheckpoint.load(folder, manifest.encode()) if folder else empty
         files, self._restored_ranks = stored.checkpoint.files, stored.checkpoint.owners
         if launch.trainer:
             wanted = files_for_ranks(stored.checkpoint, launch.ranks(rank), launch.world_size)
@@ -178,18 +177,25 @@ class Worker:
         self._store.download(self._launch.keys.code or "", archive)
         return {"folder": folder, "files": written_since(archive.read_bytes(), list_files(folder))}
 
-    def claim(self, folder: str, is_held: bool) -> None:
-        """A claimed save is not pruned. On a full disk it is uploaded without a claim."""
-        with suppress(OSError):
+    def claim(self, folder: str, is_held: bool) -> bool:
+        """A claimed save is not pruned. False if it has made way for a newer one already."""
+        # On a full disk it is uploaded without a claim.
+        with saves.PRUNING, suppress(OSError):
             Path(folder, CLAIM).touch() if is_held else Path(folder, CLAIM).unlink()
+        return Path(folder).exists()
 
     def upload(self, files: list[list[str]]) -> None:
         """Each is a path, its checksum and a key."""
 
         def upload(file: list[str]) -> None:
-            if not has_checksum(Path(file[0]), file[1]):
-                raise Failure(f"{file[0]} has changed or gone since it was written")
-            self._store.upload(Path(file[0]), file[2])
+            path, changed = Path(file[0]), Failure(f"{file[0]} has changed since it was written")
+            written_at = path.stat().st_mtime_ns
+            if not has_checksum(path, file[1]):
+                raise changed
+            self._store.upload(path, file[2])
+            # It may be a link to the script's own file.
+            if path.stat().st_mtime_ns != written_at:
+                raise changed
 
         in_parallel(upload, files)
 

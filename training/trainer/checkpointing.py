@@ -68,7 +68,7 @@ class Checkpointer:
         path = save_folder(self._attempt, step) / rank_file(self._rank)
         path.parent.mkdir(parents=True, exist_ok=True)
         if os.environ["LOCAL_RANK"] == "0":
-            prune_saves(self._attempt)
+            prune_saves(self._attempt, but=path.parent)
         if copied:
             copied.synchronize()
         # The copy that has to survive a crash is the store's.

@@ -3,11 +3,13 @@
 import io
 import json
 import pickle
+import shutil
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from gpuflow.training.formats.checkpoints import CLAIM, prune_saves, save_folder, saves_of
 from gpuflow.training.formats.events import JOURNAL, JournalParser
 from gpuflow.training.runner.saves import SaveWatcher, adopt, settle
 
@@ -127,3 +129,50 @@ def test_other_nodes_restored_files_are_not_offered_as_this_nodes(tmp_path):
     script = Script(tmp_path, restored, own=["rank1.pt"])
     assert script.idles().snapshot == {}
     assert script.write({"rank1.pt": archive("b")}).idles().snapshot == {"rank1.pt": archive("b")}
+
+
+@pytest.fixture
+def large(monkeypatch):
+    for module in ("formats.checkpoints", "runner.saves"):
+        monkeypatch.setattr(f"gpuflow.training.{module}.SPARE_BYTES", 0)
+
+
+def copies_in(folder):
+    return len({path.stat().st_ino for path in folder.rglob("*") if path.stat().st_size == 9000})
+
+
+def test_the_disk_never_holds_more_than_the_live_save_and_one_copy(
+    script, large, tmp_path, monkeypatch
+):
+    counts, copy = [], shutil.copyfile
+    monkeypatch.setattr(
+        shutil, "copyfile", lambda *paths: (copy(*paths), counts.append(copies_in(tmp_path)))
+    )
+    for text in (b"a", b"b"):
+        script.write({"state.bin": text * 9000}).idles()
+    (uploading,) = saves_of(tmp_path / "attempt")
+    (uploading / CLAIM).touch()
+    assert script.write({"state.bin": b"c" * 9000}).idles(9).snapshot["state.bin"][0] == ord("b")
+    (uploading / CLAIM).unlink()
+    assert script.idles().snapshot["state.bin"][0] == ord("c")
+    assert script.write({"state.bin": b"d" * 9000}).ends().snapshot["state.bin"][0] == ord("d")
+    assert [*counts, copies_in(tmp_path)] == [2] * 4
+
+
+def test_with_no_room_for_a_copy_a_save_is_still_offered(script, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=10_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert script.write({"state.bin": b"a" * 9000}).idles().snapshot == {"state.bin": b"a" * 9000}
+    assert copies_in(tmp_path) == 1
+    assert "is nearly full" in (tmp_path / "attempt" / JOURNAL).read_text()
+
+
+@pytest.mark.parametrize(("claimed", "kept"), [(None, 3), (1, 1)])
+def test_the_trainer_keeps_one_large_save_beside_the_one_that_it_writes(
+    large, tmp_path, claimed, kept
+):
+    for number in (1, 2, 3, 4):
+        save_folder(tmp_path, number).mkdir(parents=True)
+        (save_folder(tmp_path, number) / (CLAIM if number == claimed else "file")).write_text("x")
+    prune_saves(tmp_path, but=save_folder(tmp_path, 4))
+    assert [int(each.name) for each in saves_of(tmp_path)] == [4, kept]
