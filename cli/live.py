@@ -12,8 +12,10 @@ from rich.text import Text
 
 from gpuflow.cli.terminal import console, printable, tell
 from gpuflow.core.progress import Advance, Note, Output, StageBegan, StageEnded, Update, listening
-from gpuflow.core.run.log import LineWriter
+from gpuflow.core.run.log import LineWriter, Throttled
 from gpuflow.core.units import duration
+
+_LINES_A_SECOND = 400
 
 
 @contextmanager
@@ -26,7 +28,7 @@ def showing_progress() -> Iterator[None]:
         with suppress(OSError):
             show(update)
 
-    with view.progress if view else nullcontext(), listening(hear):
+    with view.progress if view else nullcontext(), listening(Throttled(hear, _LINES_A_SECOND)):
         yield
 
 

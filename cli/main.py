@@ -29,6 +29,7 @@ for command in (
     runs.runs,
     runs.show,
     runs.logs,
+    training.attach,
     training.resume,
     teardown.down,
     teardown.reap,

@@ -9,8 +9,10 @@ from typing import Annotated
 import typer
 
 from gpuflow.cli.terminal import JsonOption, RunId, StoreOption, print_json, printable, tell
+from gpuflow.core.progress import listening
+from gpuflow.core.run.cluster import find_cluster
 from gpuflow.core.run.lease import has_live_owner, is_being_worked_on
-from gpuflow.core.run.log import LogReader
+from gpuflow.core.run.log import LineWriter, LogReader
 from gpuflow.core.run.record import RunRecord, find_record, load_record, run_ids
 from gpuflow.core.store import Store, open_store
 from gpuflow.core.units import seconds_of
@@ -66,14 +68,29 @@ def logs(
         for text in reader.new_text():
             print(printable(text), end="", flush=True)
         if not more_to_come:
-            return
+            break
         time.sleep(opened.poll_seconds)
+    if load_record(opened, run_id).detached and not is_being_worked_on(opened, run_id):
+        _print_detached(opened, run_id, follow)
+
+
+def _print_detached(store: Store, run_id: str, follow: bool) -> None:
+    if (cluster := find_cluster(store, run_id)) is None or cluster.attempt is None:
+        return
+    from gpuflow.infra.attempts.printer import StoredEvents
+
+    events = StoredEvents(store, run_id, cluster.attempt)
+    with listening(LineWriter(lambda line: print(printable(line), flush=True))):
+        while events.print_new() and follow:
+            time.sleep(store.poll_seconds)
 
 
 def _status(store: Store, record: RunRecord) -> str:
     if record.status != "running" and record.torn_down:
         return record.status
     if not has_live_owner(store, record.run_id):
+        if record.status == "running" and record.detached:
+            return "running, detached: attach to it"
         return f"{record.status}, abandoned: resume or reap it"
     return record.status if record.status == "running" else f"{record.status}, nodes still up"
 

@@ -31,7 +31,7 @@ def down(
 
 
 def reap(store: StoreOption = None) -> None:
-    """End every run whose owner is gone."""
+    """End or finish every run whose owner is gone, unless it is detached and alive."""
     from gpuflow.cli.live import showing_progress
     from gpuflow.infra.lifecycle import reaper
 

@@ -1,11 +1,12 @@
-"""`gpuflow run` and `gpuflow resume`."""
+"""`gpuflow run`, `attach` and `resume`."""
 
 from __future__ import annotations
 
 import shlex
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -15,6 +16,9 @@ from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.rehearsal import rehearsal_job
 from gpuflow.core.job.schema import Job, job_from, with_new_limits
 from gpuflow.core.progress import RunBegan, Update, listening
+from gpuflow.core.result import RunResult
+from gpuflow.core.run.lease import has_live_owner, is_being_worked_on
+from gpuflow.core.run.log import LogReader
 from gpuflow.core.run.record import load_record, require_resumable
 from gpuflow.core.store import open_store
 from gpuflow.core.units import seconds_of
@@ -46,6 +50,9 @@ def run(
         bool,
         typer.Option("--skip-unchanged", help="Skip, as on a schedule, if nothing is new."),
     ] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Return once training is under way.")
+    ] = False,
     as_json: terminal.JsonOption = False,
 ) -> None:
     """Run a job, from provisioning to teardown."""
@@ -64,9 +71,34 @@ def run(
     def start() -> None:
         from gpuflow.flows import train
 
-        train(job, rehearse=rehearse, keep=keep, skip_unchanged=skip_unchanged)
+        train(job, rehearse=rehearse, keep=keep, skip_unchanged=skip_unchanged, detach=detach)
 
     _carry_out(start, as_json, job.store)
+
+
+def attach(
+    run_id: terminal.RunId, store: terminal.StoreOption = None, as_json: terminal.JsonOption = False
+) -> None:
+    """Follow a run to its end, and finish it. Ctrl-C leaves it running."""
+    opened = open_store(store)
+    load_record(opened, run_id)
+    reader = LogReader(opened, run_id)
+    while is_being_worked_on(opened, run_id):
+        for text in reader.new_text():
+            terminal.tell(text.removesuffix("\n"))
+        time.sleep(opened.poll_seconds)
+    if (record := load_record(opened, run_id)).status != "running":
+        problem = GpuflowError(record.error) if record.error else None
+        if not record.torn_down and not has_live_owner(opened, run_id):
+            problem = MayBeRunning(f"Its teardown is not confirmed. Run `gpuflow down {run_id}`.")
+        _exit_with(record.result(), problem, as_json, store and opened.location)
+
+    def start() -> None:
+        from gpuflow.flows import training
+
+        training.attach(run_id, opened.location)
+
+    _carry_out(start, as_json, store and opened.location)
 
 
 def resume(
@@ -90,7 +122,6 @@ def resume(
 
 def _carry_out(start: Callable[[], None], as_json: bool, store: str | None) -> None:
     from gpuflow.cli.live import showing_progress
-    from gpuflow.cli.report import print_result
 
     terminal.silence_prefect()
     began, error = list[RunBegan](), None
@@ -111,18 +142,28 @@ def _carry_out(start: Callable[[], None], as_json: bool, store: str | None) -> N
     if not began:
         assert error is not None
         raise error
-    result = began[0].result()
+    _exit_with(began[0].result(), error, as_json, store)
+
+
+def _exit_with(
+    result: RunResult, error: Exception | None, as_json: bool, store: str | None
+) -> NoReturn:
+    from gpuflow.cli.report import print_result
+
+    where = f" --store {shlex.quote(store)}" if store else ""
     if as_json:
         terminal.print_json(result.model_dump(mode="json"))
     else:
         print_result(result)
     if result.status in ("completed", "skipped", "rejected") and result.torn_down:
         raise typer.Exit(Rejected.exit_code if result.status == "rejected" else 0)
-    assert error is not None
+    if result.status == "running":
+        terminal.tell(f"It is still running. To follow it: gpuflow attach {result.run_id}{where}")
+        raise typer.Exit(terminal.fail(error) if error else 0)
+    error = error or MayBeRunning("Its teardown is not confirmed")
     if result.error and isinstance(error, MayBeRunning):
         terminal.tell(f"Error: {result.error}")
     code = terminal.fail(error)
     if result.status in ("failed", "cancelled") and not result.rehearsal:
-        where = f" --store {shlex.quote(store)}" if store else ""
         terminal.tell(f"To continue it: gpuflow resume {result.run_id}{where}")
     raise typer.Exit(code)

@@ -93,5 +93,5 @@ def final_state(result: RunResult) -> RunResult:
         rejection = Rejected(in_full(result))
         rejection.result = result
         return cast(RunResult, Failed(name="Rejected", message=str(rejection), data=rejection))
-    name = "Skipped" if result.status == "skipped" else "Completed"
+    name = {"skipped": "Skipped", "running": "Detached"}.get(result.status, "Completed")
     return cast(RunResult, Completed(name=name, message=headline(result), data=result))

@@ -10,7 +10,7 @@ from gpuflow.flows.api import final_state, flow_with_api
 from gpuflow.tasks import RunContext
 from gpuflow.tasks.evaluate import evaluate
 from gpuflow.tasks.install_drivers import install_drivers
-from gpuflow.tasks.ownership import logged, new_run, resumed_run
+from gpuflow.tasks.ownership import attached_run, count_loss, logged, new_run, resumed_run
 from gpuflow.tasks.prepare import prepare
 from gpuflow.tasks.provision import provision
 from gpuflow.tasks.reboot_and_verify import reboot_and_verify
@@ -27,6 +27,7 @@ def train(
     keep: str | None = None,
     skip_unchanged: bool | None = None,
     shipment: str | None = None,
+    detach: bool = False,
 ) -> RunResult:
     """Train a model as the job describes, and leave nothing running.
 
@@ -38,12 +39,13 @@ def train(
         skip_unchanged: Skip if an earlier run had the same data, code and settings. By default
             only scheduled runs do.
         shipment: Where `gpuflow deploy` has put the job's code, in the store.
+        detach: Return once training is under way. `gpuflow attach` or the reaper finishes the run.
     """
     keep_seconds = seconds_of(keep, "keep") if keep else 0
     with logged() as log:
-        prepared = prepare(job, overrides, rehearse, skip_unchanged, shipment)
+        prepared = prepare(job, overrides, rehearse, skip_unchanged, shipment, detach)
         # However this block is left, teardown runs and the outcome is recorded.
-        with new_run(prepared, log, keep_seconds) as context:
+        with new_run(prepared, log, keep_seconds, detach) as context:
             if not prepared.record.same_as:
                 run_stages(context)
     return final_state(context.run.record.result())
@@ -59,6 +61,15 @@ def resume(
     return final_state(context.run.record.result())
 
 
+@flow_with_api("attach-training")
+def attach(run_id: str, store: str | None = None, detach: bool = False) -> RunResult:
+    """Follow a run to its end and finish it, or with `detach` only see that it trains."""
+    with logged() as log, attached_run(open_store(store), run_id, log, detach) as context:
+        count_loss(context)
+        run_stages(context)
+    return final_state(context.run.record.result())
+
+
 def run_stages(context: RunContext) -> None:
     # A lost node sends the run back to provision. Each stage skips what is already done.
     for attempt in recoveries(context):
@@ -67,5 +78,7 @@ def run_stages(context: RunContext) -> None:
             install_drivers(context)
             reboot_and_verify(context)
             shard(context)
+            if context.run.detaches:
+                return
             train_model(context)
             evaluate(context)

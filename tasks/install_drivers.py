@@ -9,7 +9,7 @@ from gpuflow.tasks.stage import UNDERWAY, stage
 @stage("install_drivers")
 def install_drivers(context: RunContext) -> None:
     run, cluster = context.run, context.cluster
-    if not cluster.nodes:
+    if not cluster.nodes and not cluster.is_joined:
         note(f"{run.record.target}: the platform supplies the drivers")
     elif cluster.follower.is_following:
         note(UNDERWAY)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -16,7 +16,7 @@ from gpuflow.core.progress import RunBegan, announce, listening, note
 from gpuflow.core.report.page import store_report
 from gpuflow.core.report.words import headline
 from gpuflow.core.run.lease import Lease
-from gpuflow.core.run.log import LineWriter, RunLog
+from gpuflow.core.run.log import LineWriter, RunLog, Throttled
 from gpuflow.core.run.record import require_resumable
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import Store
@@ -29,29 +29,37 @@ from gpuflow.tasks.artifacts import progress_bar
 from gpuflow.tasks.prepare import Prepared
 from gpuflow.tasks.reporting import publish
 from gpuflow.tasks.secrets import resolve_secrets
+from gpuflow.tasks.stage import count_recovery
 from gpuflow.tasks.teardown import teardown, uninterrupted
+
+# What a local Prefect server takes in a second, with time to spare.
+_PREFECT_LINES = 100
 
 
 @contextmanager
 def logged() -> Iterator[RunLog]:
     """Send what the stages say to Prefect, and gather it for the run's own log."""
     log = RunLog()
-    with listening(log.hear), listening(LineWriter(lambda line: get_run_logger().info(line))):
+    to_prefect = Throttled(LineWriter(lambda line: get_run_logger().info(line)), _PREFECT_LINES)
+    with listening(log.hear), listening(to_prefect):
         yield log
 
 
 @contextmanager
-def new_run(prepared: Prepared, log: RunLog, keep_seconds: float) -> Iterator[RunContext]:
+def new_run(
+    prepared: Prepared, log: RunLog, keep_seconds: float, detach: bool
+) -> Iterator[RunContext]:
     store, record = prepared.store, prepared.record
     record.started_at = datetime.now(UTC)
     run = Run(store, record, Lease.take(store, record.run_id, "run"))
+    run.keep_seconds, run.detaches = keep_seconds, detach
     if record.same_as:
         run.conclude("skipped")
         record.torn_down = True
     with _released(run):
         for name, content in prepared.inputs.items():
             store.write(run.key(name), content)
-        with _owning(run, prepared.secrets, log, keep_seconds) as context:
+        with _owning(run, lambda: prepared.secrets, log) as context:
             yield context
 
 
@@ -67,8 +75,30 @@ def resumed_run(
         secrets = resolve_secrets(run.job)
         run.record.job = run.job.model_dump(mode="json")
         run.record.status, run.record.error, run.record.finished_at = "running", None, None
-        with _owning(run, secrets, log, keep_seconds=0) as context:
+        run.record.detached = False
+        with _owning(run, lambda: secrets, log) as context:
             yield context
+
+
+@contextmanager
+def attached_run(store: Store, run_id: str, log: RunLog, detach: bool) -> Iterator[RunContext]:
+    """Unlike `resume`, it starts nothing anew after a failure, and an interrupt ends nothing."""
+    run = Run.take(store, run_id, "attach")
+    with _released(run):
+        if run.record.status != "running":
+            raise BadInput(f"{run_id} is {run.record.status}, so there is nothing to attach to")
+        run.record.detached, run.detaches = True, detach
+        with _owning(run, lambda: resolve_secrets(run.job), log, is_attached=True) as context:
+            yield context
+
+
+def count_loss(context: RunContext) -> None:
+    """Of a detached run. Provision then replaces what is lost."""
+    outlook = context.borrowed and context.wait_regardless(context.borrowed.outlook(True))
+    record = context.run.record
+    if outlook and outlook.state == "unknown" and not record.is_trained:
+        reason = "Training has stopped meanwhile, and has not finished"
+        count_recovery(context.run, reason, record.recoveries + 1)
 
 
 @contextmanager
@@ -83,7 +113,7 @@ def _released(run: Run) -> Iterator[None]:
 
 @contextmanager
 def _owning(
-    run: Run, secrets: dict[str, str], log: RunLog, keep_seconds: float
+    run: Run, secrets: Callable[[], dict[str, str]], log: RunLog, is_attached: bool = False
 ) -> Iterator[RunContext]:
     with ExitStack() as stack:
         context = RunContext(run, secrets)
@@ -98,12 +128,30 @@ def _owning(
             note(f"Run {run.id}, in {run.store.location}")
             yield context
         except BaseException as error:
+            attempt = context.borrowed and context.cluster.record.attempt
+            is_training = attempt and attempt.purpose == "train" and run.record.status == "running"
+            # Unless it is setting machines up, which nothing would then finish.
+            if is_attached and is_training and not isinstance(error, Exception):
+                _leave(context)
+                raise
             has_nodes = context.borrowed and context.cluster.nodes
             if has_nodes and isinstance(error, Exception) and not isinstance(error, MustEnd):
-                run.kept_seconds = keep_seconds
+                run.kept_seconds = run.keep_seconds
             _finish(context, error)
             raise
-        _finish(context, None)
+        if run.record.status == "running":
+            _leave(context)
+        else:
+            _finish(context, None)
+
+
+def _leave(context: RunContext) -> None:
+    run = context.run
+    with uninterrupted():
+        run.record.detached = True
+        context.cluster.save()
+        run.save()
+        note("Detached: the run goes on by itself")
 
 
 def _finish(context: RunContext, error: BaseException | None) -> None:
@@ -149,6 +197,8 @@ def _teardown(context: RunContext) -> MayBeRunning | None:
     if trouble is None:
         return None
     run.lease.raise_if_lost()
+    if context.borrowed and context.cluster.target.has_unsaved and run.record.is_billed:
+        start_watchdog(run)
     doubt = may_be_running(run.id, run.store.location, run.record.is_billed, trouble)
     note(str(doubt))
     return doubt

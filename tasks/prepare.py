@@ -22,7 +22,7 @@ from gpuflow.data.bundle import CodeBundle, packed_inputs
 from gpuflow.data.checks import check_code, check_model_args, check_surroundings
 from gpuflow.data.pretrained import check_model_name, store_pretrained
 from gpuflow.data.sharding import shard_dataset
-from gpuflow.infra.targets.preflight import check_access, check_targets
+from gpuflow.infra.targets.preflight import check_access, check_detaching, check_targets
 from gpuflow.tasks.reporting import check_notify, notifying_failure
 from gpuflow.tasks.secrets import resolve_secrets, tracking_uri
 from gpuflow.tasks.stage import run_as_task
@@ -48,6 +48,7 @@ def prepare(
     rehearse: bool,
     skip_unchanged: bool | None,
     bundle: str | None,
+    detach: bool,
 ) -> Prepared:
     given = job if isinstance(job, Job) else Job.load(job)
     with notifying_failure(None if rehearse else given):
@@ -57,6 +58,8 @@ def prepare(
         prepared = Prepared(job, open_store(job.store), record)
 
         def work() -> None:
+            if detach:
+                check_detaching(prepared.job, prepared.store)
             _fill(prepared, bundle)
             if not rehearse and (_is_scheduled() if skip_unchanged is None else skip_unchanged):
                 _skip_if_unchanged(prepared)

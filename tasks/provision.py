@@ -1,5 +1,6 @@
 """Gets the cluster."""
 
+from gpuflow.core.progress import note
 from gpuflow.infra.lifecycle.context import RunContext
 from gpuflow.infra.lifecycle.provision import provision_cluster
 from gpuflow.tasks.stage import stage
@@ -7,4 +8,10 @@ from gpuflow.tasks.stage import stage
 
 @stage("provision")
 def provision(context: RunContext) -> None:
-    context.wait(provision_cluster(context))
+    # After a failure `resume` tries again, and `attach` reports it. A recovery has been following.
+    is_reported = context.run.record.detached or context.has_had_nodes
+    states = ["succeeded", *["failed"] * is_reported, *["running"] * (not context.has_had_nodes)]
+    if context.join_if(*states):
+        note("Training has carried on meanwhile, and is left to run")
+    else:
+        context.wait(provision_cluster(context, context.secrets))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from uuid import UUID
@@ -14,27 +15,39 @@ from gpuflow.core.errors import GpuflowError, MayBeRunning, describe
 from gpuflow.core.job.retraining import Notify
 from gpuflow.core.progress import note
 from gpuflow.core.run.record import RunRecord, find_record
+from gpuflow.core.run.run import Run
 from gpuflow.core.store import Store, known_store_id, open_store
 from gpuflow.infra.lifecycle.reaper import Reaped, reap
-from gpuflow.tasks.reporting import notify_outcome, tell
+from gpuflow.tasks.reporting import notify_outcome, publish, tell
 
 
-def reap_store(location: str | None, store_id: str | None) -> list[str]:
+def reap_store(
+    location: str | None, store_id: str | None, recover: Callable[[str], object]
+) -> list[str]:
     """Returns what it has ended. Raises MayBeRunning once it has tried all."""
     try:
         store = open_store(location)
         if store_id and known_store_id(store) != store_id:
             raise GpuflowError("this worker sees another store there than the one deployed")
-        reaped = [_published(store, each) for each in reap(store)]
+        reaped = [each if each.is_lost else _published(store, each) for each in reap(store, True)]
     except Exception as error:
         text = f"The runs in {location} cannot be listed, so some may be left: {describe(error)}"
         tell("may-still-be-billing", "reaper", text, {}, None)
         raise MayBeRunning(text) from None
+    # Last, as it takes minutes, and other runs' machines may be idle.
+    for run_id in [each.run_id for each in reaped if each.is_lost]:
+        try:
+            recover(run_id)
+        except MayBeRunning as error:
+            reaped.append(Reaped(run_id, str(error)))
+        except GpuflowError as error:
+            # The run has recorded and reported that itself.
+            note(f"{run_id} could not be recovered: {error}")
     if problems := [f"{each.run_id}: {each.error}" for each in reaped if each.error]:
         raise MayBeRunning("\n".join(problems))
     if not reaped:
         note(f"There are no abandoned runs in {store.location}")
-    return [each.run_id for each in reaped]
+    return [each.run_id for each in reaped if not each.is_lost]
 
 
 def _published(store: Store, reaped: Reaped) -> Reaped:
@@ -47,7 +60,9 @@ def _published(store: Store, reaped: Reaped) -> Reaped:
             # Only this section, and only its known keys, so that the rest of the job cannot fail.
             if stored := record.job.get("notify"):
                 notify = Notify(**{key: stored[key] for key in Notify.model_fields})
-            if reaped.was_running:
+            if reaped.was_running and record.status in ("completed", "rejected"):
+                _publish_finished(store, record.run_id)
+            elif reaped.was_running:
                 notify_outcome(record, notify, None)
             _close_flow_run(record)
     except Exception as error:
@@ -57,6 +72,14 @@ def _published(store: Store, reaped: Reaped) -> Reaped:
         name = record.name if record else "reaper"
         tell("may-still-be-billing", name, reaped.error, {"run_id": reaped.run_id}, notify)
     return replace(reaped, error="\n".join(problems) or None)
+
+
+def _publish_finished(store: Store, run_id: str) -> None:
+    run = Run.take(store, run_id, "reap")
+    try:
+        publish(run, None)
+    finally:
+        run.lease.release()
 
 
 def _close_flow_run(record: RunRecord) -> None:

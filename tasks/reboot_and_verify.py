@@ -16,7 +16,7 @@ from gpuflow.tasks.train import follow_training
 def reboot_and_verify(context: RunContext) -> None:
     run, cluster = context.run, context.cluster
     nodes, setups, follower = cluster.nodes, cluster.record.setups, cluster.follower
-    if not nodes:
+    if not nodes and not cluster.is_joined:
         # A scheduler's runners check their own nodes.
         follow_training(context, until="verified")
         checked = (each["checked"] for each in follower.latest.values() if "checked" in each)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from tenacity import RetryCallState, Retrying
 from gpuflow.core.errors import Displaced, GpuflowError, MustEnd, NodeLost, TryAgain, Unreachable
 from gpuflow.core.job.targets import stops_at_any_lost_node
 from gpuflow.core.progress import note
-from gpuflow.core.run.run import timed_stage
+from gpuflow.core.run.run import Run, timed_stage
 from gpuflow.infra.lifecycle.context import RunContext
 
 _BACKOFF_SECONDS: list[float] = [1, 2, 4, 8, 15, 30, 60]
@@ -57,26 +58,47 @@ def stage(name: str) -> Callable[[Stage], Stage]:
         @wraps(work)
         def call(context: RunContext) -> None:
             run = context.run
-
-            def owned() -> None:
-                run.lease.confirm()
-                try:
-                    work(context)
-                except (Displaced, MustEnd, NodeLost):
-                    raise
-                except GpuflowError:
-                    # The error may only be a sign that the cloud is taking a node away.
-                    if context.borrowed and context.cluster.nodes:
-                        context.wait(context.cluster.target.raise_if_node_lost(after_failure=True))
-                    raise
-                context.cluster.save()
-                run.save()
-
-            run_as_task(name, owned, run.job.limits.retries, run.record.stages)
+            run_as_task(
+                name, lambda: _outlasting(work, context), run.job.limits.retries, run.record.stages
+            )
 
         return call
 
     return decorate
+
+
+def _outlasting(work: Stage, context: RunContext) -> None:
+    """It costs no retry if the store was away, or if training has ended while we were."""
+    while True:
+        try:
+            return _owned(work, context)
+        except (MustEnd, NodeLost, TryAgain) as error:
+            was_away = not isinstance(error, MustEnd) and context.wait_for_store()
+            # Machines end themselves, which must not be taken for a loss or a limit.
+            if not was_away and (isinstance(error, TryAgain) or not _has_ended(context)):
+                raise
+
+
+def _has_ended(context: RunContext) -> bool:
+    with suppress(TryAgain):
+        is_rented = context.run.record.open_rental is not None
+        return is_rented and context.join_if("succeeded", "failed")
+    return False
+
+
+def _owned(work: Stage, context: RunContext) -> None:
+    context.run.lease.confirm()
+    try:
+        work(context)
+    except (Displaced, MustEnd, NodeLost):
+        raise
+    except GpuflowError:
+        # The error may only be a sign that the cloud is taking a node away.
+        if context.borrowed and context.cluster.nodes:
+            context.wait(context.cluster.target.raise_if_node_lost(after_failure=True))
+        raise
+    context.cluster.save()
+    context.run.save()
 
 
 def _is_transient(_task: Task[..., Any], _run: Any, state: State[Any]) -> bool:
@@ -84,20 +106,26 @@ def _is_transient(_task: Task[..., Any], _run: Any, state: State[Any]) -> bool:
 
 
 def recoveries(context: RunContext) -> Retrying:
-    job, record = context.run.job, context.run.record
-
     def should_recover(state: RetryCallState) -> bool:
         error = state.outcome.exception() if state.outcome else None
         # With no nodes yet, none was lost: the job names a host that is not there.
         if not isinstance(error, NodeLost | Unreachable) or not context.has_had_nodes:
             return False
-        if stops_at_any_lost_node(list(job.targets().values())[record.choice]):
-            raise GpuflowError(f"{error}\nStopping, as target.recovery is manual.") from None
-        if state.attempt_number > job.limits.recoveries:
-            raise GpuflowError(f"{error}\nStopping, as limits.recoveries is used up.") from None
-        record.recoveries += 1
-        record.history.add_recovery(str(error))
-        note(f"{error}\nRecovering ({state.attempt_number} of {job.limits.recoveries})")
+        record = context.run.record
+        # A detached run's recoveries are made by one process after another.
+        number = record.recoveries + 1 if record.detached else state.attempt_number
+        count_recovery(context.run, str(error), number)
         return True
 
     return Retrying(retry=should_recover)
+
+
+def count_recovery(run: Run, reason: str, number: int) -> None:
+    job, record = run.job, run.record
+    if stops_at_any_lost_node(list(job.targets().values())[record.choice]):
+        raise GpuflowError(f"{reason}\nStopping, as target.recovery is manual.") from None
+    if number > job.limits.recoveries:
+        raise GpuflowError(f"{reason}\nStopping, as limits.recoveries is used up.") from None
+    record.recoveries += 1
+    record.history.add_recovery(reason)
+    note(f"{reason}\nRecovering ({number} of {job.limits.recoveries})")

@@ -46,6 +46,7 @@ async def _follow(context: RunContext, until: Milestone | None) -> None:
             raise TryAgain("The job has ended")
         if run.job.data.on_nodes and not runs_own_program(run.job):
             await survey_nodes(run, cluster.nodes, cluster.record.setups)
+        run.record.is_trained = False
         launch = next_launch(run, "train", cluster.target.gpus_by_node())
         await cluster.follower.start(launch, context.secrets)
     await cluster.follower.follow(until)

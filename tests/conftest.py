@@ -228,6 +228,9 @@ def cloud(network, tools, tmp_path, monkeypatch):
             monkeypatch.setenv(name, value)
         for path, seconds in WAITS.items():
             monkeypatch.setattr(path, seconds)
+        if s3fs := sys.modules.get("s3fs"):
+            # Each has the address of its own test's server.
+            s3fs.S3FileSystem.clear_instance_cache()
         yield world
 
 

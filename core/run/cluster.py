@@ -38,6 +38,10 @@ class Attempt(Lenient):
     purpose: str
     # Of the nodes that it was started on, by their names. A scheduler's job has none.
     addresses: dict[str, str] = Field(default_factory=dict)
+    # Whether its runners can finish with no controller.
+    is_unattended: bool = False
+    # How many of each node's events are in the run's log.
+    logged: dict[str, int] = Field(default_factory=dict)
 
 
 class ClusterRecord(Lenient):
@@ -58,6 +62,8 @@ class ClusterRecord(Lenient):
     state: dict[str, Any] = Field(default_factory=dict)
     setups: dict[str, NodeSetup] = Field(default_factory=dict)
     attempt: Attempt | None = None
+    # Whether to fail, rather than train in a way that needs the controller.
+    detaches: bool = False
     # A scheduler's id of the last job, and its pages by their titles.
     job_id: str | None = None
     links: dict[str, str] = Field(default_factory=dict)

@@ -9,11 +9,12 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 from gpuflow.core.errors import GpuflowError
-from gpuflow.core.progress import Advance, Note, Output, StageBegan, StageEnded, Update
+from gpuflow.core.progress import Advance, Listener, Note, Output, StageBegan, StageEnded, Update
 from gpuflow.core.store import Store, keys
-from gpuflow.core.units import duration
+from gpuflow.core.units import count, duration
 
 _PAGE_BYTES = 256_000
+_WINDOW_SECONDS = 5
 
 
 class LineWriter:
@@ -40,6 +41,25 @@ class LineWriter:
                 if fraction >= 1 or time.monotonic() - self._progress_at >= self._progress_seconds:
                     self._progress_at = time.monotonic()
                     self._write(f"[{self._stage}] {fraction:.0%} {text}")
+
+
+class Throttled:
+    """Passes on no more of the programs' output than a listener can keep up with."""
+
+    def __init__(self, listener: Listener, lines_a_second: int) -> None:
+        self._listener, self._most = listener, lines_a_second * _WINDOW_SECONDS
+        self._began, self._lines = float("-inf"), 0
+
+    def __call__(self, update: Update) -> None:
+        is_new = time.monotonic() - self._began > _WINDOW_SECONDS
+        if self._lines > self._most and (is_new or isinstance(update, Note | StageEnded)):
+            skipped, self._lines = count(self._lines - self._most, "line"), self._most
+            self._listener(Note(f"Skipped {skipped} of output here. `gpuflow logs` has them all"))
+        if is_new:
+            self._began, self._lines = time.monotonic(), 0
+        self._lines += isinstance(update, Output)
+        if self._lines <= self._most or not isinstance(update, Output):
+            self._listener(update)
 
 
 class RunLog:

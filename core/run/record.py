@@ -57,6 +57,10 @@ class RunRecord(RunResult):
     resident_samples: dict[str, dict[str, int]] = Field(default_factory=dict)
     # The number of the last attempt.
     attempts: int = 0
+    # It was left to train with no owner, which is then no reason to reap it.
+    detached: bool = False
+    # The nodes have done all their work, and only the gate is left.
+    is_trained: bool = False
 
     def result(self) -> RunResult:
         known = {name: getattr(self, name) for name in RunResult.model_fields}

@@ -23,6 +23,8 @@ class Run:
     def __init__(self, store: Store, record: RunRecord, lease: Lease) -> None:
         self.store, self.record, self.lease = store, record, lease
         self.id = record.run_id
+        # What the user has asked for: to hold the nodes after a failure, and to leave them to it.
+        self.keep_seconds, self.detaches = 0.0, False
         # How long the nodes are to be left as they are, once this process lets go.
         self.kept_seconds = 0.0
 

@@ -13,15 +13,27 @@ from gpuflow.core.store.base import FolderStore, Store
 from gpuflow.core.store.bucket import BucketStore
 from gpuflow.training.formats.files import dump_versioned, load_versioned
 
-__all__ = ["Store", "keys", "known_store_id", "open_store", "require_writable", "store_id"]
+__all__ = [
+    "Store",
+    "is_bucket",
+    "keys",
+    "known_store_id",
+    "open_store",
+    "require_writable",
+    "store_id",
+]
 
 _ID_FORMAT = 1
 # The file systems whose create mode is a conditional write, which leases depend on.
 _SCHEMES = ("gs", "gcs", "s3", "oci")
 
 
+def is_bucket(location: str | None) -> bool:
+    return bool(location and is_url(location) and not location.startswith("file://"))
+
+
 def open_store(location: str | None) -> Store:
-    if location and is_url(location) and not location.startswith("file://"):
+    if location and is_bucket(location):
         if location.partition("://")[0] not in _SCHEMES:
             kinds = "a folder or a gs://, s3:// or oci:// URL"
             raise BadInput(f"store: should be {kinds}, not {location}")

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from gpuflow.core.errors import BadInput
+from gpuflow.core.errors import BadInput, GpuflowError
 from gpuflow.training.formats.files import (
     FormatError,
     copy_file,
@@ -20,9 +20,11 @@ from gpuflow.training.formats.files import (
     partial_path,
     replacing,
 )
+from gpuflow.training.formats.grant import Grant, Scope
 from gpuflow.training.formats.storage import FolderStorage, Storage
 
 _Model = TypeVar("_Model", bound=BaseModel)
+NO_BUCKET = "the store is a folder on this machine. Set store to an s3://, gs:// or oci:// URL."
 
 
 class Store(Storage):
@@ -54,6 +56,10 @@ class Store(Storage):
     def signed_url(self, key: str) -> str | None:
         """An address from which a node can fetch the key with no credentials, if there is one."""
         return None
+
+    def grant(self, scope: Scope, until: float) -> Grant:
+        """It may end sooner than that. Raises, with the remedy, if none can be had."""
+        raise GpuflowError(NO_BUCKET)
 
     def load(self, key: str, kind: type[_Model], version: int, what: str = "") -> _Model | None:
         """A stored record, or None if it is absent. `version` is the newest format we know."""

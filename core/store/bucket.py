@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -11,8 +12,10 @@ from typing import TYPE_CHECKING
 from gpuflow.core.errors import BadInput, GpuflowError, TryAgain, describe, is_disk_full
 from gpuflow.core.home import scratch_folder
 from gpuflow.core.store.base import Store
+from gpuflow.training.formats.grant import Grant, Scope
 
 _SIGNED_SECONDS = 6 * 3600
+_LONGEST_GRANT_SECONDS = 36 * 3600
 
 
 class BucketStore(Store):
@@ -88,6 +91,21 @@ class BucketStore(Store):
             return token_url(self.url(key))
         with self._reaching():
             return str(self._fs.sign(self._path(key), expiration=_SIGNED_SECONDS))
+
+    def grant(self, scope: Scope, until: float) -> Grant:
+        # S3 allows no more, and no other cloud's should lie about for longer.
+        until = min(until, time.time() + _LONGEST_GRANT_SECONDS)
+        scheme, _, path = self.location.partition("://")
+        if scheme == "s3":
+            from gpuflow.core.store.s3 import federated_grant
+
+            return federated_grant(path, scope, until)
+        if scheme == "oci":
+            with self._reaching():
+                return self._fs.grant(self._root, scope, until)  # type: ignore[no-any-return]
+        from gpuflow.core.store.gcs import downscoped_grant
+
+        return downscoped_grant(path, scope)
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}"

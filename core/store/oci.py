@@ -5,15 +5,19 @@ from __future__ import annotations
 import os
 import posixpath
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import oci
 from ocifs import OCIFileSystem
+
+from gpuflow.training.formats.grant import Grant, Scope
+from gpuflow.training.formats.storage import in_parallel
 
 
 class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
@@ -23,7 +27,7 @@ class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
         # By default, ocifs tries only a resource principal, and never ~/.oci/config.
         is_chosen = {"OCIFS_IAM_TYPE", "OCI_RESOURCE_PRINCIPAL_VERSION"} & os.environ.keys()
         super().__init__(iam_type=None if is_chosen else "api_key", **options)
-        self._grants: dict[str, tuple[datetime, str]] = {}
+        self._grants: dict[str, tuple[float, str]] = {}
 
     def cat_file(self, path: str, start: Any = None, end: Any = None, **options: Any) -> bytes:
         if start is not None or end is not None:
@@ -64,19 +68,35 @@ class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
 
     def sign(self, path: str, expiration: int = 100, **_: Any) -> str:
         """One pre-authenticated request, which can only read, serves all files of a folder."""
-        namespace, bucket, key = self._object(path)
-        folder, now, life = posixpath.dirname(key), datetime.now(UTC), timedelta(seconds=expiration)
-        if folder not in self._grants or self._grants[folder][0] < now + life / 2:
-            details = oci.object_storage.models.CreatePreauthenticatedRequestDetails(
-                name="gpuflow",
-                object_name=f"{folder}/",
-                access_type="AnyObjectRead",
-                time_expires=now + life,
-            )
-            with _usual_errors():
-                grant = self.oci_client.create_preauthenticated_request(namespace, bucket, details)
-            self._grants[folder] = now + life, grant.data.access_uri.partition("/o/")[0]
-        return f"{self.oci_client.base_client.endpoint}{self._grants[folder][1]}/o/{quote(key)}"
+        folder, now = posixpath.dirname(path), time.time()
+        if folder not in self._grants or self._grants[folder][0] < now + expiration / 2:
+            url = self._preauthenticate(f"{folder}/", "AnyObjectRead", now + expiration)
+            self._grants[folder] = now + expiration, url
+        return self._grants[folder][1] + quote(self._object(path)[2])
+
+    def grant(self, root: str, scope: Scope, until: float) -> Grant:
+        """A pre-authenticated request covers one prefix, so there is one for each."""
+        access = dict.fromkeys(scope.readable, "AnyObjectRead")
+        access |= dict.fromkeys(scope.writable, "AnyObjectReadWrite")
+        top = quote(self._object(f"{root}/x")[2][:-1])
+        urls = in_parallel(
+            lambda start: self._preauthenticate(f"{root}/{start}", access[start], until) + top,
+            access,
+        )
+        return Grant("oci", until, dict(zip(access, urls, strict=True)))
+
+    def _preauthenticate(self, start: str, access: str, until: float) -> str:
+        """Returns the URL to which an object's name is appended."""
+        namespace, bucket, prefix = self._object(f"{start}x")
+        details = oci.object_storage.models.CreatePreauthenticatedRequestDetails(
+            name="gpuflow",
+            object_name=prefix[:-1],
+            access_type=access,
+            time_expires=datetime.fromtimestamp(until, UTC),
+        )
+        with _usual_errors():
+            made = self.oci_client.create_preauthenticated_request(namespace, bucket, details).data
+        return f"{self.oci_client.base_client.endpoint}{made.access_uri.partition('/o/')[0]}/o/"
 
     def _object(self, path: str) -> tuple[str, str, str]:
         bucket, namespace, key = self.split_path(path)

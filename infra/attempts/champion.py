@@ -19,6 +19,7 @@ from gpuflow.infra.remote.commands import put_runner
 from gpuflow.infra.remote.node import BULK_SECONDS
 from gpuflow.infra.targets.base import Owner
 from gpuflow.infra.targets.registry import backend_of
+from gpuflow.training.formats.launch import report_key
 from gpuflow.training.formats.spec import CHAMPION_SCORES
 
 
@@ -35,7 +36,7 @@ async def score_champion(
     launch = replace(launch, keys=replace(launch.keys, champion=champion.folder), **changes)
     await follower.start(launch, secrets)
     await follower.follow()
-    scores = await to_the_end(run.store.read, f"{launch.keys.attempt}/{CHAMPION_SCORES}")
+    scores = await to_the_end(run.store.read, report_key(launch.keys.attempt, CHAMPION_SCORES))
     return dict(json.loads(scores or b""))
 
 

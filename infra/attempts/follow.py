@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-from collections import defaultdict, deque
+import math
+import time
+from collections import Counter, defaultdict, deque
 from typing import Literal
 
 from gpuflow.core.concurrency import to_the_end
 from gpuflow.core.errors import Displaced, GpuflowError, MustEnd, TryAgain, describe
-from gpuflow.core.progress import Advance, GpusSampled, Output, StepsTaken, announce, note
+from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import Attempt, ClusterRecord
-from gpuflow.core.store import Store
-from gpuflow.core.units import count, size
+from gpuflow.core.store import Store, keys
+from gpuflow.infra.attempts.printer import EventPrinter
+from gpuflow.infra.remote.node import BULK_SECONDS
 from gpuflow.infra.targets.base import Status, Target
 from gpuflow.training.formats.events import Event, Milestone
 from gpuflow.training.formats.launch import LAUNCH, Launch
 
-SALVAGE_SECONDS = 300
+# The end of a rental is needed for teardown.
+_TEARDOWN_SECONDS = 300
 
 
 class LimitReached(MustEnd):
@@ -32,6 +36,8 @@ class ShardsDamaged(TryAgain):
 class Follower:
     def __init__(self, target: Target, cluster: ClusterRecord, store: Store) -> None:
         self._target, self._cluster, self._store = target, cluster, store
+        # The longest that storing what an attempt has left may take.
+        self.salvage_seconds = BULK_SECONDS
         self._forget()
 
     async def start(self, launch: Launch, secrets: dict[str, str]) -> None:
@@ -65,24 +71,55 @@ class Follower:
             raise error
 
     async def close(self) -> None:
-        """End the attempt, if there is one, and store what it has left on the nodes."""
+        """End the attempt, if there is one, and store what it has left on the nodes.
+
+        While the store is away and the nodes hold the only copy, it raises TryAgain.
+        """
         if self._cluster.attempt is None:
             return
+        left = (self._cluster.deadline or math.inf) - _TEARDOWN_SECONDS - time.time()
+        problem = None
         try:
-            async with asyncio.timeout(SALVAGE_SECONDS):
+            async with asyncio.timeout(min(self.salvage_seconds, max(left, _TEARDOWN_SECONDS))):
                 self._unread += await self._target.cancel()
         except Displaced:
             raise
         except Exception as error:
-            # Nothing that goes wrong here may stand in the way of a retry or of teardown.
-            reason = "it took too long" if isinstance(error, TimeoutError) else describe(error)
-            note(f"What was left on the nodes could not be saved: {reason}")
-        for node, event in self._unread:
-            self._printer.print(node, event)
-            if event["kind"] == "failed":
+            # Nothing else that goes wrong here may stand in the way of a retry or of teardown.
+            problem = "it took too long" if isinstance(error, TimeoutError) else describe(error)
+        while self._unread:
+            node, event = self._unread.popleft()
+            if self._log(node, event) and event["kind"] == "failed":
                 note(event["text"])
+        if self._target.has_unsaved and left > 0:
+            await self._raise_if_store_is_away()
+        if self._target.has_unsaved or problem:
+            why = f" ({problem})" if problem else ""
+            when = " before the run's limit" * (left <= 0)
+            note(
+                f"What was left on the nodes could not be stored{when}{why}. Any checkpoint or "
+                "model that only they hold is lost"
+            )
         self._cluster.attempt = None
         self._forget()
+
+    async def _raise_if_store_is_away(self) -> None:
+        try:
+            await to_the_end(self._store.read, keys.cluster(self._cluster.id))
+        except TryAgain as error:
+            raise TryAgain(
+                f"{error}\nThe nodes hold the only copy of the last checkpoint or the model, so "
+                "they stay. Once the store is back, `gpuflow reap` stores that and ends them."
+            ) from None
+
+    def _log(self, node: str, event: Event) -> bool:
+        """False if an earlier owner has."""
+        logged = self._cluster.attempt.logged if self._cluster.attempt else {}
+        self._heard[node] += 1
+        if is_new := self._heard[node] > logged.get(node, 0):
+            logged[node] = self._heard[node]
+        self._printer.print(node, event, is_new)
+        return is_new
 
     def _forget(self) -> None:
         self.is_following = False
@@ -91,6 +128,7 @@ class Follower:
         self._status, self._printer, self._pause = Status("waiting"), EventPrinter(), 0.0
         self._unread: deque[tuple[str, Event]] = deque()
         self._reached: set[str] = set()
+        self._heard: Counter[str] = Counter()
         self._complaint = ""
 
     async def _poll(self) -> None:
@@ -108,7 +146,7 @@ class Follower:
             self._reached.add("running")
 
     def _hear(self, node: str, event: Event) -> None:
-        self._printer.print(node, event)
+        self._log(node, event)
         if event["kind"] == "restarted":
             self.latest.pop(node, None)
         elif event["kind"] == "reached":
@@ -128,60 +166,3 @@ class Follower:
         if "transient" in failures and self._status.phase != "cancelled":
             return TryAgain(failures["transient"]["text"])
         return self._status.error
-
-
-_GPU_REPORT_SECONDS = 60.0
-
-
-class EventPrinter:
-    def __init__(self) -> None:
-        self._gpus_reported: dict[str, float] = {}
-        self._with_ranks: set[str] = set()
-        # Bytes of shards, done and in all.
-        self._fetching: dict[str, tuple[int, int]] = {}
-        self._has_fetched = False
-
-    def print(self, node: str, event: Event) -> None:
-        match event["kind"]:
-            case "log" if event["rank"] is not None:
-                announce(Output(f"{node} rank {event['rank']}", event["text"]))
-            # Once its ranks run, a launcher adds only tracebacks of its own, which bury theirs.
-            case "log" if node not in self._with_ranks:
-                announce(Output(node, event["text"]))
-            case "started":
-                (self._with_ranks.discard if event["rank"] is None else self._with_ranks.add)(node)
-            case "fetching" if not self._has_fetched:
-                self._fetching[node] = event["done"], event["total"]
-                done, total = map(sum, zip(*self._fetching.values(), strict=True))
-                announce(Advance(done / total, f"{size(done)} of {size(total)} sent"))
-            case "fetched":
-                self._has_fetched = True
-                for name, own in event["nodes"].items():
-                    copied = f"{own['copied']} copied ({size(own['bytes'])})"
-                    copied = copied if own["copied"] else "none copied"
-                    note(f"{name}: {count(own['shards'], 'shard')}, {copied}")
-            case "stored":
-                note(f"Stored {event['what']} ({size(event['bytes'])})")
-            case "restarted":
-                note(f"The platform has restarted {node}")
-            case "note":
-                note(f"{node}: {event['text']}")
-            case "progress":
-                text = (
-                    f"epoch {event['epoch']}/{event['epochs']}, step {event['step']:,}, "
-                    f"loss {event['loss']:.4f}, {event['samples_per_second']:,.0f} samples/s"
-                )
-                announce(Advance(event["fraction"], text))
-                announce(StepsTaken(event["step"], event["loss"], event["seconds"]))
-            case "gpu":
-                announce(GpusSampled(node, event["gpus"]))
-                self._print_gpus(node, event)
-
-    def _print_gpus(self, node: str, event: Event) -> None:
-        if event["time"] - self._gpus_reported.get(node, 0) >= _GPU_REPORT_SECONDS:
-            self._gpus_reported[node] = event["time"]
-            uses = (
-                f"{use:.0f}% busy, {used:,.0f} of {all_:,.0f} MiB"
-                for use, used, all_ in event["gpus"]
-            )
-            announce(Output(node, f"GPUs: {'; '.join(uses)}"))

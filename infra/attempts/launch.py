@@ -78,6 +78,7 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
         save_at=save_at,
         stop_at=stop_at,
         token=secrets.token_hex(16),
+        keep_seconds=run.keep_seconds,
     )
 
 

@@ -13,7 +13,7 @@ from gpuflow.core.run.lease import Lease
 from gpuflow.core.store import Store, keys
 from gpuflow.infra.attempts.follow import Follower
 from gpuflow.infra.remote.node import Node
-from gpuflow.infra.targets.base import Owner
+from gpuflow.infra.targets.base import Outlook, Owner
 from gpuflow.infra.targets.cloud.sweep import sweep
 from gpuflow.infra.targets.registry import backend_of, session_for
 
@@ -31,14 +31,30 @@ class Cluster:
         self.follower = Follower(self.target, record, store)
         # Its machines, once it is provisioned. A scheduler has none.
         self.nodes: list[Node] = []
+        # Whether its training was found under way or over, and is followed with no nodes.
+        self.is_joined = False
 
     def save(self) -> None:
         self._lease.confirm()
         save_cluster(self._store, self.record)
         self._on_save()
 
+    async def outlook(self, is_thorough: bool = False) -> Outlook:
+        attempt = self.record.attempt
+        if attempt is None or attempt.purpose != "train":
+            return Outlook("unknown")
+        return await self.target.outlook(is_thorough)
+
+    def join(self) -> None:
+        """For training whose outlook is known. Its machines may be gone, or out of our reach."""
+        self.target.close()
+        self.nodes, self.is_joined, self.follower.is_following = [], True, True
+
     async def teardown(self) -> None:
-        """Needs no working store, as an outage there must not leave machines running."""
+        """Needs no working store, as an outage there must not leave machines running.
+
+        Only machines that hold the sole copy of their work stay.
+        """
         if not await to_the_end(self._lease.is_surely_ours):
             self._lease.raise_if_lost()
             raise TryAgain("The store cannot be reached, and the run may have another owner by now")

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine
+import math
+import time
+from collections.abc import Callable, Coroutine
+from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
 from gpuflow.core.concurrency import BackgroundLoop, alongside
-from gpuflow.core.errors import BadInput
+from gpuflow.core.errors import BadInput, MustEnd, TryAgain
 from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import ClusterRecord, cluster_of
 from gpuflow.core.run.run import Run
 from gpuflow.infra.attempts.follow import LimitReached
 from gpuflow.infra.attempts.launch import launch_for
 from gpuflow.infra.lifecycle.cluster import Cluster
-from gpuflow.training.formats.launch import LAUNCH
+from gpuflow.training.formats.launch import LAUNCH, LONGEST_OUTAGE_SECONDS
 
 _Result = TypeVar("_Result")
 _WATCH_SECONDS = 30.0
 
 
 class RunContext:
-    def __init__(self, run: Run, secrets: dict[str, str] | None = None) -> None:
-        self.run, self.secrets = run, secrets or {}
+    def __init__(self, run: Run, find_secrets: Callable[[], dict[str, str]] = dict) -> None:
+        self.run, self._find_secrets = run, find_secrets
         # None until the run provisions, and after its teardown.
         self.borrowed: Cluster | None = None
         self.has_had_nodes = False
@@ -30,6 +33,11 @@ class RunContext:
             self.borrow(record)
             _adopt_old_attempt(run, record)
         self._loop = BackgroundLoop()
+
+    @cached_property
+    def secrets(self) -> dict[str, str]:
+        """Looked up late, since merely following a run needs none."""
+        return self._find_secrets()
 
     @property
     def cluster(self) -> Cluster:
@@ -61,6 +69,35 @@ class RunContext:
     def wait_regardless(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         """For teardown, which only a new owner may cut short."""
         return self._loop.wait(work, check=self.run.lease.raise_if_lost)
+
+    def join_if(self, *states: str) -> bool:
+        """Follow training that has gone on with no controller, if it is in one of these states."""
+        if self.borrowed is None:
+            return False
+        outlook = self.wait_regardless(self.borrowed.outlook())
+        if outlook.state not in states:
+            return False
+        self.borrowed.join()
+        self.has_had_nodes = True
+        if outlook.state != "running" and (rental := self.run.record.open_rental):
+            rental.ended_at = min(outlook.billed_until or math.inf, time.time())
+        return True
+
+    def wait_for_store(self) -> bool:
+        """Within the run's limits. Returns whether it was away."""
+        began, was_away = time.time(), False
+        while True:
+            try:
+                self.run.lease.confirm()
+            except TryAgain as error:
+                if time.time() - began > LONGEST_OUTAGE_SECONDS:
+                    raise MustEnd(f"{error}\nIt has been away for a day") from None
+                if not was_away:
+                    note(f"{error}\nWaiting for the store. Training goes on meanwhile")
+            else:
+                return was_away
+            was_away = True
+            self.wait(asyncio.sleep(self.run.store.poll_seconds))
 
     def close(self) -> None:
         self._loop.close(last=self._disconnect)

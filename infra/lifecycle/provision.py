@@ -17,7 +17,7 @@ from gpuflow.infra.targets.base import Unusable
 from gpuflow.infra.targets.registry import backend_of
 
 
-async def provision_cluster(context: RunContext) -> None:
+async def provision_cluster(context: RunContext, secrets: dict[str, str]) -> None:
     run = context.run
     paths, configs = zip(*run.job.targets().items(), strict=True)
     first = run.record.choice if context.borrowed else 0
@@ -25,7 +25,7 @@ async def provision_cluster(context: RunContext) -> None:
 
     async def succeeds(config: AnyTarget) -> bool:
         try:
-            await _bring_up(run, context.cluster, config, context.secrets)
+            await _bring_up(run, context.cluster, config, secrets)
         except (NoCapacity, Unusable) as error:
             note(str(error))
             if isinstance(error, NoCapacity):
@@ -73,6 +73,7 @@ def _new_cluster(
 
 async def _bring_up(run: Run, cluster: Cluster, config: AnyTarget, secrets: dict[str, str]) -> None:
     record, follower, cluster.nodes = run.record, cluster.follower, []
+    cluster.is_joined, cluster.record.detaches = False, run.detaches
     nodes = await cluster.target.provision(run.job, config)
     has_joined = await follower.join()
     if has_joined:

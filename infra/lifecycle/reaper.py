@@ -6,12 +6,12 @@ import asyncio
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from gpuflow.core.errors import Displaced, TryAgain, describe
+from gpuflow.core.errors import Displaced, GpuflowError, TryAgain, describe
 from gpuflow.core.progress import listening, note
 from gpuflow.core.report.page import store_report
 from gpuflow.core.result import Status
@@ -23,6 +23,7 @@ from gpuflow.core.run.run import Run, timed_stage
 from gpuflow.core.store import Store, keys, store_id
 from gpuflow.infra.lifecycle.cluster import Cluster
 from gpuflow.infra.lifecycle.context import RunContext
+from gpuflow.infra.lifecycle.finish import pass_verdict, take_scores
 from gpuflow.infra.lifecycle.teardown import mark_torn_down, may_be_running, teardown_run
 from gpuflow.infra.targets.cloud.accounts import Session, place_keys, read_place
 from gpuflow.infra.targets.cloud.contract import DEADLINE_TAG, RUN_TAG, STORE_TAG, CloudResource
@@ -44,6 +45,8 @@ class Reaped:
     error: str | None = None
     # If not, its owner has seen it end, and only teardown was left.
     was_running: bool = False
+    # It is detached and has lost a node, and was left for the caller to recover.
+    is_lost: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,20 @@ class _Order:
     reason: str
     displaces_owner: bool = False
     forgets: bool = False
+    leaves_lost: bool = False
 
 
 _REAP = _Order("reap", "failed", "Its owner vanished, and it was reaped")
+# How long `down` gives the nodes to store what they hold.
+_DOWN_SECONDS = 300
+
+
+class _Spared(Exception):
+    """A detached run that is alive."""
+
+
+class _Lost(Exception):
+    """A detached run that another attempt could finish."""
 
 
 def down(store: Store, run_id: str, forget: bool = False) -> None:
@@ -66,8 +80,8 @@ def down(store: Store, run_id: str, forget: bool = False) -> None:
         _end(store, run_id, _Order("down", "cancelled", "Ended by `gpuflow down`", True, forget))
 
 
-def reap(store: Store) -> Iterator[Reaped]:
-    """End every run that is not over and has no live owner.
+def reap(store: Store, leaves_lost: bool = False) -> Iterator[Reaped]:
+    """End every run that is not over and has no live owner, unless it is detached and alive.
 
     A failure in one run is reported, and does not stop the others.
     """
@@ -79,9 +93,11 @@ def reap(store: Store) -> Iterator[Reaped]:
             if run_id not in clusters and not (record and _needs_ending(record)):
                 continue
             was_running = record is not None and record.status == "running"
-            reap_run(store, run_id)
-        except (LeaseHeld, Displaced):
+            _end(store, run_id, replace(_REAP, leaves_lost=leaves_lost))
+        except (LeaseHeld, Displaced, _Spared):
             continue
+        except _Lost:
+            yield Reaped(run_id, is_lost=True)
         except Exception as error:
             yield Reaped(run_id, describe(error), was_running)
         else:
@@ -92,7 +108,8 @@ def reap(store: Store) -> Iterator[Reaped]:
 
 def reap_run(store: Store, run_id: str) -> None:
     """Raises LeaseHeld if it has a live owner."""
-    _end(store, run_id, _REAP)
+    with suppress(_Spared):
+        _end(store, run_id, _REAP)
 
 
 def _readable_record(store: Store, run_id: str) -> RunRecord | None:
@@ -125,26 +142,86 @@ def _end(store: Store, run_id: str, order: _Order) -> None:
 
 def _end_run(run: Run, order: _Order) -> None:
     record, log = run.record, RunLog()
-    if record.status == "running":
-        run.conclude(order.status, order.reason)
-    with listening(log.hear), listening(record.history.hear), log.storing(run.store, run.id):
-        note(order.reason)
-        try:
-            with timed_stage("teardown", record.stages), closing(RunContext(run)) as context:
-                _patiently(lambda: context.wait_regardless(teardown_run(run, context.borrowed)))()
-        except Displaced:
-            raise
-        except Exception as error:
-            if not order.forgets:
-                note(f"Teardown has failed: {describe(error)}")
-                raise may_be_running(run.id, run.store.location, record.is_billed, error) from error
-            note(f"Forgetting what could not be removed: {describe(error)}")
-            run.store.delete(keys.cluster(run.id))
-            mark_torn_down(run)
-        finally:
-            run.save()
-            store_report(run)
-            run.save()
+    with listening(log.hear), listening(record.history.hear), closing(RunContext(run)) as context:
+        may_finish = record.status == "running" and not order.displaces_owner
+        if may_finish and record.detached and context.borrowed:
+            _raise_unless_over(context, order)
+        with log.storing(run.store, run.id):
+            try:
+                reason = (_read_outcome(context) if may_finish else None) or order.reason
+                if not (may_finish and record.is_trained):
+                    note(reason)
+                try:
+                    _teardown(context, order)
+                finally:
+                    if may_finish:
+                        _finish_if_trained(context)
+                    if record.status == "running":
+                        run.conclude(order.status, reason)
+            finally:
+                run.save()
+                store_report(run)
+                run.save()
+
+
+def _raise_unless_over(context: RunContext, order: _Order) -> None:
+    outlook = _patiently(lambda: context.wait_regardless(context.cluster.outlook(True)))()
+    if outlook.state == "running":
+        raise _Spared
+    if outlook.state == "unknown" and order.leaves_lost and not context.run.record.is_trained:
+        raise _Lost
+
+
+def _read_outcome(context: RunContext) -> str | None:
+    """Of training that has ended by itself. Returns why it has failed, if it has."""
+    try:
+        if context.join_if("succeeded", "failed"):
+            context.wait_regardless(context.cluster.follower.follow())
+            context.run.record.is_trained = True
+            context.run.save()
+    except Displaced:
+        raise
+    except GpuflowError as error:
+        # Teardown goes ahead whatever it is.
+        return describe(error)
+    return None
+
+
+def _teardown(context: RunContext, order: _Order) -> None:
+    run = context.run
+    if context.borrowed and order.displaces_owner:
+        context.cluster.follower.salvage_seconds = _DOWN_SECONDS
+    try:
+        with timed_stage("teardown", run.record.stages):
+            _patiently(lambda: context.wait_regardless(teardown_run(run, context.borrowed)))()
+    except Displaced:
+        raise
+    except Exception as error:
+        if not order.forgets:
+            note(f"Teardown has failed: {describe(error)}")
+            raise may_be_running(run.id, run.store.location, run.record.is_billed, error) from error
+        note(f"Forgetting what could not be removed: {describe(error)}")
+        run.store.delete(keys.cluster(run.id))
+        mark_torn_down(run)
+
+
+def _finish_if_trained(context: RunContext) -> None:
+    run, record = context.run, context.run.record
+    # Teardown may have stored the model, which is all of the work unless a script scores it.
+    if not record.is_trained and (
+        record.job.get("evaluate", {}).get("script") or not run.has_model()
+    ):
+        return
+    record.is_trained = True
+    try:
+        with timed_stage("evaluate", record.stages):
+            take_scores(run)
+            pass_verdict(context)
+    except (Displaced, TryAgain):
+        raise
+    except GpuflowError as error:
+        run.conclude("failed", describe(error))
+        note(describe(error))
 
 
 def _end_cluster(store: Store, record: ClusterRecord, lease: Lease) -> None:

@@ -1,4 +1,4 @@
-"""A detached process that ends a run once its lease has lapsed. Arguments: store, run."""
+"""A detached process that ends a run once its lease has lapsed. Arguments: store, run, time."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.run.lease import has_live_owner
-from gpuflow.core.run.record import load_record
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import open_store
 
@@ -19,7 +18,10 @@ _RETRY_SECONDS = 60
 
 def start_watchdog(run: Run) -> subprocess.Popen[bytes]:
     """With this, `--keep` ends on time even if no reaper is scheduled."""
-    argv = [sys.executable, "-P", "-m", __name__, run.store.location, run.id]
+    # A store that is away is waited for, for as long as the machines may hold what it lacks.
+    deadline = max((each.deadline or 0 for each in run.record.rentals), default=0)
+    until = max(deadline or time.time() + run.kept_seconds, time.time()) + 3 * _RETRY_SECONDS
+    argv = [sys.executable, "-P", "-m", __name__, run.store.location, run.id, str(until)]
     nothing = subprocess.DEVNULL
     return subprocess.Popen(
         argv, stdin=nothing, stdout=nothing, stderr=nothing, start_new_session=True
@@ -36,11 +38,9 @@ def watchdog_standing_by(run: Run) -> Iterator[None]:
         yield
 
 
-def main(location: str, run_id: str) -> None:
+def main(location: str, run_id: str, give_up_at: str) -> None:
     store = open_store(location)
-    deadlines = (rental.deadline or 0 for rental in load_record(store, run_id).rentals)
-    give_up_at = max([time.time(), *deadlines]) + 3 * _RETRY_SECONDS
-    while time.time() < give_up_at:
+    while time.time() < float(give_up_at):
         # What goes wrong is in the run's log, and the next try may do better.
         with suppress(GpuflowError, OSError):
             while has_live_owner(store, run_id):

@@ -1,19 +1,24 @@
-"""The connection to one node's runner, which brings its events and its calls to the store."""
+"""The connection to one node's runner, which brings its events and its calls to the store.
+
+While it is broken, the events come from the store, if the node writes them there.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 
-from gpuflow.core.errors import NodeLost, TryAgain, Unreachable
+from gpuflow.core.concurrency import to_the_end
+from gpuflow.core.errors import GpuflowError, NodeLost, TryAgain, Unreachable
 from gpuflow.core.progress import note
 from gpuflow.infra.remote.commands import runner_path
 from gpuflow.infra.remote.node import Node, Reader, Writer
 from gpuflow.infra.remote.relay import Relay
 from gpuflow.training.formats.events import Event, JournalParser, json_line
 from gpuflow.training.formats.launch import attempt_folder
+from gpuflow.training.formats.reports import Heartbeat, NodeReport
 
 _RECONNECT_SECONDS = 1.0
 # The other end speaks every second.
@@ -22,16 +27,21 @@ _READ_BYTES = 1 << 18
 
 
 class Link:
-    def __init__(self, number: int, relay: Relay, on_event: Callable[[Event], None]) -> None:
-        self._number, self._relay, self._on_event = number, relay, on_event
+    def __init__(
+        self, number: int, relay: Relay, report: NodeReport, on_event: Callable[[Event], None]
+    ) -> None:
+        self._number, self._relay, self._report, self._on_event = number, relay, report, on_event
         # How much of the node's journal has been read.
         self.offset = 0
         self.is_connected = self.has_caught_up = False
         # The runner is gone, and all its events have been read.
         self.is_over = False
+        self._beat: Heartbeat | None = None
 
-    async def follow(self, node: Node, python: str, patience: Callable[[], float]) -> None:
-        """Until the runner ends. Raises NodeLost after `patience` seconds out of reach.
+    async def follow(
+        self, node: Node, python: str, is_lost: Callable[[float], Awaitable[bool]]
+    ) -> None:
+        """Until the runner ends. `is_lost` judges a silence of so many seconds.
 
         The node trains on without us, so a broken connection alone ends nothing.
         """
@@ -42,14 +52,50 @@ class Link:
             except TryAgain as error:
                 if self.is_connected:
                     heard_at, has_complained = time.monotonic(), False
-                if time.monotonic() - heard_at > patience():
-                    raise NodeLost(str(error)) from None
                 if not has_complained:
                     note(f"{error}. Reconnecting.")
-                has_complained = True
+                has_complained, self.is_connected = True, False
+                if await self._may_be_alive():
+                    heard_at = time.monotonic()
+                elif await is_lost(time.monotonic() - heard_at):
+                    raise NodeLost(str(error)) from None
             finally:
                 self.is_connected = False
             await asyncio.sleep(0 if self.is_over else _RECONNECT_SECONDS)
+
+    async def follow_in_store(
+        self, name: str, is_lost: Callable[[float], Awaitable[bool]], seconds_apart: float
+    ) -> None:
+        """For a node to which we have no connection."""
+        heard_at = time.monotonic()
+        while True:
+            if await self._may_be_alive():
+                heard_at = time.monotonic()
+            elif await is_lost(time.monotonic() - heard_at):
+                raise NodeLost(f"{name} has stopped writing to the store")
+            if self.is_over:
+                return
+            await asyncio.sleep(seconds_apart)
+
+    async def read_store(self) -> bool:
+        """Passes on the events that the node has put there. True if its heart has beaten anew."""
+        # Asked first, because the last heartbeat follows the last events.
+        before, beat = self._beat, await to_the_end(self._report.heartbeat)
+        if beat is None or beat == before:
+            return False
+        lines = await to_the_end(self._report.read_journal, self.offset)
+        for event in JournalParser().feed(lines):
+            self._on_event(event)
+        self.offset, self._beat = self.offset + len(lines), beat
+        self.has_caught_up, self.is_over = True, self.is_over or beat.has_ended
+        return True
+
+    async def _may_be_alive(self) -> bool:
+        try:
+            return await self.read_store()
+        except GpuflowError:
+            # It may well be we who are cut off.
+            return True
 
     async def _connect(self, node: Node, python: str) -> None:
         folder = attempt_folder(node.folder, self._number)

@@ -47,6 +47,8 @@ class Role:
     needs_fabric: bool = False
     # When a timer of its own has to end it, if nothing else does.
     timer: int | None = None
+    # For a spot machine, a shell line that succeeds once the cloud is about to take it.
+    spot_notice: str | None = None
 
 
 class Reader(Protocol):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from gpuflow.core import errors
@@ -14,6 +14,7 @@ from gpuflow.core.progress import note
 from gpuflow.core.store import Store
 from gpuflow.infra.remote.commands import put_stored
 from gpuflow.infra.remote.node import Node
+from gpuflow.training.formats.grant import Grant
 from gpuflow.training.formats.launch import StoreKeys
 
 _READING = ("read", "download", "children", "sizes")
@@ -25,6 +26,8 @@ class Relay:
     keys: StoreKeys
     # Raises Displaced if the run has another owner by now.
     confirm: Callable[[], None]
+    # For a node whose access to the bucket is running out.
+    new_grant: Callable[[], Grant] | None
     _can_sign: bool = True
 
     async def answer(self, node: Node, request: dict[str, Any]) -> dict[str, Any]:
@@ -47,9 +50,12 @@ class Relay:
 
     async def _carry_out(self, node: Node, request: dict[str, Any]) -> Any:
         store, method, key = self.store, request["method"], request["key"]
+        if method == "grant" and self.new_grant:
+            await to_the_end(self.confirm)
+            return asdict(await to_the_end(self.new_grant))
         # The user's code runs on the node, so its word must not reach other runs' keys.
-        may_use = self.keys.may_read if method in _READING else self.keys.may_write
-        if not may_use(key):
+        may_use = self.keys.scope.may_read if method in _READING else self.keys.scope.may_write
+        if not may_use(f"{key}/"):
             raise errors.GpuflowError(f"it may not {method} {key}")
         if method in ("write", "delete"):
             await to_the_end(self.confirm)

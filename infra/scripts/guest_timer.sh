@@ -1,14 +1,17 @@
 #!/bin/sh
-# Has the program in $ENDER end this machine at $DEADLINE, in seconds since 1970.
+# Has the program in $ENDER end this machine at $DEADLINE, in seconds since 1970, or as soon as
+# the runner has said that its work is done.
 # A service that compares clocks, unlike `shutdown +N`, also works after a reboot.
 set -eu
+# GCP runs this at every boot.
+[ ! -e /etc/systemd/system/gpuflow-deadline.service ] || exit 0
 mkdir -p /etc/gpuflow
 printf '%s' "${ENDER:?}" >/etc/gpuflow/end
 echo "${DEADLINE:?}" >/etc/gpuflow/deadline
 cat >/etc/gpuflow/timer <<'END'
 #!/bin/sh
 deadline=$(cat /etc/gpuflow/deadline)
-while [ "$(date +%s)" -lt "$deadline" ]; do sleep 1; done
+while [ "$(date +%s)" -lt "$deadline" ] && [ ! -e /etc/gpuflow/done ]; do sleep 1; done
 while :; do
     timeout 300 /etc/gpuflow/end now
     sleep 30

@@ -19,6 +19,7 @@ from gpuflow.infra.setup.drivers.plan import torch_backend
 from gpuflow.infra.setup.environment import install_software
 from gpuflow.infra.setup.fabric import activate_efa, install_efa
 from gpuflow.infra.setup.recipes import recipes_for, run_recipes
+from gpuflow.infra.targets.access import Access
 from gpuflow.infra.targets.runners import Runners
 
 
@@ -95,7 +96,7 @@ async def prefetch(
         replace(launch, nodes=[share]), {node.name: setup}, run.store, run.lease.confirm
     )
     try:
-        await runners.start([node], {node.name: node.address}, secrets={})
+        await runners.start([node], {node.name: node.address}, {}, Access())
         if not (status := await runners.follow([node], until=installed.is_set)).has_ended:
             await node.end_processes()
     except Displaced:

@@ -16,6 +16,7 @@ from gpuflow.core.job.schema import Job
 from gpuflow.core.run.cluster import Attempt, ClusterRecord
 from gpuflow.core.store import Store
 from gpuflow.infra.remote.node import Node
+from gpuflow.infra.targets.access import access_terms, check_lasting_grant
 from gpuflow.training.formats.events import Event
 from gpuflow.training.formats.launch import Launch
 
@@ -46,6 +47,16 @@ class Status:
 
 
 @dataclass(frozen=True)
+class Outlook:
+    """What has become of training that nobody has followed."""
+
+    # `failed` is for good. After `unknown`, which may be a loss, another attempt could succeed.
+    state: Literal["running", "succeeded", "failed", "unknown"]
+    # When its machines stop billing, once it has ended.
+    billed_until: float | None = None
+
+
+@dataclass(frozen=True)
 class Owner:
     """The process that holds the cluster's lease. Both raise Displaced if it has lost that."""
 
@@ -59,6 +70,8 @@ class Target(ABC):
 
     # How long to wait between two calls of `status`.
     poll_seconds: float
+    # Whether `cancel` has had to leave a checkpoint or the model on the machines.
+    has_unsaved = False
 
     def __init__(self, cluster: ClusterRecord, store: Store, owner: Owner) -> None:
         self._cluster, self._store, self._owner = cluster, store, owner
@@ -78,6 +91,10 @@ class Target(ABC):
     @abstractmethod
     async def status(self) -> Status:
         """Of the record's attempt, even if another process has submitted it."""
+
+    @abstractmethod
+    async def outlook(self, is_thorough: bool) -> Outlook:
+        """Of the record's attempt. Unless that is unknown, `status` then needs no `provision`."""
 
     @abstractmethod
     async def cancel(self) -> Events:
@@ -134,7 +151,8 @@ class TargetPlan:
 
 
 class Backend(ABC):
-    """The defaults suit machines that cost nothing. Only `check_access` may use the network."""
+    """The defaults suit machines that cost nothing. Only the checks of access and of
+    detaching may use the network."""
 
     @abstractmethod
     def open(self, cluster: ClusterRecord, store: Store, owner: Owner) -> Target: ...
@@ -150,6 +168,14 @@ class Backend(ABC):
     def check_access(self, job: Job, config: Any) -> None:
         """Before anything is created, prove that it could be found again."""
         return
+
+    def check_detaching(self, job: Job, config: Any, store: Store, seconds: float) -> None:
+        """Raise BadInput unless the nodes could work for so long with no controller."""
+        check_lasting_grant(store, seconds)
+
+    def store_terms(self, job: Job) -> str:
+        """For `plan`: how the nodes reach the store."""
+        return access_terms(job.store)
 
     def hourly_cost(self, config: Any) -> float | None:
         return 0

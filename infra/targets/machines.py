@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
+import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from gpuflow.core.concurrency import on_all, to_the_end, try_on_all
-from gpuflow.core.errors import GpuflowError
+from gpuflow.core.errors import GpuflowError, MustEnd
+from gpuflow.core.progress import note
 from gpuflow.core.store import keys
 from gpuflow.infra.remote.commands import put_runner, remove
 from gpuflow.infra.remote.node import Node
-from gpuflow.infra.targets.base import Events, Status, Target
-from gpuflow.infra.targets.runners import POLL_SECONDS, Runners
+from gpuflow.infra.targets.access import Access, cannot_detach, open_access
+from gpuflow.infra.targets.base import Events, Outlook, Status, Target
+from gpuflow.infra.targets.runners import POLL_SECONDS, Runners, Supplier, reports_of
 from gpuflow.training.formats.events import JOURNAL
+from gpuflow.training.formats.grant import Grant, Scope
 from gpuflow.training.formats.launch import LAUNCH, Launch, attempt_folder
+
+_NEXT_BEAT_SECONDS = 30.0
 
 
 class Machines(Target):
@@ -26,14 +35,37 @@ class Machines(Target):
         return {node.name: len(self._cluster.setups[node.name].gpus) for node in self._nodes}
 
     async def submit(self, launch: Launch, secrets: dict[str, str]) -> None:
-        self._attempt.addresses = {node.name: node.address for node in self._nodes}
+        nodes, attempt = list(self._nodes), self._attempt
+        attempt.addresses = {node.name: node.address for node in nodes}
         self._owner.save()
-        self._runners = self._runners_of(launch)
-        await self._runners.start(list(self._nodes), self._attempt.addresses, secrets)
+        self._runners = runners = self._runners_of(launch)
+        if launch.purpose != "train":
+            return await runners.start(nodes, attempt.addresses, secrets, Access())
+        access, ending = await self._access(launch, nodes), await self._ending()
+        if not (access.problem and self._cluster.detaches):
+            await runners.start(nodes, attempt.addresses, secrets, access, **ending)
+        if access.problem:
+            self._do_without(access.problem)
+        elif access.grant:
+            note(f"The nodes read and write {self._store.location} themselves")
+        attempt.is_unattended = not access.problem
+        self._owner.save()
 
     async def status(self) -> Status:
         self._runners = self._runners or self._runners_of(await self._stored_launch())
         return await self._runners.status(list(self._nodes))
+
+    async def outlook(self, is_thorough: bool) -> Outlook:
+        known = await to_the_end(self._outlook_in_store)
+        if known.state != "unknown" or not is_thorough:
+            return known
+        # The store may only just be back from an outage, or be out of the nodes' reach alone.
+        nodes = await self.attach()
+        if not self._attempt.addresses.keys() <= {node.name for node in nodes}:
+            await asyncio.sleep(_NEXT_BEAT_SECONDS)
+            return await to_the_end(self._outlook_in_store)
+        status = await self._runners_of(await self._stored_launch()).follow(nodes, lambda: True)
+        return await to_the_end(self._outlook_in_store) if status.has_ended else Outlook("running")
 
     async def cancel(self) -> Events:
         runners, self._runners = self._runners, None
@@ -44,10 +76,13 @@ class Machines(Target):
         # If one is out of reach, the other nodes' saves can still be stored.
         unreached = await try_on_all(nodes, lambda node: node.end_processes())
         nodes = [node for node in nodes if node not in unreached]
-        if self._attempt.purpose == "train" and not (runners and runners.is_saved):
+        self.has_unsaved = False
+        if self._attempt.purpose == "train" and not (runners and runners.is_saved) and nodes:
+            self.has_unsaved = True
             runners = self._runners_of(runners.launch if runners else await self._stored_launch())
             events += await self._salvage(runners, nodes)
         if runners and runners.is_saved:
+            self.has_unsaved = False
             await try_on_all(nodes, lambda node: remove(node, self._folder_on(node)))
         return events
 
@@ -61,7 +96,51 @@ class Machines(Target):
         return list(nodes)
 
     def _runners_of(self, launch: Launch) -> Runners:
-        return Runners(launch, self._cluster.setups, self._store, self._owner.confirm)
+        supplier = Supplier(partial(self._grant, launch.keys.scope), self._supplier_answers)
+        return Runners(launch, self._cluster.setups, self._store, self._owner.confirm, supplier)
+
+    @property
+    def _lingers(self) -> float:
+        """For how long the machines bill once their work is stored."""
+        return 0
+
+    def _grant(self, scope: Scope) -> Grant:
+        return self._store.grant(scope, self._cluster.deadline or math.inf)
+
+    async def _supplier_answers(self) -> bool:
+        return True
+
+    async def _ending(self) -> dict[str, Any]:
+        """For the runners' Host: how a machine ends itself."""
+        return {}
+
+    def _do_without(self, problem: str) -> None:
+        """For what makes the run depend on this process."""
+        if self._cluster.detaches:
+            raise MustEnd(cannot_detach(problem))
+        note(problem)
+
+    async def _access(self, launch: Launch, nodes: list[Node]) -> Access:
+        if self._store.is_folder and all(node.is_controller for node in nodes):
+            return Access()
+        return await to_the_end(
+            open_access, self._store, launch, partial(self._grant, launch.keys.scope)
+        )
+
+    def _outlook_in_store(self) -> Outlook:
+        attempt = self._attempt
+        key = keys.attempt(self._cluster.id, attempt.number)
+        beats = [
+            each.heartbeat() for each in reports_of(self._store, key, attempt.addresses).values()
+        ]
+        if not beats or not (leader := beats[0]) or not all(beats):
+            return Outlook("unknown")
+        if leader.is_final:
+            return Outlook("failed" if leader.cause else "succeeded", leader.at + self._lingers)
+        is_current = all(
+            beat and (not beat.cause if beat.has_ended else beat.is_recent()) for beat in beats
+        )
+        return Outlook("running" if is_current and attempt.is_unattended else "unknown")
 
     async def _stored_launch(self) -> Launch:
         key = f"{keys.attempt(self._cluster.id, self._attempt.number)}/{LAUNCH}"
@@ -77,8 +156,10 @@ class Machines(Target):
         ranked = [n for share in runners.launch.nodes for n in nodes if n.name == share.name]
         tests = await on_all(ranked, lambda n: n.run(["ls", f"{self._folder_on(n)}/{JOURNAL}"]))
         if not (holders := [n for n, test in zip(ranked, tests, strict=True) if not test.code]):
+            self.has_unsaved = False
             return []
         # The archive there may be that of an earlier release.
         await on_all(holders, put_runner)
-        await runners.start(holders, self._attempt.addresses, {}, salvage=True)
+        access = await self._access(runners.launch, holders)
+        await runners.start(holders, self._attempt.addresses, {}, access, salvage=True)
         return (await runners.follow(holders)).events

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuflow.core.job.schema import Job
 from gpuflow.core.run.budget import longest_seconds, seconds_left
@@ -24,7 +24,8 @@ def plan_for(job: Job) -> Plan:
     targets, longest = [], longest_seconds(job)
     for config in job.targets().values():
         backend = backend_of(config.kind)
-        targets.append(backend.plan(job, config, seconds_left(job, backend.hourly_cost(config))[0]))
+        planned = backend.plan(job, config, seconds_left(job, backend.hourly_cost(config))[0])
+        targets.append(replace(planned, notes=[*planned.notes, backend.store_terms(job)]))
     dearest = max(math.inf if each.hourly_cost is None else each.hourly_cost for each in targets)
     most = min(job.limits.max_cost or math.inf, dearest and dearest * longest / 3600)
     return Plan(targets, _finite(round(most, 2)), _finite(longest))

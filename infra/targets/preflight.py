@@ -5,6 +5,7 @@ from __future__ import annotations
 from gpuflow.core.errors import BadInput, GpuflowError, TryAgain
 from gpuflow.core.job.schema import Job
 from gpuflow.core.run.budget import SHORTEST_RENTAL_SECONDS, seconds_left
+from gpuflow.core.store import Store, require_writable
 from gpuflow.core.units import duration
 from gpuflow.infra.targets.registry import backend_of
 
@@ -35,3 +36,12 @@ def check_access(job: Job) -> None:
             raise
         except GpuflowError as error:
             raise BadInput(f"{path}: {error}") from None
+
+
+def check_detaching(job: Job, store: Store) -> None:
+    check_targets(job)
+    require_writable(store)
+    for config in job.targets().values():
+        backend = backend_of(config.kind)
+        seconds = seconds_left(job, backend.hourly_cost(config))[0]
+        backend.check_detaching(job, config, store, seconds)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from gpuflow.core.concurrency import on_all
 from gpuflow.core.errors import TryAgain
@@ -15,15 +17,27 @@ from gpuflow.infra.remote.commands import ask
 from gpuflow.infra.remote.link import Link
 from gpuflow.infra.remote.node import Node
 from gpuflow.infra.remote.relay import Relay
+from gpuflow.infra.targets.access import Access, relayed
 from gpuflow.infra.targets.base import Events, Status
 from gpuflow.training.formats.events import Event
-from gpuflow.training.formats.launch import Launch
+from gpuflow.training.formats.grant import Grant
+from gpuflow.training.formats.launch import Launch, report_key
+from gpuflow.training.formats.reports import NodeReport
 
 POLL_SECONDS = 0.05
 LOST_SECONDS = 60.0
 # Once a failure is reported, there is no training left to wait for.
-_LOST_AMID_FAILURE_SECONDS = 5.0
+_LOST_AMID_FAILURE_SECONDS = 8.0
 _RENDEZVOUS_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Supplier:
+    """What whoever supplies the machines adds to their runners."""
+
+    new_grant: Callable[[], Grant]
+    # False if it cannot be asked, which suggests that the fault is on our side.
+    answers: Callable[[], Awaitable[bool]]
 
 
 class Runners:
@@ -33,17 +47,20 @@ class Runners:
         setups: Mapping[str, NodeSetup],
         store: Store,
         confirm: Callable[[], None],
+        supplier: Supplier | None = None,
     ) -> None:
-        self.launch, self._setups, self._store = launch, setups, store
-        relay = Relay(store, launch.keys, confirm)
+        self.launch, self._setups, self._store, self._supplier = launch, setups, store, supplier
+        relay = Relay(store, launch.keys, confirm, supplier.new_grant if supplier else None)
         self._names = [each.name for each in launch.nodes]
+        reports = reports_of(store, launch.keys.attempt, self._names)
         self._links = {
-            name: Link(launch.number, relay, partial(self._hear, name)) for name in self._names
+            name: Link(launch.number, relay, reports[name], partial(self._hear, name))
+            for name in self._names
         }
         self._tasks: list[asyncio.Task[None]] = []
         self._events: Events = []
         self._finished: dict[str, Event] = {}
-        self._has_failed = False
+        self._has_failed, self._cut_off_at = False, float("-inf")
 
     @property
     def is_saved(self) -> bool:
@@ -55,9 +72,11 @@ class Runners:
         nodes: list[Node],
         addresses: Mapping[str, str],
         secrets: dict[str, str],
+        access: Access,
         salvage: bool = False,
+        **rented: Any,
     ) -> None:
-        """To salvage, `nodes` are those that remain of the launch's."""
+        """To salvage, `nodes` are those that remain of the launch's. `rented` is for their Host."""
         self._links = {node.name: self._links[node.name] for node in nodes}
 
         async def start(node: Node, port: int) -> int:
@@ -76,16 +95,19 @@ class Runners:
                 "fabric": node.role.fabric,
                 "tool_cache": node.tool_cache,
                 "salvaging": [self._names.index(each.name) for each in nodes] if salvage else None,
+                "spot_notice": node.role.spot_notice,
                 **setup.model_dump(include={"python", "cores", "gpus"}),
+                **rented,
             }
-            store = {
-                "store": self._store.location,
-                "sees_store": node.is_controller and self._store.is_folder,
-            }
-            launch = self.launch.dump().decode()
-            started = await ask(
-                node, setup.python, "start", launch=launch, host=host, now=time.time(), **store
+            launch, store = (
+                self.launch.dump().decode(),
+                access.request(self._store, node.is_controller),
             )
+            started = await ask(
+                node, setup.python, "start", launch=launch, host=host, store=store, now=time.time()
+            )
+            if started["problem"]:
+                access.problem = relayed(node.name, started["problem"])
             self._links[node.name].offset = started["offset"]
             return int(started["port"])
 
@@ -93,7 +115,10 @@ class Runners:
         await on_all(nodes[1:], lambda node: start(node, port))
 
     async def status(self, nodes: list[Node]) -> Status:
-        """Raises NodeLost if one stays out of reach, which may be the cause of any failure."""
+        """Raises NodeLost if one stays out of reach, which may be the cause of any failure.
+
+        With no nodes, it goes by what they write to the store.
+        """
         self._tasks = self._tasks or self._connect(nodes)
         while True:
             if failed := next((t for t in self._tasks if t.done() and t.exception()), None):
@@ -106,6 +131,9 @@ class Runners:
         if not all(link.is_connected or link.is_over for link in self._links.values()):
             return Status("waiting", self.take_events())
         over = [name for name, link in self._links.items() if link.is_over]
+        for name in (name for name in over if name not in self._finished):
+            # A machine that has ended itself has been replaced by one with no journal.
+            await self._links[name].read_store()
         if vanished := [name for name in over if name not in self._finished]:
             error = TryAgain(f"{vanished[0]}: its processes have vanished")
             return Status("failed", self.take_events(), error)
@@ -139,20 +167,36 @@ class Runners:
     def _connect(self, nodes: list[Node]) -> list[asyncio.Task[None]]:
         at_hand, tasks = {node.name: node for node in nodes if node.name in self._setups}, []
         for name, link in self._links.items():
-            link.is_over |= name not in at_hand
-            if not link.is_over:
-                following = link.follow(at_hand[name], self._setups[name].python, self._patience)
-                tasks.append(asyncio.create_task(following))
+            link.is_over |= bool(nodes) and name not in at_hand
+            if link.is_over:
+                continue
+            if nodes:
+                following = link.follow(at_hand[name], self._setups[name].python, self._is_lost)
+            else:
+                following = link.follow_in_store(name, self._is_lost, self._store.poll_seconds)
+            tasks.append(asyncio.create_task(following))
         return tasks
 
-    def _patience(self) -> float:
-        return min(LOST_SECONDS, _LOST_AMID_FAILURE_SECONDS) if self._has_failed else LOST_SECONDS
+    async def _is_lost(self, silent_seconds: float) -> bool:
+        patience = (
+            min(LOST_SECONDS, _LOST_AMID_FAILURE_SECONDS) if self._has_failed else LOST_SECONDS
+        )
+        if min(silent_seconds, time.monotonic() - self._cut_off_at) <= patience:
+            return False
+        if self._supplier and not await self._supplier.answers():
+            self._cut_off_at = time.monotonic()
+            return False
+        return True
 
     def _hear(self, name: str, event: Event) -> None:
         self._events.append((name, event))
         self._has_failed |= event["kind"] == "failed"
         if event["kind"] == "finished":
             self._finished[name] = event
+
+
+def reports_of(store: Store, attempt_key: str, names: Iterable[str]) -> dict[str, NodeReport]:
+    return {name: NodeReport(store, report_key(attempt_key, name)) for name in names}
 
 
 def shard_dir(node: Node, data_dir: str | None) -> str:

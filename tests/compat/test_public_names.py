@@ -11,7 +11,8 @@ from support.command import ROOT
 
 DOCS = (ROOT / "docs/commands.md").read_text()
 COMMANDS = {
-    "run": "--set --rehearse --keep --skip-unchanged --json",
+    "run": "--set --rehearse --keep --skip-unchanged --detach --json",
+    "attach": "--json --store",
     "plan": "--set --json",
     "init": "--output",
     "runs": "--json --store",
@@ -83,7 +84,7 @@ def test_functions_keep_their_arguments_in_order():
         given = {name: parameters[name].default for name in defaults}
         return (list(parameters)[: len(names)], given) == (names, defaults)
 
-    later = {"keep": None, "skip_unchanged": None, "shipment": None}
+    later = {"keep": None, "skip_unchanged": None, "shipment": None, "detach": False}
     assert begins_with(train.fn, ["job"], overrides=None, rehearse=False, **later)
     assert begins_with(reap.fn, [], store=None, store_id=None)
     assert begins_with(Job.load, ["path"], overrides=None)

@@ -1,6 +1,7 @@
 """The flow as a plain call, with a failure planted in each stage in turn."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,7 +36,7 @@ WORK = {
     "reboot_and_verify": "gpuflow.tasks.reboot_and_verify.verify",
     "shard": "gpuflow.tasks.shard.follow_training",
     "train": "gpuflow.tasks.train.follow_training",
-    "evaluate": "gpuflow.tasks.evaluate.parse_metrics",
+    "evaluate": "gpuflow.infra.lifecycle.finish.parse_metrics",
 }
 
 
@@ -285,3 +286,44 @@ def test_a_failure_after_a_run_is_reaped_is_reported(kept, store, monkeypatch):
     monkeypatch.setattr("gpuflow.tasks.reaping.get_client", lambda **_: 1 / 0)
     with pytest.raises(MayBeRunning, match=f"{kept[0]}: ZeroDivisionError"):
         reap_flow(store.location)
+
+
+def test_a_talkative_script_is_logged_whole_and_shown_in_part(job, gpuflow):
+    document = job.model_dump(mode="json") | {"target": {}}
+    document["train"]["command"] = "seq -f 'line %g' 100000"
+    run = gpuflow("run", gpuflow.job(document), "--json")
+    skipped = re.findall(r"Skipped ([\d,]+) lines? of output", run.stderr)
+    shown = run.stderr.count("] line ")
+    assert skipped and shown + sum(int(each.replace(",", "")) for each in skipped) == 100_000
+    logged = re.findall(r"\] line (\d+)", gpuflow("logs", run.json["run_id"]).stdout)
+    assert logged == [str(number) for number in range(1, 100_001)]
+
+
+def test_a_local_run_detaches_and_the_reaper_spares_and_then_finishes_it(job, store, tmp_path):
+    waiting = f"until [ -e {tmp_path}/go ]; do sleep 0.1; done; {job.train.command}"
+    result = train(job, {"train.command": waiting}, detach=True)
+    assert (result.status, reap_flow(store.location)) == ("running", [])
+    (tmp_path / "go").touch()
+    wait_for(lambda: reap_flow(store.location) == [result.run_id])
+    record = load_record(store, result.run_id)
+    assert (record.status, record.version, record.metrics) == ("completed", 1, {"score": 1})
+    assert record.torn_down and record.report
+
+
+def test_reap_finishes_a_run_whose_model_only_the_nodes_hold(job, gpuflow, network):
+    (host,) = network.add()
+    waiting = f"until [ -e /shared/go ]; do sleep 0.1; done; {job.train.command}"
+    document = {"target": network.target(), "environment": {"python": "python3"}}
+    run = gpuflow.start("run", gpuflow.job(document | {"train": {"command": waiting}}))
+    run.until(lambda: any("/shared/go" in line for line in host.processes()))
+    run.process.kill()
+    run.process.wait()
+    (network.shared / "go").touch()
+    wait_for(lambda: any('"ended"' in path.read_text() for path in host.ours.rglob("*.jsonl")))
+    gpuflow("reap")
+    result = gpuflow("show", gpuflow.only_run().name, "--json").json
+    assert (result["status"], result["version"], result["metrics"]) == (
+        "completed",
+        1,
+        {"score": 1},
+    )

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -183,6 +184,26 @@ class Host:
         rules += "add chain ip cut out { type filter hook output priority 0; }; "
         rules += f"add rule ip cut in ip saddr {address} drop; "
         self.in_network("nft", rules + f"add rule ip cut out ip daddr {address} drop")
+
+    def cut_ssh(self, verdict="drop"):
+        """It still reaches the stores, which share this machine's address."""
+        self._filter("cut", "input", f"tcp dport 22 {verdict}")
+
+    def meter_ssh(self, megabits):
+        """Caps what it sends over SSH. Returns a function that gives the bytes so far."""
+        cap = f"limit rate over {megabits * 122} kbytes/second drop"
+        self._filter("tally", "output", f"tcp sport 22 {cap}", "tcp sport 22 counter")
+
+        def sent():
+            listed = self.in_network("nft", "list table ip tally")
+            return int(re.search(r"packets \d+ bytes (\d+)", listed)[1])
+
+        return sent
+
+    def _filter(self, table, hook, *rules):
+        chain = f"add chain ip {table} all_ {{ type filter hook {hook} priority 0; }}"
+        added = (f"add rule ip {table} all_ {rule}" for rule in rules)
+        self.in_network("nft", "; ".join([f"add table ip {table}", chain, *added]))
 
     def cap(self, megabits):
         self.in_network(*_capping("eth7", megabits))

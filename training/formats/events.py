@@ -33,6 +33,7 @@ EventKind = Literal[
     "scoring",  # the trainer is still at work on the held-out samples
     "note",  # text
     "fetching",  # done, total: bytes of shards
+    "preempted",  # the cloud is about to take this spot machine
     "halting",  # the runner is ending its program, so what ends from here on has not failed
     "finished",  # the runner's last event. is_saved: nothing is left to store
     "restarted",  # added by the controller: the platform has started this node again

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from .files import dump_versioned, load_versioned
+from .grant import Scope
 
 # Format 1 was read only by the replicas that it was written for.
 FORMAT = 2
@@ -14,6 +16,8 @@ LAUNCH = "launch.json"
 ARCHIVE = "runner.pyz"
 JOURNALS = "journals"
 SECRETS = "secrets"
+# For a run with no limits.
+LONGEST_OUTAGE_SECONDS = 24 * 3600
 
 Purpose = Literal["prefetch", "check", "train", "score"]
 
@@ -32,11 +36,18 @@ class StoreKeys:
     pretrained: str | None
     champion: str | None
 
-    def may_write(self, key: str) -> bool:
-        return _is_within(key, [self.attempt, self.checkpoints, self.model])
+    @property
+    def current(self) -> str:
+        """Holds the key of the attempt that may write, so that one that was given up stops."""
+        return f"{self.attempt.rpartition('/')[0]}/current"
 
-    def may_read(self, key: str) -> bool:
-        return _is_within(key, list(asdict(self).values()))
+    @property
+    def scope(self) -> Scope:
+        """The same for all of a run's attempts. It leaves out the launch, which we trust."""
+        folders = [f"{each}/" for each in (self.shards, self.champion) if each]
+        files = self.current, self.dataset, self.code, self.requirements, self.pretrained
+        writable = _reports(self.attempt), self.checkpoints, self.model
+        return Scope([*folders, *filter(None, files)], [f"{each}/" for each in writable])
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,12 @@ class Launch:
     stop_at: float
     # Runners show this to the leader, so that no stranger joins them.
     token: str
+    # How much longer machines that end themselves stay after a failure.
+    keep_seconds: float = 0
+
+    def waits_until(self, now: float) -> float:
+        """When to give up on a store that has been away since now."""
+        return self.stop_at if self.stop_at < math.inf else now + LONGEST_OUTAGE_SECONDS
 
     def ranks(self, node: int) -> range:
         first = sum(each.processes for each in self.nodes[:node])
@@ -129,6 +146,10 @@ def page_key(journal: str, number: int) -> str:
     return f"{journal}/{number:09d}"
 
 
-def _is_within(key: str, prefixes: list[str | None]) -> bool:
-    is_below = any(prefix and f"{key}/".startswith(f"{prefix}/") for prefix in prefixes)
-    return is_below and ".." not in key.split("/")
+def report_key(attempt: str, name: str) -> str:
+    """Where a node may write about that attempt."""
+    return f"{_reports(attempt)}/{attempt.rpartition('/')[2]}/{name}"
+
+
+def _reports(attempt: str) -> str:
+    return f"{attempt.rpartition('/')[0]}/nodes"

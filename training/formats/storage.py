@@ -40,6 +40,10 @@ class Storage(Protocol):
     def delete(self, key: str) -> None:
         """Delete a file, or all below a prefix. Deleting what is absent succeeds."""
 
+    def expect(self, sizes: dict[str, int]) -> None:
+        """Hear of the keys that other nodes are writing. Only a store with no listing needs to."""
+        return
+
 
 def download_all(store: Storage, prefix: str, folder: Path) -> None:
     """Those of the files below `prefix` that the folder lacks."""
@@ -47,7 +51,7 @@ def download_all(store: Storage, prefix: str, folder: Path) -> None:
     in_parallel(lambda name: store.download(f"{prefix}/{name}", folder / name), names)
 
 
-class FolderStorage:
+class FolderStorage(Storage):
     def __init__(self, root: Path, is_mount: bool = False) -> None:
         # A mounted bucket or volume stores a file when it is closed, and may refuse an fsync.
         self._root, self._durable = root, not is_mount

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..formats.checkpoints import StoredCheckpoint
 from ..formats.events import Journal, Milestone
-from ..formats.launch import Launch
+from ..formats.launch import Launch, report_key
 from ..formats.model import METRICS
 from ..formats.spec import CHAMPION_SCORES
 from ..formats.storage import Storage
@@ -23,14 +23,15 @@ from .peers import Peers
 _POLL_SECONDS = 0.05
 _HALT_SECONDS = 60
 _CHECK_SECONDS = 300
+_SETTLE_SECONDS = 3600
 
 
 class Leader:
     def __init__(self, launch: Launch, host: Host, store: Storage, peers: Peers) -> None:
         self._launch, self._host, self._store, self._peers = launch, host, store, peers
         self._journal = Journal(host.attempt(launch.number))
-        self._checkpoints = CheckpointUploader(launch, store, peers, self._journal)
-        self._model = ModelUploader(launch, store, peers, self._journal)
+        self._checkpoints = CheckpointUploader(launch, host, store, peers)
+        self._model = ModelUploader(launch, host, store, peers)
         self._programs = {rank: NodeJournal() for rank in peers.ranks}
         self._active_at, self._step = time.monotonic(), 0
         # False from the start of training until all that it has written is in the store.
@@ -59,7 +60,7 @@ class Leader:
         elif purpose == "score":
             self._run(self._peers.ranks)
             scores = self._host.attempt(self._launch.number) / CHAMPION_SCORES
-            self._store.upload(scores, f"{self._launch.keys.attempt}/{CHAMPION_SCORES}")
+            self._store.upload(scores, report_key(self._launch.keys.attempt, CHAMPION_SCORES))
 
     def salvage(self) -> None:
         """For an attempt whose runners have died. Its journals say what it had done."""
@@ -75,13 +76,13 @@ class Leader:
         succeeded = successes == len(self._launch.nodes)
         self._wait_for_survivors("halt")
         if self._launch.program:
-            self._wait_for_survivors("settle", None, succeeded=succeeded)
+            self._wait_for_survivors("settle", _SETTLE_SECONDS, succeeded=succeeded)
         try:
             if (succeeded or wants_model) and not self._model.is_stored():
                 self._model.store()
         finally:
-            is_stored = self._checkpoints.store_last(succeeded)
-        self.is_saved = is_stored
+            self._checkpoints.store_last(succeeded)
+        self.is_saved = True
 
     def _check(self) -> None:
         """Each rank tries its GPU, and then all-reduces. After a failure, each node tries alone."""
@@ -115,7 +116,7 @@ class Leader:
         def is_time_to_stop() -> bool:
             nonlocal last_step
             self._checkpoints.poll()
-            if self._now() > self._launch.save_at and last_step == math.inf:
+            if self._host.now() > self._launch.save_at and last_step == math.inf:
                 self._journal.note("A limit is near, so training ends with its last checkpoint")
                 # The user's own program cannot be asked to save.
                 last_step = 0 if self._launch.program else max(self._step, 1)
@@ -148,7 +149,9 @@ class Leader:
         (after,) = self._wait([self._peers.call(0, "list_output")])
         if METRICS not in after["files"]:
             raise Failure(f"evaluate.script did not write {METRICS} in $GPUFLOW_OUTPUT_DIR")
+        self.is_saved = False
         self._model.add(after["folder"], dict(after["files"].items() - before["files"].items()))
+        self.is_saved = True
 
     def _run(
         self, ranks: list[int], evaluates: bool = False, until: Callable[[], bool] = lambda: False
@@ -190,7 +193,7 @@ class Leader:
             self._raise_at_limit()
 
     def _wait_for_survivors(
-        self, method: str, seconds: float | None = _HALT_SECONDS, **arguments: Any
+        self, method: str, seconds: float = _HALT_SECONDS, **arguments: Any
     ) -> None:
         """A node that fails here must not keep the others' saves out of the store."""
         for call in futures.wait(self._peers.call_all(method, **arguments), seconds).done:
@@ -205,14 +208,13 @@ class Leader:
                 self._programs[rank].hear(event)
             if event:
                 self._checkpoints.hear(rank, event)
+                if event["kind"] == "preempted":
+                    self._peers.call(0, "request_save")
                 self._active_at, self._step = time.monotonic(), event.get("step", self._step)
 
     def _raise_at_limit(self) -> None:
-        if self._now() > self._launch.stop_at:
+        if self._host.now() > self._launch.stop_at:
             raise Failure("A limit is reached", "limit")
-
-    def _now(self) -> float:
-        return time.time() - self._host.clock_offset
 
     def _reach(self, milestone: Milestone) -> None:
         self._journal.tell("reached", milestone=milestone)

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -126,6 +127,16 @@ class Host:
     clock_offset: float = 0
     # To store what a dead attempt has left: the ranks of the nodes that remain.
     salvaging: list[int] | None = None
+    # A rented machine ends itself so many seconds after its work is stored.
+    ends_after: float | None = None
+    # It first sends EC2 these `urls`, signed with the `credentials`, to release its reservations.
+    release: dict[str, Any] | None = field(default=None, repr=False)
+    # A shell line that succeeds once the cloud is about to take the machine.
+    spot_notice: str | None = None
+
+    def now(self) -> float:
+        """By the controller's clock."""
+        return time.time() - self.clock_offset
 
     def path(self, name: str) -> Path:
         return Path(self.folder, name)

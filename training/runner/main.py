@@ -13,7 +13,7 @@ from typing import Any
 
 # These read their arguments as JSON from standard input, which keeps secrets off command lines
 # and disks, and print their answer as JSON.
-_REQUESTS = ("start", "describe", "gpus", "check-gpus", "survey")
+_REQUESTS = ("start", "describe", "gpus", "check-gpus", "survey", "end")
 # These run on each rank. After the attempt's folder come the libraries that the ranks will need.
 _ON_RANKS = ("check", "train", "score")
 
@@ -50,6 +50,8 @@ def _function(command: str) -> Callable[..., Any]:
             from .runner import start_detached as function
         case "connect":
             from .relay import bridge as function
+        case "end":
+            from .rented import end_machine as function
         case "describe":
             from .machine import describe as function
         case "gpus":

@@ -16,27 +16,50 @@ from ..formats.files import FormatError
 from ..formats.launch import Launch
 from ..formats.model import DESCRIPTION, join_outputs
 from ..formats.storage import Storage
-from .diagnosis import Failure, as_failure
+from .diagnosis import Failure
+from .machine import Host
+from .outage import RETRY_SECONDS, patiently
 from .peers import Peers, in_thread
 
 _Result = TypeVar("_Result")
-_RETRY_SECONDS = 5.0
-# For how long a finished model waits for a store that is away.
-_OUTAGE_SECONDS = 600.0
 
 
-class CheckpointUploader:
+class _Uploader:
+    def __init__(self, launch: Launch, host: Host, store: Storage, peers: Peers) -> None:
+        self._launch, self._host, self._store, self._peers = launch, host, store, peers
+        self._journal = Journal(host.attempt(launch.number))
+
+    def _patiently(self, work: Callable[[], _Result]) -> _Result:
+        """The nodes hold the only copy, so an outage of the store is waited out."""
+
+        def is_hopeless() -> bool:
+            # Whoever has asked for a salvage waits for it, and decides.
+            return self._peers.has_failed_a_call or bool(self._host.salvaging)
+
+        self._peers.has_failed_a_call = False
+        return patiently(work, self._launch, self._host, self._journal, is_hopeless)
+
+    def _send(self, files: dict[int, list[list[str]]]) -> None:
+        """By the node's rank, each file's path, checksum and key."""
+        calls = [self._peers.call(rank, "upload", files=own) for rank, own in files.items()]
+        # All have ended before a failure is raised, so that no upload overlaps the next try.
+        futures.wait(calls)
+        for call in calls:
+            call.result()
+
+
+class CheckpointUploader(_Uploader):
     """Stores the newest complete checkpoint while training goes on, and passes over older ones."""
 
-    def __init__(self, launch: Launch, store: Storage, peers: Peers, journal: Journal) -> None:
-        self.store = CheckpointStore(store, launch.keys.checkpoints, journal.note)
+    def __init__(self, launch: Launch, host: Host, store: Storage, peers: Peers) -> None:
+        super().__init__(launch, host, store, peers)
+        self.store = CheckpointStore(store, launch.keys.checkpoints, self._journal.note)
         self.stored: StoredCheckpoint | None = None
-        self._peers, self._journal = peers, journal
         self._saves = (
             TrainerSaves(launch.world_size) if launch.trainer else ScriptSaves(len(launch.nodes))
         )
-        self._upload: Future[bool] | None = None
-        self._next_try = 0.0
+        self._upload: Future[None] | None = None
+        self._next_try, self._said = 0.0, ""
 
     @property
     def stored_step(self) -> int:
@@ -52,53 +75,58 @@ class CheckpointUploader:
         if not self._upload and time.monotonic() > self._next_try and (commit := self._new()):
             self._upload = in_thread(self._try_to_store, commit)
 
-    def store_last(self, succeeded: bool) -> bool:
-        """Once training has ended. False if a checkpoint is left on the nodes."""
+    def store_last(self, succeeded: bool) -> None:
+        """Once training has ended. Raises if a checkpoint is left on the nodes."""
         if self._upload:
             self._upload.result()
-        commit = self._new(ended=True, succeeded=succeeded)
-        return commit is None or self._try_to_store(commit)
+        if commit := self._new(ended=True, succeeded=succeeded):
+            self._patiently(lambda: self._store_claimed(commit))
 
     def _new(self, ended: bool = False, succeeded: bool = False) -> Commit | None:
         before = self.stored.checkpoint if self.stored else None
         commit = self._saves.next_commit(before, ended, succeeded)
         return commit if commit and commit.checkpoint != before else None
 
-    def _try_to_store(self, commit: Commit) -> bool:
+    def _try_to_store(self, commit: Commit) -> None:
         """A failure is reported, and does not end training."""
+        try:
+            self._store_claimed(commit)
+        except (Failure, FormatError, OSError) as error:
+            if self._said != (said := str(error)):
+                self._journal.note(f"A checkpoint could not be stored: {error}")
+            self._next_try, self._said = time.monotonic() + RETRY_SECONDS, said
+        else:
+            self._said = ""
+
+    def _store_claimed(self, commit: Commit) -> None:
+        """A save that has made way for a newer one is passed over."""
         held = set(commit.sources.values())
         claims = [self._peers.call(at, "claim", folder=f, is_held=True) for at, f in held]
         try:
-            if not all(claim.exception() or claim.result() for claim in claims):
-                return False
-            self._store(commit)
-        except (Failure, FormatError, OSError) as error:
-            self._journal.note(f"A checkpoint could not be stored: {error}")
-            self._next_try = time.monotonic() + _RETRY_SECONDS
-            return False
+            if all(claim.exception() or claim.result() for claim in claims):
+                self._store_files(commit)
         finally:
-            # After a failure too, or an outage of the store would fill the nodes' disks.
-            for rank, folder in held:
-                self._peers.call(rank, "claim", folder=folder, is_held=False)
-        return True
+            # After a failure too, or the nodes could keep no newer save during an outage.
+            futures.wait([self._peers.call(at, "claim", folder=f, is_held=False) for at, f in held])
 
-    def _store(self, commit: Commit) -> None:
+    def _store_files(self, commit: Commit) -> None:
         new, files = self.store.begin(commit.checkpoint, self.stored), commit.checkpoint.files
-        uploads = defaultdict(list)
-        for file in (file for file in files if file.sha256 not in new.reused):
+        uploads, changed = defaultdict(list), [f for f in files if f.sha256 not in new.reused]
+        for file in changed:
             if file.owner not in commit.sources:
                 raise FormatError(f"{file.path} has gone from the previous checkpoint")
             rank, folder = commit.sources[file.owner]
             uploads[rank].append([f"{folder}/{file.path}", file.sha256, new.key(file)])
-        _upload(self._peers, uploads)
+        self._store.expect({new.key(file): file.size for file in changed})
+        self._send(uploads)
         self.store.commit(new)
         self.stored = new
         self._journal.tell("stored", what=str(new), bytes=sum(file.size for file in files))
 
 
-class ModelUploader:
-    def __init__(self, launch: Launch, store: Storage, peers: Peers, journal: Journal) -> None:
-        self._launch, self._store, self._peers, self._journal = launch, store, peers, journal
+class ModelUploader(_Uploader):
+    def __init__(self, launch: Launch, host: Host, store: Storage, peers: Peers) -> None:
+        super().__init__(launch, host, store, peers)
         self._names = [each.name for each in launch.nodes]
         self._description = f"{launch.keys.model}/{DESCRIPTION}"
 
@@ -121,7 +149,8 @@ class ModelUploader:
             source = f"{outputs[rank]['folder']}/{path}"
             uploads[rank].append([source, listings[node][path], self._key(node, name)])
         self._patiently(lambda: self._store.delete(self._launch.keys.model))
-        self._patiently(lambda: _upload(self._peers, uploads))
+        self._store.expect({key: 0 for own in uploads.values() for *_, key in own})
+        self._patiently(lambda: self._send(uploads))
         self._patiently(
             lambda: self._store.write(self._description, self._launch.description.encode())
         )
@@ -132,29 +161,7 @@ class ModelUploader:
         uploads = [
             [f"{folder}/{n}", sha256, self._key(self._names[0], n)] for n, sha256 in files.items()
         ]
-        self._patiently(lambda: _upload(self._peers, {0: uploads}))
+        self._patiently(lambda: self._send({0: uploads}))
 
     def _key(self, node: str, name: str) -> str:
         return f"{self._launch.keys.model}/{f'{node}/' * (name == DESCRIPTION)}{name}"
-
-    def _patiently(self, work: Callable[[], _Result]) -> _Result:
-        """The nodes hold the only copy of the model, so an outage of the store is waited out."""
-        deadline, said = time.monotonic() + _OUTAGE_SECONDS, ""
-        while True:
-            try:
-                return work()
-            except (Failure, OSError) as error:
-                is_transient = as_failure(error, "").cause == "transient"
-                if not is_transient or self._peers.has_lost_one or time.monotonic() > deadline:
-                    raise
-                if said != (said := str(error)):
-                    self._journal.note(f"{error}\nWaiting for the store")
-            time.sleep(_RETRY_SECONDS)
-
-
-def _upload(peers: Peers, files: dict[int, list[list[str]]]) -> None:
-    calls = [peers.call(rank, "upload", files=own) for rank, own in files.items()]
-    # All have ended before a failure is raised, so that no upload overlaps the next try.
-    futures.wait(calls)
-    for call in calls:
-        call.result()

@@ -21,6 +21,9 @@ from ..formats.events import Event, json_line
 from .diagnosis import Failure
 
 _HELLO_SECONDS = 10
+_PING_SECONDS = 30
+# A worker gives up a leader that is still connected, and has said nothing for so long.
+SILENCE_SECONDS = 600
 # A peer that has lost power is noticed after three minutes.
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 12}
 
@@ -62,8 +65,11 @@ class Peers:
         self._channels, self._names, self._ids = channels, names, itertools.count()
         self._calls: dict[int, dict[int, Future[Any]]] = {rank: {} for rank in channels}
         self._lock = threading.Lock()
+        # Set whenever a call has gone to a node that is lost.
+        self.has_failed_a_call = False
         for rank in channels:
             in_thread(self._listen, rank)
+        in_thread(self._keep_pinging)
 
     def call(self, rank: int, method: str, **arguments: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -78,9 +84,11 @@ class Peers:
     def call_all(self, method: str, **arguments: Any) -> list[Future[Any]]:
         return [self.call(rank, method, **arguments) for rank in self.ranks]
 
-    @property
-    def has_lost_one(self) -> bool:
-        return len(self._calls) < len(self.ranks)
+    def _keep_pinging(self) -> None:
+        while True:
+            time.sleep(_PING_SECONDS)
+            for channel in self._channels.values():
+                channel.send({"method": "ping"})
 
     def _listen(self, rank: int) -> None:
         for message in self._channels[rank]:
@@ -97,6 +105,7 @@ class Peers:
             future.set_exception(self._gone(rank))
 
     def _gone(self, rank: int) -> Failure:
+        self.has_failed_a_call = True
         return Failure(f"{self._names[rank]}: its processes have vanished", "transient")
 
 
@@ -139,7 +148,8 @@ def connect_to_leader(address: str, port: int, rank: int, token: str, seconds: f
                 raise Failure(problem, "transient") from None
             time.sleep(0.5)
         else:
-            connection.settimeout(None)
+            # The leader speaks once all nodes are there.
+            connection.settimeout(seconds + SILENCE_SECONDS)
             return Channel(connection)
 
 

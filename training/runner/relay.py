@@ -21,6 +21,8 @@ from typing import Any
 
 from ..formats.events import Journal, JournalTail, json_line
 from ..formats.files import replacing
+from ..formats.grant import Grant
+from ..formats.storage import Storage
 from .diagnosis import Failure
 from .peers import Channel, in_thread
 
@@ -32,7 +34,7 @@ _BATCH_BYTES = 1 << 18
 _FETCH_TIMEOUT_SECONDS = 30
 
 
-class Relay:
+class Relay(Storage):
     def __init__(self, server: socket.socket, location: str, journal: Journal) -> None:
         self._location, self._journal = location, journal
         self._ids, self._lock = itertools.count(), threading.Lock()
@@ -81,6 +83,9 @@ class Relay:
 
     def delete(self, key: str) -> None:
         self._call("delete", key)
+
+    def new_grant(self) -> Grant:
+        return Grant(**self._call("grant", ""))
 
     def _call(self, method: str, key: str, **arguments: Any) -> Any:
         future: Future[dict[str, Any]] = Future()

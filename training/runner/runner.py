@@ -11,14 +11,19 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any
 
-from ..formats.events import JOURNAL, Journal, redactor
-from ..formats.launch import Launch
+from ..formats.events import JOURNAL, Cause, Journal, redactor
+from ..formats.grant import Grant
+from ..formats.launch import Launch, report_key
+from ..formats.reports import Heartbeat
 from ..formats.storage import FolderStorage, Storage
+from .bucket import BucketStorage
 from .diagnosis import Failure, as_failure
 from .leader import Leader
 from .machine import Host, free_port
 from .peers import Channel, Peers, accept_workers, connect_to_leader, in_thread, reachable
 from .relay import SOCKET, Relay
+from .rented import start_ending
+from .reporter import Reporter
 from .worker import Worker
 
 _FINISH_SECONDS = 60
@@ -29,6 +34,8 @@ class Runner:
         """The leader listens from here on, at `host.port`."""
         self._launch, self._host, self._name = launch, host, launch.nodes[host.rank].name
         self._journal = Journal(host.attempt(launch.number))
+        self._cause: Cause | None = None
+        self.has_lost_leader = False
         first, *others = host.salvaging or range(len(launch.nodes))
         self._leads, self._others = host.rank == first, {at: launch.nodes[at].name for at in others}
         if self._leads and others:
@@ -36,8 +43,8 @@ class Runner:
             is_local = host.addresses and host.leader.startswith("127.")
             self._server = socket.create_server((host.leader if is_local else "", host.port))
 
-    def run(self, store: Storage, flush: Callable[[], None] = lambda: None) -> bool:
-        """Returns whether the attempt has succeeded.
+    def run(self, store: Storage, flush: Callable[[Heartbeat], None]) -> Heartbeat:
+        """Returns how the attempt has ended.
 
         The end of one node may end all others, so `flush` is called before any has ended.
         """
@@ -47,11 +54,13 @@ class Runner:
             outcome = self._lead(store) if self._leads else self._work(store, channels)
         except Exception as error:
             self._report(as_failure(error, self._name))
-        self._journal.tell("finished", is_saved=outcome.get("is_saved", False))
-        flush()
+        # With no word from the leader, the cause is that it was lost.
+        outcome = {"is_saved": False, "cause": self._cause or "transient", **outcome}
+        self._journal.tell("finished", is_saved=outcome["is_saved"])
+        flush(last := Heartbeat(self._host.now(), has_ended=True, **outcome))
         for channel in channels:
             channel.close()
-        return bool(outcome.get("succeeded"))
+        return last
 
     def _work(self, store: Storage, channels: list[Channel]) -> dict[str, Any]:
         host, token = self._host, self._launch.token
@@ -59,7 +68,9 @@ class Runner:
             host.leader, host.port, host.rank, token, host.rendezvous_seconds
         )
         channels.append(leader)
-        return Worker(self._launch, host, store, leader).serve()
+        outcome = Worker(self._launch, host, store, leader).serve()
+        self.has_lost_leader = not outcome
+        return outcome
 
     def _lead(self, store: Storage) -> dict[str, Any]:
         launch, host, others = self._launch, self._host, {}
@@ -78,7 +89,7 @@ class Runner:
         )
         if not succeeded and not leader.is_saved and not host.salvaging:
             self._attempt(leader.save, is_first_failure=False)
-        outcome = {"succeeded": succeeded, "is_saved": leader.is_saved}
+        outcome = {"cause": self._cause, "is_saved": leader.is_saved}
         # The others answer by closing their connections, once they have flushed.
         calls = dict(zip(peers.ranks, peers.call_all("finish", **outcome), strict=True))
         futures.wait([own, *(calls[rank] for rank in others)], _FINISH_SECONDS)
@@ -97,6 +108,7 @@ class Runner:
         return True
 
     def _report(self, failure: Failure) -> None:
+        self._cause = failure.cause
         text = redactor(self._host.secrets.values())(str(failure))
         self._journal.tell("failed", **failure.fields() | {"text": text})
         # For a platform's own log.
@@ -104,28 +116,60 @@ class Runner:
 
 
 def start_detached(
-    launch: str, host: dict[str, Any], store: str, sees_store: bool, now: float
-) -> dict[str, int]:
-    """For a controller. Returns the leader's port, and where its events begin in the journal."""
+    launch: str, host: dict[str, Any], store: dict[str, Any], now: float
+) -> dict[str, Any]:
+    """For a controller. Returns the leader's port, and where its events begin in the journal.
+
+    `store` has its `location`, whether the node `sees` that as a folder, and else maybe a `grant`
+    with the `sizes` of the run's files. If that is of no use here, the answer has the `problem`.
+    """
     document, node = Launch.load(launch.encode()), Host(**host, clock_offset=time.time() - now)
     attempt = node.attempt(document.number)
     attempt.mkdir(0o700, parents=True, exist_ok=True)
     os.chdir(attempt)
     Path(JOURNAL).touch(0o600)
-    offset = Path(JOURNAL).stat().st_size
+    offset, problem = Path(JOURNAL).stat().st_size, None
+    try:
+        direct = _direct(document, node, store)
+    except Failure as failure:
+        direct, problem = None, str(failure)
     # This socket accepts connections for exactly as long as the runner lives.
     Path(SOCKET).unlink(missing_ok=True)
     server = socket.create_server(SOCKET, family=socket.AF_UNIX)
     runner, journal = Runner(document, node), Journal(attempt)
     if os.fork():
-        return {"port": node.port, "offset": offset}
+        return {"port": node.port, "offset": offset, "problem": problem}
     try:
         os.setsid()
         for stream in (0, 1, 2):
             os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-        relay = Relay(server, store, journal)
-        runner.run(FolderStorage(Path(store)) if sees_store else relay)
+        relay = Relay(server, store["location"], journal)
+        if isinstance(direct, BucketStorage):
+            in_thread(direct.keep_renewing, relay.new_grant)
+        if direct and document.purpose == "train" and not node.salvaging:
+            _run_unattended(runner, document, node, direct)
+        else:
+            runner.run(direct or relay, lambda _: None)
     except BaseException:
         journal.note(traceback.format_exc())
     finally:
         os._exit(0)
+
+
+def _direct(launch: Launch, host: Host, store: dict[str, Any]) -> Storage | None:
+    if store["sees"]:
+        return FolderStorage(Path(store["location"]))
+    if not store["grant"]:
+        return None
+    bucket = BucketStorage(launch, host, Grant(**store["grant"]), store["location"], store["sizes"])
+    bucket.try_out(report_key(launch.keys.attempt, f"{launch.nodes[host.rank].name}/trial"))
+    return bucket
+
+
+def _run_unattended(runner: Runner, launch: Launch, host: Host, store: Storage) -> None:
+    """The store gets all that a controller would have heard, so that the machine can end."""
+    last = runner.run(store, Reporter(launch, host, store).finish)
+    # A worker alone holds no whole checkpoint.
+    if host.ends_after is not None and (last.is_saved or runner.has_lost_leader):
+        is_kept = last.cause not in (None, "limit")
+        start_ending(host, host.ends_after + launch.keep_seconds * is_kept)

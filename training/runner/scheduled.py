@@ -78,15 +78,15 @@ def run_in_job(folder: Path, rank: int, leader: str, port: int, pad: str) -> Non
         is_done = threading.Event()
         publisher = in_thread(_publish, JournalTail(attempt), store, key, is_done)
 
-        def flush() -> None:
+        def flush(_: object) -> None:
             is_done.set()
             publisher.result()
 
         with suppress(ValueError):
             signal.signal(signal.SIGTERM, _stopped)
-        succeeded = Runner(launch, host).run(store, flush)
+        last = Runner(launch, host).run(store, flush)
     # Databricks takes even an exit with 0 for a failure.
-    if not succeeded:
+    if last.cause:
         raise SystemExit(1)
 
 

@@ -22,15 +22,19 @@ from . import environment, inputs, saves
 from .diagnosis import Failure, as_failure
 from .inputs import list_files, unpack_files
 from .machine import Host, sample_gpus
-from .peers import Channel, in_thread
+from .peers import SILENCE_SECONDS, Channel, in_thread
 from .process import SECRET_NAMES, Process, end_marked
 from .programs import CHECKPOINT, CODE, DATA, OUTPUT, PRETRAINED, Programs
+from .rented import watch_for_notice
 
 _POLL_SECONDS = 0.05
 # Every process of a program inherits this, by which `halt` finds it.
 _MARKER = "GPUFLOW_ATTEMPT_DIR"
 # The events that the leader needs in full. Of the others it hears only that there were some.
-_FOR_LEADER = {"started", "stopping", "ended", "halting", "saving", "saved", "progress"}
+_FOR_LEADER = {
+    *("started", "stopping", "ended", "halting"),
+    *("saving", "saved", "progress", "preempted"),
+}
 
 
 class Worker:
@@ -58,7 +62,10 @@ class Worker:
             for message in self._leader:
                 if message["method"] == "finish":
                     return dict(message["arguments"])
-                in_thread(self._answer, message)
+                if message["method"] == "ping":
+                    self._leader.socket.settimeout(SILENCE_SECONDS)
+                else:
+                    in_thread(self._answer, message)
             return {}
         finally:
             is_over.set()
@@ -148,6 +155,8 @@ class Worker:
             self._helpers.append(in_thread(watcher.run, is_halted))
         if self._host.gpus:
             in_thread(sample_gpus, self._journal, self._host.gpus, is_halted)
+        if self._host.spot_notice and launch.purpose == "train":
+            in_thread(watch_for_notice, self._journal, self._host.spot_notice, is_halted)
 
     def request_save(self) -> None:
         (self._attempt / SAVE_REQUEST).touch()
@@ -188,14 +197,13 @@ class Worker:
         """Each is a path, its checksum and a key."""
 
         def upload(file: list[str]) -> None:
-            path, changed = Path(file[0]), Failure(f"{file[0]} has changed since it was written")
-            written_at = path.stat().st_mtime_ns
-            if not has_checksum(path, file[1]):
-                raise changed
+            path = Path(file[0])
+            # Beside the upload, which counts only once a manifest or a description names it.
+            written_at, is_sound = path.stat().st_mtime_ns, in_thread(has_checksum, path, file[1])
             self._store.upload(path, file[2])
             # It may be a link to the script's own file.
-            if path.stat().st_mtime_ns != written_at:
-                raise changed
+            if not is_sound.result() or path.stat().st_mtime_ns != written_at:
+                raise Failure(f"{path} has changed since it was written")
 
         in_parallel(upload, files)
 

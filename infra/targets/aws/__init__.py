@@ -6,6 +6,12 @@ from gpuflow.infra.targets.aws.errors import ERRORS
 from gpuflow.infra.targets.aws.program import Program
 from gpuflow.infra.targets.cloud.contract import Account, Cloud
 
+_SPOT_NOTICE = """
+at=http://169.254.169.254/latest
+token=$(curl -sf -m 2 -X PUT -H 'X-aws-ec2-metadata-token-ttl-seconds: 60' $at/api/token)
+curl -sf -m 2 -H "X-aws-ec2-metadata-token: $token" $at/meta-data/spot/instance-action
+"""
+
 
 def _account(place: Place) -> Account:
     from gpuflow.infra.targets.aws.account import CloudAccount
@@ -23,6 +29,7 @@ CLOUD = Cloud(
     account=_account,
     needs=("pulumi", "pulumi_aws", "boto3"),
     keeps_deadline=False,
+    spot_notice=_SPOT_NOTICE,
     deadline_terms="a timer on each machine powers it off, and EC2 then terminates it. A machine "
     "that hangs or never boots bills until it is reaped, and so does an Elastic IP. A reservation "
     "may outlast them by an hour.",

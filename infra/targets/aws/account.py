@@ -14,8 +14,9 @@ from botocore.exceptions import ClientError
 from gpuflow.core.errors import GpuflowError, NoCapacity
 from gpuflow.core.job.clouds import AwsTarget
 from gpuflow.core.run.cluster import Place
+from gpuflow.core.store.s3 import federation_token
 from gpuflow.infra.targets.aws.catalog import IMAGES
-from gpuflow.infra.targets.cloud.contract import CloudResource, State
+from gpuflow.infra.targets.cloud.contract import CloudResource, MachineAccount, State
 from gpuflow.infra.targets.cloud.errors import Denied
 
 _CONFIG = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard"})
@@ -69,7 +70,7 @@ _STATES: dict[str, State] = {
 }
 
 
-class CloudAccount:
+class CloudAccount(MachineAccount):
     def __init__(self, place: Place) -> None:
         self._session = boto3.Session(region_name=place["region"])
         account = self._client("sts").get_caller_identity()["Account"]
@@ -109,6 +110,20 @@ class CloudAccount:
 
     def addresses(self, instance: CloudResource) -> tuple[str | None, str | None]:
         return instance.detail.get("PrivateIpAddress"), instance.detail.get("PublicIpAddress")
+
+    def allow_ending(
+        self, who: str | None, found: list[CloudResource], until: float
+    ) -> dict[str, Any] | None:
+        """A machine needs no right to power off, but does to cancel a reservation."""
+        if not (own := [each for each in found if each.kind == "reservation"]):
+            return None
+        arns = [each.detail["CapacityReservationArn"] for each in own]
+        allowed = {"Action": "ec2:CancelCapacityReservation", "Resource": arns}
+        start = f"{self._ec2.meta.endpoint_url}/?Action=CancelCapacityReservation"
+        return {
+            "urls": [f"{start}&CapacityReservationId={e.id}&Version=2016-11-15" for e in own],
+            "credentials": federation_token(self.place["region"], [allowed], until)[0],
+        }
 
     def delete(self, found: CloudResource) -> None:
         kind = _KINDS[found.kind]

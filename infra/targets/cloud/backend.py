@@ -92,6 +92,11 @@ class CloudBackend(RentedBackend):
         with refused_at(path):
             require_gpus_on_all_or_none(gpus)
 
+    def check_detaching(self, job: Job, config: Any, store: Store, seconds: float) -> None:
+        # Machines with an identity get their access through that, once it is made.
+        if not store.location.startswith(self.vendor.bindable_stores):
+            super().check_detaching(job, config, store, seconds)
+
     def hourly_cost(self, config: CloudTarget) -> float | None:
         prices = [node_price(self.vendor, config, group) for group in nodes_of(config).values()]
         return None if None in prices else round(sum(filter(None, prices)), 4)

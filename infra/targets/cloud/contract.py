@@ -15,11 +15,14 @@ from gpuflow.infra.pulumi.resources import Resource
 from gpuflow.infra.remote.node import Fabric
 from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.cloud.errors import ErrorTable
+from gpuflow.training.formats.grant import Grant, Scope
 
 STORE_TAG = f"{OWN_TAG_PREFIX}store"
 RUN_TAG = f"{OWN_TAG_PREFIX}run"
 DEADLINE_TAG = f"{OWN_TAG_PREFIX}deadline"
 NODE_TAG = f"{OWN_TAG_PREFIX}node"
+# The key in `known` of what `make_identity` has answered.
+IDENTITY = "identity"
 # A reservation that is in use cannot be deleted, so it expires after its machines.
 RESERVATION_LAG_SECONDS = 300
 
@@ -79,7 +82,7 @@ class StackSpec:
     nodes: Mapping[str, NodeGroup]
     # What `Account.look_up` has answered.
     known: Mapping[str, str]
-    # Takes the program that ends a machine at the deadline, if any, then further scripts.
+    # Takes the program that ends a machine at the deadline, then further scripts.
     boot_script: Callable[..., str]
 
     @property
@@ -130,6 +133,20 @@ class MachineAccount(Account, Protocol):
     def addresses(self, instance: CloudResource) -> tuple[str | None, str | None]:
         """Private and public, as far as it has them yet."""
 
+    def make_identity(self, target: Any, tags: Mapping[str, str]) -> str | None:
+        """Who the machines are to the cloud's API, if that has to be made first. `find` has it."""
+        return None
+
+    def allow_ending(
+        self, who: str | None, found: list[CloudResource], until: float
+    ) -> dict[str, Any] | None:
+        """Let the machines end what bills of that. Returns their Host's `release`, if any."""
+        return None
+
+    def bind(self, who: str, location: str, scope: Scope, until: float) -> Grant:
+        """Let that identity use one of the cloud's `bindable_stores`."""
+        raise Unsupported(f"{self.place['kind']} has no store to which {who} could be bound")
+
 
 @dataclass(frozen=True)
 class Vendor:
@@ -156,6 +173,10 @@ class Cloud(Vendor, Generic[_Target]):
     program: Callable[[_Target, StackSpec], list[Resource]]
     # Whether the cloud itself ends a machine at its deadline. Else a timer on the machine does.
     keeps_deadline: bool
+    # A shell line that succeeds on a spot machine that is about to be taken.
+    spot_notice: str | None = None
+    # How the URLs begin for which `bind` gives a grant.
+    bindable_stores: tuple[str, ...] = ()
 
 
 class Machine(Lenient):

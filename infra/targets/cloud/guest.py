@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from importlib.resources.abc import Traversable
 
 from gpuflow.core.errors import MustEnd
 from gpuflow.infra.remote.commands import run_as_root, script
@@ -15,18 +16,24 @@ _CHECK_SECONDS = 300
 
 
 def boot_script(
-    login_public: str, host_private: str, deadline: int, ender: str | None, *extras: str
+    login_public: str, host_private: str, deadline: int, ender: str, *extras: str
 ) -> str:
     """The login is set up last, so a machine that lets us in has finished the other parts."""
     parts = [
+        with_variables("guest_timer.sh", DEADLINE=str(deadline), ENDER=ender),
         *extras,
         with_variables("guest_login.sh", LOGIN_KEY=login_public, HOST_KEY=host_private),
     ]
-    if ender:
-        parts.insert(0, with_variables("guest_timer.sh", DEADLINE=str(deadline), ENDER=ender))
     # Each in a shell of its own: after a failure we must still get in, to see it and say why.
     body = "".join(f"(\n{part})\n" for part in parts)
     return f"#!/bin/sh\nexec >>/var/log/gpuflow-boot.log 2>&1\nPATH=$PATH:/usr/sbin:/sbin\n{body}"
+
+
+def python_ender(source: Traversable, *arguments: str) -> str:
+    # Oracle Linux 8 may have no python3, and always has the other.
+    find = "python=$(command -v python3 || echo /usr/libexec/platform-python)"
+    start = f'exec "$python" - "$1" {" ".join(arguments)}'
+    return f"#!/bin/sh\n{find}\n{start} <<'PYTHON'\n{source.read_text()}PYTHON\n"
 
 
 def with_variables(name: str, **variables: str) -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +20,14 @@ from gpuflow.infra.remote.connect import Route, peer_address
 from gpuflow.infra.remote.node import Node, Role
 from gpuflow.infra.remote.ssh import SshNode
 from gpuflow.infra.targets.base import Unusable
-from gpuflow.infra.targets.cloud.contract import NODE_TAG, Cloud, CloudResource, Machine
+from gpuflow.infra.targets.cloud.contract import (
+    IDENTITY,
+    NODE_TAG,
+    Cloud,
+    CloudResource,
+    Machine,
+    own_tags,
+)
 from gpuflow.infra.targets.cloud.errors import Denied
 from gpuflow.infra.targets.cloud.guest import SCRATCH, USER, prove_timer
 from gpuflow.infra.targets.cloud.health import HealthCheck, is_alive
@@ -26,10 +35,13 @@ from gpuflow.infra.targets.cloud.rented import Rented
 from gpuflow.infra.targets.cloud.request import nodes_of, resources_for
 from gpuflow.infra.targets.cloud.sweep import settled_at, sweep
 from gpuflow.infra.targets.machines import Machines
+from gpuflow.training.formats.grant import Grant, Scope
 
 # A spot machine's programs may fail a little before the cloud lists it as taken.
 _PREEMPTION_LAG_SECONDS = 15.0
 _FOLDER = "~/.gpuflow"
+# After its work, a machine waits so long for a controller that has further use for it.
+ENDS_AFTER_SECONDS = 120.0
 
 
 class CloudMachines(Rented, Machines):
@@ -37,11 +49,16 @@ class CloudMachines(Rented, Machines):
     # Set by `provision`.
     _config: CloudTarget
 
+    @property
+    def _lingers(self) -> float:
+        return ENDS_AFTER_SECONDS
+
     async def provision(self, job: Job, config: CloudTarget) -> list[Node]:
         self._config, self._groups = config, nodes_of(config)
         self._use([])
         if not self._has_begun:
             await self._begin(config, self._groups)
+            await self._make_identity()
             await self._create()
         elif self._state.is_creating:
             raise Unusable("An earlier create did not finish, so all that it made is removed first")
@@ -82,6 +99,53 @@ class CloudMachines(Rented, Machines):
         super().close()
         for node in self._connections.values():
             node.close()
+
+    async def _make_identity(self) -> None:
+        """Only nodes that use the store themselves can know that their work is stored."""
+        if self._store.is_folder:
+            return
+        tags = own_tags(*self._ids, self._state.deadline)
+        with self._optional("A machine whose work is stored can only power off"):
+            who = await self._session.call(lambda each: each.make_identity(self._config, tags))
+            self._state.known |= {IDENTITY: who} if who else {}
+
+    async def _ending(self) -> dict[str, Any]:
+        if self._store.is_folder:
+            return {}
+        who, until, release = self._state.known.get(IDENTITY), self._state.deadline, None
+        with self._optional("Not all that bills can end itself once the work is stored"):
+            if who or any(group.reservation is True for group in self._groups.values()):
+                found = await self._session.find(*self._ids)
+                release = await self._session.call(lambda a: a.allow_ending(who, found, until))
+        return {"ends_after": ENDS_AFTER_SECONDS, "release": release}
+
+    def _grant(self, scope: Scope) -> Grant:
+        who, location, until = (
+            self._state.known.get(IDENTITY),
+            self._store.location,
+            self._state.deadline,
+        )
+        if who and location.startswith(self._vendor.bindable_stores):
+            with self._optional("The nodes' access to the store has to be renewed"):
+                grant: Grant = self._session.call_now(lambda a: a.bind(who, location, scope, until))
+                return grant
+        return super()._grant(scope)
+
+    @contextmanager
+    def _optional(self, consequence: str) -> Iterator[None]:
+        """For what takes rights that a run which is followed can do without."""
+        try:
+            yield
+        except TryAgain:
+            raise
+        except GpuflowError as error:
+            self._do_without(f"{consequence}: {error}")
+
+    async def _supplier_answers(self) -> bool:
+        with suppress(TryAgain, Denied):
+            await self._instances()
+            return True
+        return False
 
     async def _create(self) -> None:
         """Whatever of the cluster does not exist."""
@@ -133,6 +197,7 @@ class CloudMachines(Rented, Machines):
         offer = self._vendor.offer(self._config, group := self._groups[name])
         timer = None if self._vendor.keeps_deadline else self._state.deadline
         role = Role(offer.gpus, group.recipes, True, True, offer.fabric, offer.needs_fabric, timer)
+        role = replace(role, spot_notice=self._vendor.spot_notice if group.spot else None)
         return self._connection(
             name, machine, role, f"{SCRATCH}/gpuflow" if offer.has_scratch else _FOLDER
         )

@@ -6,6 +6,11 @@ from gpuflow.infra.targets.gcp import catalog
 from gpuflow.infra.targets.gcp.errors import ERRORS
 from gpuflow.infra.targets.gcp.program import program
 
+_SPOT_NOTICE = """
+at=http://metadata.google.internal/computeMetadata/v1
+curl -sf -m 2 -H 'Metadata-Flavor: Google' $at/instance/preempted | grep -q TRUE
+"""
+
 
 def _account(place: Place) -> Account:
     from gpuflow.infra.targets.gcp.account import CloudAccount
@@ -23,6 +28,8 @@ CLOUD = Cloud(
     account=_account,
     needs=("pulumi", "pulumi_gcp", "google.cloud.compute_v1"),
     keeps_deadline=True,
+    spot_notice=_SPOT_NOTICE,
+    bindable_stores=("gs://", "gcs://"),
     deadline_terms="GCP itself deletes the machines, even hung ones. One that was powered off "
     "stays, and its disk bills until it is reaped. A reservation may outlast them by two hours.",
     price_terms=catalog.PRICE_TERMS,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -16,8 +16,11 @@ from google.cloud import compute_v1
 from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
 from gpuflow.core.job.clouds import OWN_TAG_PREFIX, GcpTarget
 from gpuflow.core.run.cluster import Place
-from gpuflow.infra.targets.cloud.contract import CloudResource, State
+from gpuflow.core.store.gcs import bound_grant
+from gpuflow.infra.targets.cloud.contract import CloudResource, MachineAccount, State
+from gpuflow.infra.targets.gcp import identity
 from gpuflow.infra.targets.gcp.catalog import region_of
+from gpuflow.training.formats.grant import Grant, Scope
 
 _SECONDS = 60
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
@@ -31,6 +34,7 @@ _KINDS = {
     "network": None,
 }
 _BILLING = ("instance", "disk", "reservation")
+_ENDING_ROLES = {"instance": "roles/compute.instanceAdmin.v1", "reservation": "roles/compute.admin"}
 _STATES: dict[str, State] = {
     **dict.fromkeys(("PENDING", "PROVISIONING", "STAGING", "CREATING", "REPAIRING"), "starting"),
     **dict.fromkeys(("", "RUNNING", "READY"), "ready"),
@@ -38,7 +42,7 @@ _STATES: dict[str, State] = {
 }
 
 
-class CloudAccount:
+class CloudAccount(MachineAccount):
     def __init__(self, place: Place) -> None:
         self.place, self._project = place, place["project"]
         self._credentials = google.auth.default(scopes=_SCOPES)[0]
@@ -67,6 +71,7 @@ class CloudAccount:
     def find(self, tag: str, value: str, only_instances: bool = False) -> list[CloudResource]:
         kinds = ["instance"] if only_instances else _KINDS
         found = [_found(kind, item) for kind in kinds for item in self._list(kind)]
+        found += () if only_instances else identity.listed(self._project)
         return [each for each in found if each.tags.get(tag) == value]
 
     def addresses(self, instance: CloudResource) -> tuple[str | None, str | None]:
@@ -74,7 +79,28 @@ class CloudAccount:
         public = next((config.nat_i_p for config in interface.access_configs), None)
         return interface.network_i_p or None, public or None
 
+    def make_identity(self, target: GcpTarget, tags: Mapping[str, str]) -> str | None:
+        return target.service_account or identity.create(self._project, tags)
+
+    def allow_ending(self, who: str | None, found: list[CloudResource], until: float) -> None:
+        """Each policy is that of one resource, and goes with it."""
+        for each in found if who else ():
+            if role := _ENDING_ROLES.get(each.kind):
+                binding = {"role": role, "members": [f"serviceAccount:{who}"]}
+                self._clients[each.kind].set_iam_policy(
+                    project=self._project,
+                    zone=each.detail.zone.rpartition("/")[2],
+                    resource=each.id,
+                    zone_set_policy_request_resource={"policy": {"bindings": [binding]}},
+                    timeout=_SECONDS,
+                )
+
+    def bind(self, who: str, location: str, scope: Scope, until: float) -> Grant:
+        return bound_grant(location.partition("://")[2], scope, until, who)
+
     def delete(self, found: CloudResource) -> None:
+        if found.kind == identity.KIND:
+            return identity.delete(self._project, found.id)
         where = {"project": self._project, found.kind: found.id}
         if scope := _KINDS[found.kind]:
             where[scope] = getattr(found.detail, scope).rpartition("/")[2]

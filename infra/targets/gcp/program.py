@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+from importlib.resources import files
 from typing import Any
 
 from gpuflow.core.job.clouds import GcpTarget, NodeGroup
 from gpuflow.infra.pulumi.resources import Ref, Resource, Secret
 from gpuflow.infra.targets.cloud import contract
+from gpuflow.infra.targets.cloud.guest import python_ender
 from gpuflow.infra.targets.gcp import catalog
 
 _RESERVATION_KEY = "compute.googleapis.com/reservation-name"
@@ -80,6 +82,10 @@ def _reservation(spec: contract.StackSpec, group: NodeGroup) -> Resource:
     )
 
 
+def _own_reservations(spec: contract.StackSpec) -> list[str]:
+    return [spec.name(f"{each.name}-reserved") for each in spec.groups if each.reservation is True]
+
+
 def _instance(
     target: GcpTarget, spec: contract.StackSpec, name: str, firewall: list[Resource]
 ) -> Resource:
@@ -90,7 +96,8 @@ def _instance(
         "subnetwork": spec.known["subnet"] if target.network.subnet else Ref("subnet"),
         "access_configs": None if target.network.private else [{"network_tier": "PREMIUM"}],
     }
-    account = target.service_account
+    account = target.service_account or spec.known.get(contract.IDENTITY)
+    ender = python_ender(files(__package__) / "delete.py", *_own_reservations(spec))
     inputs = {
         "name": spec.name(name),
         "zone": spec.zone,
@@ -107,7 +114,7 @@ def _instance(
         "reservation_affinity": _affinity(group),
         "service_account": account and {"email": account, "scopes": ["cloud-platform"]},
         "metadata": {"block-project-ssh-keys": "true", "enable-oslogin": "false"},
-        "metadata_startup_script": Secret(spec.boot_script(None)),
+        "metadata_startup_script": Secret(spec.boot_script(ender)),
     }
     after = tuple(rule.name for rule in firewall)
     return Resource("gcp:compute/instance:Instance", name, inputs, after)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from gpuflow.core.errors import BadInput
 from gpuflow.core.job.managed import ManagedTarget
 from gpuflow.core.job.schema import Job, runs_own_program
 from gpuflow.core.run.cluster import ClusterRecord
 from gpuflow.core.store import Store
+from gpuflow.infra.targets.access import cannot_detach
 from gpuflow.infra.targets.base import Owner, Target, TargetPlan, Unsupported
 from gpuflow.infra.targets.cloud.backend import (
     RentedBackend,
@@ -38,6 +40,14 @@ class PlatformBackend(RentedBackend):
                     "in US dollars an hour for one machine with the platform's fee."
                 )
             require_gpus_on_all_or_none(self.vendor.replicas(config).values())
+
+    def check_detaching(self, job: Job, config: Any, store: Store, seconds: float) -> None:
+        if self.plan(job, config, seconds).resources:
+            problem = "The cluster that it makes would bill on after its job. Use a job cluster."
+            raise BadInput(cannot_detach(problem))
+
+    def store_terms(self, job: Job) -> str:
+        return "The job reads and writes the store, or a copy of the run's part, as a mount."
 
     def hourly_cost(self, config: ManagedTarget) -> float | None:
         return self.vendor.hourly_cost(config)

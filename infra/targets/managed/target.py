@@ -21,7 +21,7 @@ from gpuflow.core.store import Store, keys
 from gpuflow.core.store.bucket import BucketStore
 from gpuflow.infra.remote.commands import runner_archive
 from gpuflow.infra.remote.node import Node
-from gpuflow.infra.targets.base import Events, Status, Unusable
+from gpuflow.infra.targets.base import Events, Outlook, Status, Unusable
 from gpuflow.infra.targets.cloud.rented import Rented
 from gpuflow.infra.targets.cloud.sweep import pause, settled_at, sweep
 from gpuflow.infra.targets.managed.contract import STARTER, JobState, Platform, Submission, job_tags
@@ -105,6 +105,18 @@ class ManagedJob(Rented):
                 ("driver", {"kind": "reached", "milestone": m}) for m in ("verified", "sharded")
             ]
         return Status("running", events)
+
+    async def outlook(self, is_thorough: bool) -> Outlook:
+        if not self._has_begun or not self._state.job_id:
+            return Outlook("unknown")
+        if not (state := await self._ask()).has_ended:
+            # Following a live job takes the job's settings, which come with `provision`.
+            return Outlook("running" if is_thorough else "unknown")
+        await to_the_end((journals := self._journals).read_on)
+        if state.phase == "succeeded":
+            return Outlook("succeeded", journals.last_time)
+        is_final = state.phase == "cancelled" or journals.causes & {"permanent", "limit"}
+        return Outlook("failed" if is_final else "unknown", journals.last_time)
 
     async def cancel(self) -> Events:
         if self._has_begun and self._state.job_id and not self._job_state.has_ended:
@@ -223,7 +235,7 @@ class ManagedJob(Rented):
             return None
         if self._job_state.phase == "cancelled":
             return GpuflowError(f"The job {self._state.job_id} was cancelled outside gpuflow")
-        deadline = time.monotonic() + _REASON_SECONDS * (not self._journals.has_failure)
+        deadline = time.monotonic() + _REASON_SECONDS * (not self._journals.causes)
         while not self._job_state.reason and time.monotonic() < deadline:
             await asyncio.sleep(self.poll_seconds)
             with suppress(TryAgain):
@@ -239,7 +251,8 @@ class JournalReader:
         # By the journal's name, which is its node's and a time.
         self._pages_read: dict[str, int] = {}
         self._events: Events = []
-        self.has_failure = False
+        self.causes: set[str] = set()
+        self.last_time: float | None = None
 
     @property
     def has_begun(self) -> bool:
@@ -257,7 +270,10 @@ class JournalReader:
             ):
                 self._pages_read[journal] += 1
                 events = JournalParser().feed(page)
-                self.has_failure |= any(event["kind"] == "failed" for event in events)
+                self.causes |= {
+                    each.get("cause", "") for each in events if each["kind"] == "failed"
+                }
+                self.last_time = max([self.last_time or 0, *(each["time"] for each in events)])
                 self._events += [(node, event) for event in events]
 
     def take_events(self) -> Events:

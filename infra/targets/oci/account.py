@@ -11,7 +11,7 @@ import oci
 from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
 from gpuflow.core.job.clouds import NodeGroup, OciTarget
 from gpuflow.core.run.cluster import Place
-from gpuflow.infra.targets.cloud.contract import CloudResource, State
+from gpuflow.infra.targets.cloud.contract import CloudResource, MachineAccount, State
 from gpuflow.infra.targets.oci.catalog import IMAGES
 
 _SECONDS = 10, 60
@@ -37,7 +37,7 @@ _STATES: dict[str, State] = {
 }
 
 
-class CloudAccount:
+class CloudAccount(MachineAccount):
     def __init__(self, place: Place) -> None:
         self.place, self._compartment = place, place["compartment"]
         self._config, self._signer = _sign_in(place)

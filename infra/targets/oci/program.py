@@ -9,7 +9,7 @@ from typing import Any
 from gpuflow.core.job.clouds import NodeGroup, OciTarget
 from gpuflow.infra.pulumi.resources import Ref, Resource, Secret
 from gpuflow.infra.targets.cloud.contract import NODE_TAG, OWN_RANGE, StackSpec
-from gpuflow.infra.targets.cloud.guest import with_variables
+from gpuflow.infra.targets.cloud.guest import python_ender, with_variables
 
 _AUTH = {
     "api_key": "ApiKey",
@@ -21,12 +21,6 @@ _RDMA_PLUGINS = "Compute HPC RDMA Authentication", "Compute HPC RDMA Auto-Config
 _RETRY_SECONDS = 90
 _TCP = "6"
 _ANYWHERE = {"destination": "0.0.0.0/0", "destination_type": "CIDR_BLOCK"}
-# Oracle Linux 8 may have no python3, and always has this one.
-_ENDER = """#!/bin/sh
-python=$(command -v python3 || echo /usr/libexec/platform-python)
-exec "$python" - "$1" {cluster} <<'PYTHON'
-{source}PYTHON
-"""
 
 
 class Program:
@@ -99,9 +93,8 @@ class Program:
         return tuple(rules)
 
     def _launch(self, group: NodeGroup, is_public: object, cluster: str = "") -> dict[str, Any]:
-        source = files("gpuflow.infra.targets.oci").joinpath("terminate.py").read_text()
         boot = self._spec.boot_script(
-            _ENDER.format(cluster=cluster, source=source),
+            python_ender(files(__package__) / "terminate.py", cluster),
             with_variables("guest_oci.sh", PEERS=self._peers),
         )
         plugins = [{"name": name, "desired_state": "ENABLED"} for name in _RDMA_PLUGINS]

@@ -100,13 +100,14 @@ def test_a_missing_or_old_pulumi_is_installed_once(tmp_path, home, monkeypatch):
 def test_nodes_get_a_token_that_reads_only_the_shards_of_a_gs_store(cloud):
     from gpuflow.core.store.gcs import token_url
 
-    assert token_url("gs://b/our store/shards/a") == (
+    url = token_url("gs://b/our store/shards/a")
+    ((token, ([(role, condition)], _)),) = cloud.apis["iam"].narrowed.items()
+    assert url == (
         "https://storage.googleapis.com/storage/v1/b/b/o/our%20store%2Fshards%2Fa"
-        "?alt=media&access_token=narrow%2Ftoken"
+        f"?alt=media&access_token={token.replace('/', '%2F')}"
     )
-    (rule,) = cloud.apis["gcp"].narrowed_to["accessBoundary"]["accessBoundaryRules"]
-    assert rule["availablePermissions"] == ["inRole:roles/storage.objectViewer"]
-    assert "buckets/b/objects/our store/shards/" in rule["availabilityCondition"]["expression"]
+    assert role == "inRole:roles/storage.objectViewer"
+    assert 'buckets/b/objects/our store/shards/"' in condition
 
 
 def test_an_oci_bucket_holds_data_and_gives_nodes_urls_that_read_only_the_shards(cloud):

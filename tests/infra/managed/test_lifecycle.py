@@ -8,13 +8,16 @@ import pytest
 
 from gpuflow.core import GpuflowError
 from gpuflow.core.errors import MayBeRunning
+from gpuflow.core.job.schema import job_from
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.run.record import find_record
 from gpuflow.core.store.bucket import BucketStore
+from gpuflow.flows.training import attach, train
 from gpuflow.infra.lifecycle.reaper import reap
 from gpuflow.infra.targets.registry import session_for
 from support.cloud.impatient import WAYS
 from support.cloud.ledger import Refusal
+from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -219,3 +222,19 @@ def test_a_volume_that_cannot_be_listed_does_not_pass_for_an_empty_one(cloud):
     cloud.on("browsing", Refusal(403, "PERMISSION_DENIED", "No"), when=lambda p: "inner" in p)
     with pytest.raises(GpuflowError, match="refused access"):
         volume.sizes("model")
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("by", ["attach", "reap"])
+def test_a_detached_job_is_spared_and_then_finished(platform, cloud, by):
+    command = 'until [ -e /shared/go ]; do sleep 0.2; done; echo 1 >"$GPUFLOW_OUTPUT_DIR/model"'
+    result = train(job_from(platform.document(command)), detach=True)
+    assert (result.status, list(reap(platform.store))) == ("running", [])
+    (platform.shared / "go").touch()
+    wait_for(lambda: cloud.jobs[0].phase == "succeeded")
+    if by == "attach":
+        attach(result.run_id, platform.store.location)
+    assert [each.error for each in reap(platform.store)] == [None] * (by == "reap")
+    record = find_record(platform.store, result.run_id)
+    assert (record.status, record.version, record.torn_down) == ("completed", 1, True)
+    assert (platform.stored(result, "model/model"), len(cloud.jobs)) == (b"1\n", 1)

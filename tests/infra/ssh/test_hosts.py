@@ -74,7 +74,8 @@ def test_nodes_fetch_from_a_bucket_or_else_through_the_controller(
         chain = "add chain ip wall out { type filter hook output priority 0; }"
         far.in_network("nft", f"add table ip wall; {chain}; add rule ip wall out {rule}")
         on_hosts('test -s "$GPUFLOW_DATA_DIR/3.bin"', files | {"store": new_bucket()})
-    assert said.has(f"{near.address}: fetching its shards straight from the bucket")
+    assert said.has(f"has to stay awake: {far.address} cannot use the bucket")
+    assert not said.has(f"{near.address} cannot use the bucket")
     assert said.has(f"{far.address}: cannot fetch from the bucket")
 
 

@@ -10,6 +10,7 @@ from xml.sax.saxutils import escape
 import botocore.session
 
 from support.cloud.ledger import Entry, Refusal
+from support.cloud.objects import error_xml
 from support.hosts import L4
 
 _MODEL = botocore.session.get_session().get_service_model("ec2")
@@ -49,6 +50,7 @@ class Aws:
             first, *others = launch["networkInterfaces"]
             entry.zone = ledger.get(first["subnetId"]).zone
             script = {"boot-script": base64.b64decode(launch["userData"]).decode()}
+            script |= ledger.guest_files()
             entry.machine = {"gpus": [L4] * (launch["instanceType"][0] in "gp"), "faults": script}
             entry.is_public = bool(others) or first["associatePublicIpAddress"] == "true"
             terminates = launch.get("instanceInitiatedShutdownBehavior") == "terminate"
@@ -67,12 +69,20 @@ class Aws:
         service, region = request.host.split(".")[:2]
         if service == "ssm":
             return 200, {"Parameter": {"Value": "ami-0123", **json.loads(request.body)}}
+        given = dict(parse_qsl(request.body.decode())) | request.query
+        if given.get("Action") == "GetFederationToken":
+            try:
+                return 200, ledger.sts.issue(given)
+            except Refusal as refusal:
+                return refusal.status, f"<ErrorResponse>{error_xml(refusal)}</ErrorResponse>"
         if service == "sts":
             account = f"<Account>{self.account}</Account>"
             result = f"<GetCallerIdentityResult>{account}</GetCallerIdentityResult>"
             return 200, f"<GetCallerIdentityResponse>{result}</GetCallerIdentityResponse>"
-        given = dict(parse_qsl(request.body.decode()))
         action = given.pop("Action")
+        if not ledger.sts.is_users(request):
+            arn = f"arn:aws:ec2:::{given['CapacityReservationId']}"
+            ledger.sts.admit(request, f"ec2:{action}", arn, ledger.now())
         result = self._act(ledger, region, action, given)
         shape = _MODEL.operation_model(action).output_shape
         return 200, f"<Response>{_xml(shape, result) if shape else ''}</Response>"
@@ -121,6 +131,7 @@ class Aws:
             "Tags": [{"Key": key, "Value": value} for key, value in entry.tags.items()],
             "State": "cancelled" if entry.state == "gone" else "available",
             "AvailabilityZone": entry.zone,
+            "CapacityReservationArn": entry.outputs.get("arn"),
             "CidrBlock": "198.18.0.0/15",
             "Attachments": [{"VpcId": id} for id in entry.holds],
         }

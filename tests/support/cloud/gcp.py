@@ -3,7 +3,6 @@
 import json
 import re
 from datetime import datetime
-from urllib.parse import parse_qsl, unquote
 
 from support.cloud.ledger import Entry, Refusal
 from support.hosts import L4
@@ -46,6 +45,7 @@ class Gcp:
         entry = Entry("gcp", kind, id, inputs, region, zone, tags)
         if kind == "Instance":
             script = {"boot-script": inputs["metadataStartupScript"], "boot-script-repeats": ""}
+            script |= ledger.guest_files(GCE_METADATA_HOST=f"{ledger.url[7:]}/gce/{id}")
             entry.machine = {
                 "gpus": [L4] * inputs["machineType"].startswith("g2"),
                 "faults": script,
@@ -58,7 +58,7 @@ class Gcp:
         return entry
 
     def held_by(self, entry, named):
-        return {each.id for each in named}
+        return {each.id for each in named if each.kind != "ServiceAccount"}
 
     def after_create(self, ledger, entry):
         pass
@@ -67,13 +67,20 @@ class Gcp:
         if request.host.startswith("oauth2"):
             return 200, {"access_token": "token", "expires_in": 3600}
         if request.host.startswith("sts"):
-            self.narrowed_to = json.loads(
-                unquote(dict(parse_qsl(request.body.decode()))["options"])
-            )
-            return 200, {"access_token": "narrow/token", "expires_in": 3600}
+            return ledger.apis["iam"].narrow(request)
         if not request.host.startswith("compute"):
             raise Refusal(404, "notFound")
         path = request.path.removeprefix("/compute/v1/")
+        if path.endswith("/setIamPolicy"):
+            ledger.get(path.rpartition("/")[0]).outputs["policy"] = json.loads(request.body)[
+                "policy"
+            ]
+            return 200, {}
+        self._admit_machine(ledger, request, path)
+        if request.method == "PATCH":
+            ends = json.loads(request.body)[request.query["paths"]]
+            ledger.get(path).expires_at = datetime.fromisoformat(ends).timestamp()
+            return 200, {"name": "operation", "status": "RUNNING"}
         if request.method == "DELETE":
             ledger.delete(path)
             return 200, {"name": "operation", "status": "RUNNING"}
@@ -94,6 +101,23 @@ class Gcp:
         if listing[2] == "aggregated":
             items = {"zones/empty": {}, "zones/some": {f"{listing[3]}s": items}}
         return 200, {"items": items, "nextPageToken": token or ""}
+
+    def metadata(self, ledger, request):
+        id, _, path = request.path.removeprefix("/gce/").partition("/computeMetadata/v1/")
+        entry = ledger.get(id)
+        known = {"project/project-id": id.split("/")[1], "instance/name": entry.inputs["name"]}
+        known["instance/zone"] = f"projects/1/zones/{entry.zone}"
+        if account := entry.inputs.get("serviceAccount"):
+            token = {"access_token": f"granted/{account['email']}"}
+            known["instance/service-accounts/default/token"] = token
+        is_known = path in known and request.headers["metadata-flavor"] == "Google"
+        return (200, known[path]) if is_known else (404, "")
+
+    def _admit_machine(self, ledger, request, path):
+        if email := (request.headers["authorization"] or "").partition("granted/")[2]:
+            policy = ledger.get(path).outputs.get("policy", {"bindings": []})
+            if not any(f"serviceAccount:{email}" in each["members"] for each in policy["bindings"]):
+                raise Refusal(403, "forbidden")
 
     def error_body(self, refusal):
         errors = [{"reason": refusal.code, "message": refusal.message}]

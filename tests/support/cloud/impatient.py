@@ -1,8 +1,11 @@
 """Runs `gpuflow` with the waits that real clouds need cut short.
 
 With STOP_AT, it sends itself STOP_SIGNAL at the first line that matches. SIGUSR1 raises.
+With PAUSE_AT_STAGES, it stops as each stage begins, until it gets SIGCONT.
+WAITS, in JSON, changes further waits.
 """
 
+import json
 import os
 import pkgutil
 import re
@@ -15,6 +18,8 @@ WAITS = {
     "gpuflow.infra.targets.cloud.sweep.SETTLE_SECONDS": 2,
     "gpuflow.infra.targets.cloud.sweep._PATIENCE_SECONDS": 1,
     "gpuflow.infra.targets.cloud.machines._PREEMPTION_LAG_SECONDS": 0.5,
+    "gpuflow.infra.targets.cloud.machines.ENDS_AFTER_SECONDS": 8,
+    "gpuflow.infra.targets.machines._NEXT_BEAT_SECONDS": 6,
     "gpuflow.infra.targets.managed.target.ManagedJob.poll_seconds": 0.3,
     "gpuflow.infra.targets.managed.target._REASON_SECONDS": 2,
     "gpuflow.infra.lifecycle.context._WATCH_SECONDS": 2,
@@ -29,6 +34,9 @@ WAYS = {
 
 
 def stop_if_due(line):
+    if os.environ.get("PAUSE_AT_STAGES") and re.fullmatch(r"\[\w+\] started", line):
+        print(f"Pausing at {line}", flush=True, file=sys.stderr)
+        os.kill(os.getpid(), signal.SIGSTOP)
     if os.environ.get("STOP_AT") and re.search(os.environ["STOP_AT"], line):
         del os.environ["STOP_AT"]
         print(f"Stopping at: {line}", flush=True, file=sys.stderr)
@@ -44,7 +52,7 @@ if __name__ == "__main__":
     from gpuflow.core.progress import listening
     from gpuflow.core.run.log import LineWriter
 
-    for path, seconds in WAITS.items():
+    for path, seconds in (WAITS | json.loads(os.environ.get("WAITS", "{}"))).items():
         owner, _, name = path.rpartition(".")
         setattr(pkgutil.resolve_name(owner), name, seconds)
     signal.signal(signal.SIGUSR1, fail)

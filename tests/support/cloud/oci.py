@@ -61,12 +61,8 @@ class Oci:
         entry = Entry("oci", kind, id, inputs, settings["region"], zone, tags)
         entry.owner = inputs.get("networkSecurityGroupId", "")
         if kind == "Instance":
-            variables = f"OCI_METADATA_BASE_URL={self.url}/metadata/{id}\nhttps_proxy={self.url}\n"
-            files = {
-                "boot-script": base64.b64decode(inputs["metadata"]["user_data"]).decode(),
-                "environment": f"{variables}SSL_CERT_FILE=/standin/authority.pem\n",
-                "authority.pem": self.authority_pem,
-            }
+            files = ledger.guest_files(OCI_METADATA_BASE_URL=f"{ledger.url}/metadata/{id}")
+            files["boot-script"] = base64.b64decode(inputs["metadata"]["user_data"]).decode()
             gpus = 8 if inputs["shape"].startswith("BM") else int("GPU" in inputs["shape"])
             entry.machine = {"gpus": [L4] * gpus, "faults": files}
             entry.is_public = inputs["createVnicDetails"]["assignPublicIp"] in (True, "true")

@@ -2,6 +2,9 @@
 
 import json
 import re
+import threading
+import uuid
+from datetime import datetime
 
 from support.cloud.ledger import PAGE, Refusal
 
@@ -10,20 +13,27 @@ class OciBuckets:
     DOMAIN = "objectstorage.eu-frankfurt-1.oraclecloud.com"
 
     def __init__(self):
-        self.objects, self.grants = {}, []
+        self.objects, self.grants, self.uploads = {}, [], {}
+        self._granting = threading.Lock()
 
     def error_body(self, refusal):
         return {"code": refusal.code, "message": refusal.message}
 
     def answer(self, ledger, request):
-        route = r"(?:/p/(\d+))?/n/space/b/([^/]+)(?:/([op])/?(.*))?"
+        route = r"(?:/p/granted(\d+))?/n/space/b/([^/]+)(?:/([opu])/?(.*))?"
         grant, bucket, kind, name = re.fullmatch(route, request.path).groups()
-        may_read = grant and name.startswith(self.grants[int(grant)]["objectName"])
-        if bucket != "bucket" or not (may_read or request.headers["authorization"]):
+        is_granted = grant and self._allows(self.grants[int(grant)], request, name, ledger.now())
+        if bucket != "bucket" or not (is_granted or request.headers["authorization"]):
             raise Refusal(404, "BucketNotFound", "It does not exist, or you are not authorized")
         if kind == "p":
-            self.grants.append(json.loads(request.body))
-            return 200, {"accessUri": f"/p/{len(self.grants) - 1}/n/space/b/bucket/o/"}
+            with self._granting:
+                self.grants.append(json.loads(request.body))
+                return 200, {"accessUri": f"/p/granted{len(self.grants) - 1}/n/space/b/bucket/o/"}
+        if request.headers["opc-multipart"]:
+            self.uploads[id := uuid.uuid4().hex] = {}
+            return 200, {"accessUri": f"/p/granted{grant}/n/space/b/bucket/u/{name}/id/{id}/"}
+        if kind == "u":
+            return self._in_upload(request, *re.fullmatch(r"(.*)/id/(\w+)/(\d*)", name).groups())
         if not name:
             return 200, self._listing(request.query)
         if request.method == "PUT":
@@ -37,7 +47,29 @@ class OciBuckets:
         first, last = (request.headers["range"] or "-").removeprefix("bytes=").split("-")
         stamps = dict.fromkeys(("etag", "version-id", "storage-tier", "accept-ranges"), "1")
         stamps["last-modified"] = "Thu, 01 Jan 2026 00:00:00 GMT"
-        return 200, content[int(first or 0) : int(last) + 1 if last else None], stamps
+        part = content[int(first or 0) : int(last) + 1 if last else None]
+        if not request.headers["range"]:
+            return 200, part, stamps
+        stamps["content-range"] = f"bytes {first}-{int(first) + len(part) - 1}/{len(content)}"
+        return 206 if part else 416, part, stamps
+
+    def _allows(self, grant, request, name, now):
+        may_write = "Write" in grant["accessType"]
+        is_deleting = request.method == "DELETE" and "/u/" not in request.path
+        return (
+            name.startswith(grant["objectName"])
+            and now < datetime.fromisoformat(grant["timeExpires"]).timestamp()
+            and (request.method == "GET" or (may_write and not is_deleting))
+        )
+
+    def _in_upload(self, request, name, id, number):
+        if request.method == "PUT":
+            self.uploads[id][int(number)] = request.body
+            return 200, ""
+        parts = self.uploads.pop(id)
+        if request.method == "POST":
+            self.objects[name] = b"".join(part for _, part in sorted(parts.items()))
+        return 200, ""
 
     def _listing(self, query):
         prefix, names = query.get("prefix", ""), set()

@@ -12,6 +12,7 @@ import trustme
 
 from support.cloud.gcs import answer_for_buckets
 from support.cloud.ledger import Refusal
+from support.cloud.objects import error_xml
 
 
 @dataclass
@@ -21,6 +22,8 @@ class Request:
     target: str
     headers: object
     body: bytes
+    # Or else from a node.
+    is_controllers: bool
 
     @property
     def path(self):
@@ -32,6 +35,8 @@ class Request:
 
 
 class Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
     def __init__(self, ledger, clouds):
         super().__init__((ledger.network.address, 0), _Handler)
         self.ledger, self.clouds, self.authority = ledger, clouds, trustme.CA()
@@ -55,6 +60,15 @@ class Server(http.server.ThreadingHTTPServer):
                 return 200, {"error": str(refusal)}
         if request.path.startswith("/metadata/"):
             return self.clouds["oci"].metadata(self.ledger, request)
+        if request.path.startswith("/gce/"):
+            return self.clouds["gcp"].metadata(self.ledger, request)
+        is_folder = request.host == self.server_address[0] or request.host.startswith("s3.")
+        self.ledger.carry(request, is_folder or request.host == self.clouds["oci buckets"].DOMAIN)
+        if is_folder:
+            try:
+                return self.ledger.answer_for_store(request)
+            except Refusal as refusal:
+                return refusal.status, error_xml(refusal)
         if "/storage/v1/" in request.path:
             return answer_for_buckets(self.ledger.network.shared / "gcs", request)
         matching = (each for each in self.clouds.values() if request.host.endswith(each.DOMAIN))
@@ -84,7 +98,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         host = self.headers["host"].partition(":")[0]
-        request = Request(self.command, host, self.path, self.headers, body)
+        is_controllers = self.client_address[0] == self.server.server_address[0]
+        request = Request(self.command, host, self.path, self.headers, body, is_controllers)
         status, content, *headers = self.server.answer(request)
         is_text = isinstance(content, str | bytes)
         data = content if is_text else json.dumps(content)

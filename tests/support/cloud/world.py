@@ -4,6 +4,8 @@ import functools
 import importlib.metadata
 import os
 import sys
+import time
+from collections import Counter
 from pathlib import Path
 
 from cryptography.hazmat.primitives import serialization
@@ -12,23 +14,39 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from support.cloud.aws import Aws
 from support.cloud.databricks import HOST, Databricks
 from support.cloud.gcp import Gcp
-from support.cloud.ledger import Entry, Ledger
+from support.cloud.gcs import answer_for_buckets
+from support.cloud.google_iam import GoogleIam
+from support.cloud.ledger import Entry, Ledger, Refusal
+from support.cloud.objects import FolderBucket
 from support.cloud.oci import COMPARTMENT, Oci
 from support.cloud.oci_buckets import OciBuckets
 from support.cloud.server import Server
+from support.cloud.sts import Sts, s3_action
 from support.cloud.vertex import Vertex
 
 KINDS = ("gcp", "aws", "oci")
+STORES = {"gcp": "gs://bucket/ours", "aws": "s3://s3-bucket/ours", "oci": "oci://bucket@space/ours"}
 
 
 class World(Ledger):
     def __init__(self, network, folder, tools):
         self.apis = {"gcp": Gcp(), "aws": Aws(), "oci": Oci()}
         self.apis |= {"vertex": Vertex(), "databricks": Databricks(), "oci buckets": OciBuckets()}
+        self.apis["iam"], self.sts = GoogleIam(), Sts()
         super().__init__(network, self.apis)
+        self.buckets = {
+            "s3-bucket": FolderBucket(network.folder / "s3"),
+            "bucket": FolderBucket(network.shared / "gcs/bucket"),
+        }
+        # Faults that last: nobody reaches the stores, or the controller reaches nothing.
+        self.is_store_away = self.is_controller_offline = False
+        # For the expiry of grants.
+        self.clock_ahead = 0
+        # What was sent to the stores, by whether the controller has sent it.
+        self.stored_bytes = Counter()
         self._server = server = Server(self, self.apis)
         authority = server.authority.cert_pem.bytes().decode()
-        self.apis["oci"].url, self.apis["oci"].authority_pem = server.url, authority
+        self.url, self._authority = server.url, authority
         folder.mkdir()
         (folder / "authority.pem").write_text(authority)
         self.environment = {
@@ -37,14 +55,14 @@ class World(Ledger):
             "HTTPS_PROXY": server.url,
             "NO_PROXY": f"127.0.0.1,localhost,{network.address}",
             "STORAGE_EMULATOR_HOST": server.url,
+            "AWS_ENDPOINT_URL_S3": server.url,
             "DATABRICKS_HOST": HOST,
             "DATABRICKS_TOKEN": "token",
             "DATABRICKS_CONFIG_FILE": os.devnull,
             "PULUMI_HOME": str(folder / "pulumi"),
             **dict.fromkeys(("REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE"), str(folder / "authority.pem")),
         }
-        for mount in ("gcs/bucket", "Volumes/main/ml/work"):
-            (network.shared / mount).mkdir(parents=True)
+        (network.shared / "Volumes/main/ml/work").mkdir(parents=True)
         for kind in KINDS:
             self.environment |= self.apis[kind].credentials(folder, _key_pem())
         for kind in (*KINDS, "databricks"):
@@ -53,6 +71,45 @@ class World(Ledger):
             program = folder / f"pulumi-resource-{kind}"
             program.write_text(f"#!/bin/sh\nexec '{sys.executable}' -P '{plugin}' {version}\n")
             program.chmod(0o755)
+
+    def guest_files(self, **variables):
+        """With which a host finds the stand-ins."""
+        variables |= {"https_proxy": self.url, "SSL_CERT_FILE": "/standin/authority.pem"}
+        lines = "".join(f"{name}={value}\n" for name, value in variables.items())
+        return {"environment": lines, "authority.pem": self._authority}
+
+    def now(self):
+        return time.time() + self.clock_ahead
+
+    def carry(self, request, is_store):
+        if (is_store and self.is_store_away) or (
+            request.is_controllers and self.is_controller_offline
+        ):
+            raise ConnectionResetError
+        self.stored_bytes[request.is_controllers] += len(request.body) * is_store
+
+    def answer_for_store(self, request):
+        if request.path.endswith("/b/bucket/iam"):
+            return self.apis["iam"].answer_for_policy(request)
+        if "/storage/v1/" in request.path:
+            return answer_for_buckets(self.network.shared / "gcs", request)
+        name, _, key = request.path[1:].partition("/")
+        if name == "bucket":
+            self.apis["iam"].admit(request, key, self.now())
+        elif not self.sts.is_users(request):
+            arn = f"arn:aws:s3:::{name}/{key}"
+            self.sts.admit(request, s3_action(request, key), arn, self.now())
+            # To those who may not list, S3 does not say that a key is absent.
+            if request.method == "GET" and not (self.buckets[name].folder / key).exists():
+                raise Refusal(403, "AccessDenied")
+        return self.buckets[name].answer(request, key)
+
+    @property
+    def billing(self):
+        """A reservation that is about to expire does not count."""
+        kinds = "Instance", "Reservation", "CapacityReservation", "ClusterNetwork"
+        left = (each for each in self.left if each.kind in kinds)
+        return [each for each in left if each.host or each.expires_at > time.time() + 330]
 
     def target(self, kind, gpu=False, **fields):
         api = self.apis[kind]

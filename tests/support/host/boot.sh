@@ -24,4 +24,5 @@ find "$root/boot" -name 'vmlinuz-*' | sed 's/.*vmlinuz-//' | sort -V | tail -n 1
 mount --bind "$root/run/boot_id" "$root/proc/sys/kernel/random/boot_id"
 mount --bind "$root/run/kernel" "$root/proc/sys/kernel/osrelease"
 chroot "$root" /usr/bin/power-on
-exec chroot "$root" /usr/sbin/sshd -D -e -f /etc/ssh/test_config
+variables=$(tr '\n' ' ' <"$host/state/environment")
+exec chroot "$root" /usr/sbin/sshd -o "SetEnv TEST_HOST=1 $variables" -D -e -f /etc/ssh/test_config

@@ -140,7 +140,7 @@ systemctl_for() {
     esac
 }
 
-# All that curl can fetch here is AWS's EFA installer. EFA works from the next boot on.
+# Beside a spot notice, curl can fetch only AWS's EFA installer. EFA works from the next boot on.
 fetch_efa_installer() {
     case $* in
     *"--output efa.tar.gz https://efa-installer.amazonaws.com/"*) cd "$OLDPWD" || exit ;;
@@ -216,7 +216,12 @@ modprobe) as_root "$@" ;;
 systemctl) systemctl_for "$@" ;;
 date) echo $(($(/usr/bin/date "$@") + $(cat clock-ahead))) ;;
 iptables | mdadm | mkfs.ext4 | mount) as_root "$@" ;;
-curl) fetch_efa_installer "$@" ;;
+curl)
+    case $* in
+    *instance-action | *preempted) cat spot-notice ;;
+    *) fetch_efa_installer "$@" ;;
+    esac
+    ;;
 poweroff) as_root "$@" && touch powered-off && kill 1 ;;
 nv-fabricmanager) [ -e fabric-manager ] && echo "Fabric Manager version is : $(cat fabric-manager)" ;;
 reboot)

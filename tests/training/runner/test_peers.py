@@ -43,3 +43,9 @@ def test_both_ends_of_the_rendezvous_have_a_deadline():
             accept_workers(server, {1: "b", 2: "c"}, "token", 0.1)
     with pytest.raises(Failure, match="the first node cannot be reached"):
         connect_to_leader(*address, 1, "token", 0)
+
+
+def test_a_worker_gives_up_a_leader_that_is_connected_and_says_nothing(monkeypatch):
+    monkeypatch.setattr("gpuflow.training.runner.peers.SILENCE_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        assert list(connect_to_leader(*frozen.getsockname(), 1, "token", 0)) == []

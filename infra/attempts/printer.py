@@ -1,0 +1,95 @@
+"""Turns the nodes' events into progress for the terminal, Prefect and the run's log."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from gpuflow.core.progress import Advance, GpusSampled, Output, StepsTaken, announce, note
+from gpuflow.core.run.cluster import Attempt
+from gpuflow.core.store import Store, keys
+from gpuflow.core.units import count, size
+from gpuflow.infra.targets.runners import reports_of
+from gpuflow.training.formats.events import Event, JournalParser
+
+_GPU_REPORT_SECONDS = 60.0
+
+
+class EventPrinter:
+    def __init__(self) -> None:
+        self._gpus_reported: dict[str, float] = {}
+        self._with_ranks: set[str] = set()
+        # Bytes of shards, done and in all.
+        self._fetching: dict[str, tuple[int, int]] = {}
+        self._has_fetched = False
+
+    def print(self, node: str, event: Event, is_new: bool = True) -> None:
+        if not is_new and event["kind"] != "started":
+            return
+        match event["kind"]:
+            case "log" if event["rank"] is not None:
+                announce(Output(f"{node} rank {event['rank']}", event["text"]))
+            # Once its ranks run, a launcher adds only tracebacks of its own, which bury theirs.
+            case "log" if node not in self._with_ranks:
+                announce(Output(node, event["text"]))
+            case "started":
+                (self._with_ranks.discard if event["rank"] is None else self._with_ranks.add)(node)
+            case "fetching" if not self._has_fetched:
+                self._fetching[node] = event["done"], event["total"]
+                done, total = map(sum, zip(*self._fetching.values(), strict=True))
+                announce(Advance(done / total, f"{size(done)} of {size(total)} sent"))
+            case "fetched":
+                self._has_fetched = True
+                for name, own in event["nodes"].items():
+                    copied = f"{own['copied']} copied ({size(own['bytes'])})"
+                    copied = copied if own["copied"] else "none copied"
+                    note(f"{name}: {count(own['shards'], 'shard')}, {copied}")
+            case "stored":
+                note(f"Stored {event['what']} ({size(event['bytes'])})")
+            case "restarted":
+                note(f"The platform has restarted {node}")
+            case "preempted":
+                note(f"The cloud is about to take {node}, so the last save is stored now")
+            case "note":
+                note(f"{node}: {event['text']}")
+            case "progress":
+                text = (
+                    f"epoch {event['epoch']}/{event['epochs']}, step {event['step']:,}, "
+                    f"loss {event['loss']:.4f}, {event['samples_per_second']:,.0f} samples/s"
+                )
+                announce(Advance(event["fraction"], text))
+                announce(StepsTaken(event["step"], event["loss"], event["seconds"]))
+            case "gpu":
+                announce(GpusSampled(node, event["gpus"]))
+                self._print_gpus(node, event)
+
+    def _print_gpus(self, node: str, event: Event) -> None:
+        if event["time"] - self._gpus_reported.get(node, 0) >= _GPU_REPORT_SECONDS:
+            self._gpus_reported[node] = event["time"]
+            uses = (
+                f"{use:.0f}% busy, {used:,.0f} of {all_:,.0f} MiB"
+                for use, used, all_ in event["gpus"]
+            )
+            announce(Output(node, f"GPUs: {'; '.join(uses)}"))
+
+
+class StoredEvents:
+    """What the machines of a detached run have written to the store, and its log lacks."""
+
+    def __init__(self, store: Store, run_id: str, attempt: Attempt) -> None:
+        self._reports = reports_of(store, keys.attempt(run_id, attempt.number), attempt.addresses)
+        self._logged, self._printer = attempt.logged, EventPrinter()
+        self._offsets, self._heard = Counter[str](), Counter[str]()
+
+    def print_new(self) -> bool:
+        """Returns whether more may come."""
+        # Asked first, because the last heartbeat follows the last events.
+        beats = [report.heartbeat() for report in self._reports.values()]
+        for node, report in self._reports.items():
+            lines = report.read_journal(self._offsets[node])
+            self._offsets[node] += len(lines)
+            for event in JournalParser().feed(lines):
+                self._heard[node] += 1
+                self._printer.print(node, event, self._heard[node] > self._logged.get(node, 0))
+                if event["kind"] == "failed":
+                    note(event["text"])
+        return any(beat and not beat.has_ended and beat.is_recent() for beat in beats)

@@ -1,0 +1,106 @@
+"""Scores a run's stored model and puts it through the gate, for the flow and for the reaper."""
+
+from __future__ import annotations
+
+import json
+from functools import partial
+from typing import Any
+
+from gpuflow.core.errors import BadInput, Displaced, GpuflowError, MustEnd, TryAgain
+from gpuflow.core.job.schema import runs_in_workspace, runs_own_program
+from gpuflow.core.progress import note
+from gpuflow.core.registry.gate import CannotScore, pass_through_gate
+from gpuflow.core.registry.versions import Version, Versions
+from gpuflow.core.report.words import in_full
+from gpuflow.core.run.run import Run
+from gpuflow.core.run.scores import parse_metrics, score
+from gpuflow.core.store import keys
+from gpuflow.infra.attempts.champion import score_champion, score_champion_here
+from gpuflow.infra.attempts.launch import describe_model
+from gpuflow.infra.lifecycle.context import RunContext
+from gpuflow.training.formats.model import METRICS, REPORT
+
+
+def take_scores(run: Run) -> None:
+    if runs_in_workspace(run.job):
+        # A notebook or JAR has no runner to write this.
+        run.store.write(keys.model_description(run.id), describe_model(run, None).dump())
+    if not run.has_model():
+        raise GpuflowError("The job has succeeded, and left no model")
+    run.record.model = run.store.url(run.key(keys.MODEL))
+    if runs_own_program(run.job):
+        _take_scripts_scores(run)
+    else:
+        _score_confusion(run)
+    if run.record.metrics:
+        note(", ".join(f"{name} {value:.4g}" for name, value in run.record.metrics.items()))
+
+
+def pass_verdict(context: RunContext) -> None:
+    """Safe to repeat."""
+    run = context.run
+    if run.record.rehearsal:
+        run.conclude("completed")
+        return
+    run.record.verdict = verdict = pass_through_gate(run, partial(_champions_scores, context))
+    run.conclude("completed" if verdict.passed else "rejected")
+    note(in_full(run.record))
+
+
+def _trainers_report(run: Run) -> dict[str, Any]:
+    report: dict[str, Any] = json.loads(run.store.read(_model_key(run, REPORT)) or b"")
+    return report
+
+
+def _champions_scores(context: RunContext, champion: Version) -> dict[str, float]:
+    run = context.run
+    counted = _trainers_report(run).get("champion", {})
+    if counted.get("run_id") != champion.run_id:
+        try:
+            Versions(run.store, run.record.name).require_model(champion)
+        except BadInput as error:
+            raise CannotScore(str(error)) from None
+        where = "the nodes" if _has_nodes(context) else "this machine, as the job has ended"
+        note(f"Scoring the new champion, version {champion.version}, on {where}")
+        counted = _score_late_champion(context, champion)
+    if "problem" in counted:
+        raise CannotScore(counted["problem"])
+    return score(counted["confusion"], counted["classes"])[0]
+
+
+def _score_late_champion(context: RunContext, champion: Version) -> dict[str, Any]:
+    run = context.run
+    if not _has_nodes(context):
+        try:
+            return context.wait(score_champion_here(run, champion))
+        except (Displaced, MustEnd, TryAgain):
+            raise
+        except GpuflowError as error:
+            raise CannotScore(str(error)) from None
+    gpus = (cluster := context.cluster).target.gpus_by_node()
+    return context.wait(score_champion(run, champion, cluster.follower, gpus, context.secrets))
+
+
+def _has_nodes(context: RunContext) -> bool:
+    return bool(context.borrowed and context.borrowed.nodes)
+
+
+def _model_key(run: Run, name: str) -> str:
+    return keys.of_run(run.id, keys.MODEL, name)
+
+
+def _score_confusion(run: Run) -> None:
+    """The ranks have counted their answers already, in the launch that trained them."""
+    report, dataset = _trainers_report(run), run.dataset()
+    assert dataset is not None
+    record = run.record
+    record.confusion, record.samples_per_second = report["confusion"], report["samples_per_second"]
+    record.metrics, record.per_class = score(report["confusion"], dataset.classes)
+    run.store.write(_model_key(run, METRICS), json.dumps(record.metrics, indent=1).encode())
+
+
+def _take_scripts_scores(run: Run) -> None:
+    if (written := run.store.read(_model_key(run, METRICS))) is None:
+        note(f"No scores: there is no evaluate.script, and no {METRICS} in the output folder")
+    else:
+        run.record.metrics = parse_metrics(written, f"The script's {METRICS}")

@@ -1,0 +1,103 @@
+"""How the runners of one attempt reach the store, and whether they can do without us."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from gpuflow.core.errors import BadInput, GpuflowError, MustEnd, TryAgain
+from gpuflow.core.run.checkpoints import Checkpoints
+from gpuflow.core.store import Store, is_bucket, keys
+from gpuflow.core.store.base import NO_BUCKET
+from gpuflow.core.units import duration
+from gpuflow.training.formats.grant import Grant, Scope
+from gpuflow.training.formats.launch import Launch
+
+_RELAYED = "Checkpoints and the model go through this machine, which has to stay awake"
+_TERMS = {
+    "s3": "That takes an IAM user's keys. With a role or an SSO session all goes through this "
+    "machine.",
+    "gs": "Unless they are on GCP, this machine has to renew their access every hour.",
+}
+# A cloud's clock may differ from ours.
+_SLACK_SECONDS = 120
+
+
+@dataclass
+class Access:
+    """What the runners are told of the store."""
+
+    grant: Grant | None = None
+    # Of the files in the folders that a runner would otherwise list.
+    sizes: dict[str, int] = field(default_factory=dict)
+    # Why the nodes need the controller, if they do.
+    problem: str | None = None
+
+    def request(self, store: Store, is_controller: bool) -> dict[str, Any]:
+        return {
+            "location": store.location,
+            "sees": is_controller and store.is_folder,
+            "grant": self.grant and asdict(self.grant),
+            "sizes": self.sizes,
+        }
+
+
+def open_access(store: Store, launch: Launch, new_grant: Callable[[], Grant]) -> Access:
+    """For training. From here on, no earlier attempt's runner can write."""
+    try:
+        grant = new_grant()
+    except (TryAgain, MustEnd):
+        raise
+    except GpuflowError as error:
+        return Access(problem=f"{_RELAYED}: {error}")
+    own = launch.keys
+    store.write(own.current, own.attempt.encode())
+    # A node on OCI cannot delete these.
+    Checkpoints(store, launch.run_id).prune()
+    if store.read(keys.model_description(launch.run_id)) is None:
+        store.delete(own.model)
+    folders = filter(None, (own.checkpoints, own.model, own.champion))
+    sizes = {f"{top}/{name}": size for top in folders for name, size in store.sizes(top).items()}
+    return Access(grant, sizes, _too_short(grant, launch.stop_at))
+
+
+def relayed(node: str, why: str) -> str:
+    return f"{_RELAYED}: {node} cannot use the bucket. {why}. Give it a route there."
+
+
+def check_lasting_grant(store: Store, seconds: float) -> None:
+    """Before anything is rented for a detached run."""
+    scope, until = Scope([keys.probe("")], [keys.probe("")]), time.time() + seconds
+    try:
+        problem = _too_short(store.grant(scope, until), until)
+    except TryAgain:
+        raise
+    except GpuflowError as error:
+        problem = f"{_RELAYED}: {error}"
+    if problem:
+        raise BadInput(cannot_detach(problem))
+
+
+def cannot_detach(problem: str) -> str:
+    return f"The run cannot be detached. {problem}"
+
+
+def access_terms(location: str | None) -> str:
+    """For `plan`."""
+    if not location or not is_bucket(location):
+        return f"{_RELAYED}, so --detach is refused: {NO_BUCKET}"
+    terms = _TERMS.get(location.partition("://")[0].replace("gcs", "gs"), "")
+    return f"The nodes read and write {location} themselves. {terms}".strip()
+
+
+def _too_short(grant: Grant, until: float) -> str | None:
+    if grant.expires_at + _SLACK_SECONDS >= until:
+        return None
+    return (
+        f"The nodes' access to the store lasts {duration(grant.expires_at - time.time())}, and "
+        "this machine has to renew it. To do without that, set limits.max_duration no higher"
+        + ", or run on GCP with the right to make a service account." * (grant.api == "gcs")
+        + "." * (grant.api != "gcs")
+    )

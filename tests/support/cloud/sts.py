@@ -1,0 +1,82 @@
+"""AWS's federation tokens, and the check of a request against its token's session policy."""
+
+import json
+import re
+import time
+import uuid
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+
+from botocore.auth import S3SigV4Auth, SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+
+from support.cloud.ledger import Refusal
+
+
+class Sts:
+    # A role or an SSO session gets no token.
+    is_iam_user = True
+    longest_seconds = 129_600
+
+    def __init__(self):
+        self.tokens = {}
+
+    def issue(self, given):
+        seconds = int(given["DurationSeconds"])
+        if not self.is_iam_user:
+            raise Refusal(
+                403, "AccessDenied", "Cannot call GetFederationToken with session credentials"
+            )
+        if not 900 <= seconds <= 129_600 or len(given["Policy"]) > 2048:
+            raise Refusal(400, "ValidationError")
+        key, secret, token = f"ASIA{len(self.tokens)}", *(f"granted/{uuid.uuid4()}" for _ in "12")
+        ends = time.time() + min(seconds, self.longest_seconds)
+        self.tokens[key] = Credentials(key, secret, token), json.loads(given["Policy"]), ends
+        fields = {"AccessKeyId": key, "SecretAccessKey": secret, "SessionToken": token}
+        fields["Expiration"] = datetime.fromtimestamp(ends, UTC).isoformat()
+        listed = "".join(f"<{name}>{value}</{name}>" for name, value in fields.items())
+        result = f"<Credentials>{listed}</Credentials>"
+        return f"<R><GetFederationTokenResult>{result}</GetFederationTokenResult></R>"
+
+    def is_users(self, request):
+        return "testing/" in (request.headers["authorization"] or "") + request.query.get(
+            "X-Amz-Credential", request.query.get("AWSAccessKeyId", "") + "/"
+        )
+
+    def admit(self, request, action, resource, now):
+        pattern = r"Credential=(\w+)/\d+/([\w-]+)/(\w+)/.*Headers=(.*), Signature=(\w+)"
+        signed = re.search(pattern, request.headers["authorization"] or "")
+        if not signed or signed[1] not in self.tokens:
+            raise Refusal(403, "InvalidAccessKeyId")
+        key, region, service, names, signature = signed.groups()
+        credentials, policy, ends = self.tokens[key]
+        # botocore is the judge of our own signing.
+        headers = {name: request.headers[name] for name in names.split(";")}
+        again = AWSRequest(request.method, f"http://{headers['host']}{request.target}", headers)
+        again.context["timestamp"] = headers["x-amz-date"]
+        signer = (S3SigV4Auth if service == "s3" else SigV4Auth)(credentials, service, region)
+        text = signer.string_to_sign(again, signer.canonical_request(again))
+        is_whole = headers["x-amz-security-token"] == credentials.token
+        if signer.signature(text, again) != signature or not is_whole:
+            raise Refusal(403, "SignatureDoesNotMatch", credentials.token)
+        if now > ends:
+            raise Refusal(400, "ExpiredToken")
+        if not any(_allows(each, action, resource) for each in policy["Statement"]):
+            raise Refusal(403, "AccessDenied")
+
+
+def _allows(statement, action, resource):
+    actions, resources = (
+        [each] if isinstance(each, str) else each
+        for each in (statement["Action"], statement["Resource"])
+    )
+    return action in actions and any(fnmatchcase(resource, each) for each in resources)
+
+
+def s3_action(request, key):
+    if not key:
+        return "s3:ListBucket"
+    if request.method == "DELETE":
+        return "s3:AbortMultipartUpload" if "uploadId" in request.query else "s3:DeleteObject"
+    return "s3:GetObject" if request.method in ("GET", "HEAD") else "s3:PutObject"

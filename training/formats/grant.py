@@ -1,0 +1,34 @@
+"""What lets a node use a few keys of a bucket for a while, in place of the user's credentials."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The beginnings of the keys that may be read, and of those that may be written too."""
+
+    readable: list[str]
+    writable: list[str]
+
+    def may_write(self, key: str) -> bool:
+        return key.startswith(tuple(self.writable)) and ".." not in key.split("/")
+
+    def may_read(self, key: str) -> bool:
+        is_input = key.startswith(tuple(self.readable)) and ".." not in key.split("/")
+        return is_input or self.may_write(key)
+
+
+@dataclass(frozen=True)
+class Grant:
+    """It never allows a listing, which GCS could not limit to a run's keys."""
+
+    api: Literal["s3", "gcs", "oci"]
+    # In seconds since 1970.
+    expires_at: float
+    # By the beginning of a key, the URL to which the key is appended. OCI's are secret.
+    urls: dict[str, str] = field(repr=False)
+    # With none for GCS, the machine's own service account is used.
+    credentials: dict[str, str] = field(default_factory=dict, repr=False)

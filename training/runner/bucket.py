@@ -1,0 +1,124 @@
+"""The store, for a node that has been granted access to its bucket.
+
+A grant allows no listing. So the node is told what the run's folders hold when it starts, and keeps
+count from there, as only this attempt writes to them.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from ..formats.events import Journal
+from ..formats.grant import Grant
+from ..formats.launch import Launch
+from ..formats.storage import Storage, in_parallel
+from .diagnosis import Failure
+from .machine import Host
+from .objects import Objects, Refused
+from .outage import patiently
+
+_Result = TypeVar("_Result")
+_CONFIRMED_SECONDS = 1.0
+_TRIAL_TIMEOUT_SECONDS = 3
+# A new binding in GCP's IAM takes a while to hold.
+_BINDING_SECONDS = 90
+_RENEW_SECONDS = 2.0
+
+
+class BucketStorage(Storage):
+    def __init__(
+        self, launch: Launch, host: Host, grant: Grant, location: str, sizes: dict[str, int]
+    ) -> None:
+        self._launch, self._host, self._keys = launch, host, launch.keys
+        self._objects = Objects(grant, location, host.now)
+        self._journal = Journal(host.attempt(launch.number))
+        self._sizes, self._lock = sizes, threading.Lock()
+        self._confirmed_at = float("-inf")
+
+    def try_out(self, key: str) -> None:
+        """Raises a Failure soon, unless this node can write that key and read it."""
+        objects, usual = self._objects, self._objects.timeout
+        is_bound = objects.grant.api == "gcs" and not objects.grant.credentials
+        objects.timeout, deadline = _TRIAL_TIMEOUT_SECONDS, time.monotonic() + _BINDING_SECONDS
+        while True:
+            try:
+                self.write(key, b"")
+                objects.get(key)
+                break
+            except Refused:
+                if not is_bound or time.monotonic() > deadline:
+                    raise
+            time.sleep(5)
+        objects.timeout = usual
+
+    def keep_renewing(self, ask_controller: Callable[[], Grant]) -> None:
+        """For a grant that ends before the run may. The controller answers when it is there."""
+        while self._objects.grant.expires_at < self._launch.stop_at:
+            time.sleep(
+                max(_RENEW_SECONDS, (self._objects.grant.expires_at - self._host.now()) / 10)
+            )
+            with suppress(Failure):
+                self._objects.grant = ask_controller()
+
+    def url(self, key: str) -> str:
+        return f"{self._objects.location}/{key}"
+
+    def read(self, key: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return self._fetch(key, lambda: self._objects.get(key))
+        return None
+
+    def download(self, key: str, path: Path) -> None:
+        self._fetch(key, lambda: self._objects.download(key, path))
+
+    def write(self, key: str, data: bytes) -> None:
+        self._confirm()
+        self._objects.put(key, data)
+        self.expect({key: len(data)})
+
+    def upload(self, path: Path, key: str) -> None:
+        self._confirm()
+        self._objects.upload(path, key)
+        self.expect({key: path.stat().st_size})
+
+    def expect(self, sizes: dict[str, int]) -> None:
+        with self._lock:
+            self._sizes = self._sizes | sizes
+
+    def children(self, prefix: str) -> list[str]:
+        return sorted({name.partition("/")[0] for name in self.sizes(prefix)})
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        top, known = f"{prefix}/", self._sizes.items()
+        return {key.removeprefix(top): size for key, size in known if key.startswith(top)}
+
+    def delete(self, key: str) -> None:
+        if doomed := {each for each in self._sizes if f"{each}/".startswith(f"{key}/")}:
+            self._confirm()
+            in_parallel(self._objects.delete, doomed)
+            with self._lock:
+                self._sizes = {k: size for k, size in self._sizes.items() if k not in doomed}
+
+    def _fetch(self, key: str, work: Callable[[], _Result]) -> _Result:
+        is_own = self._keys.scope.may_write(key)
+        if is_own and key not in self._sizes:
+            raise FileNotFoundError(f"{self.url(key)} is missing from the store")
+        try:
+            return patiently(work, self._launch, self._host, self._journal)
+        except Refused as refusal:
+            # To those who may not list, S3 does not admit that a key is absent.
+            may_be_absent = refusal.status == 403 and key.startswith(f"{self._keys.shards}/")
+            if refusal.status == 404 or may_be_absent:
+                raise FileNotFoundError(f"{self.url(key)} is missing from the store") from None
+            raise
+
+    def _confirm(self) -> None:
+        if (now := time.monotonic()) - self._confirmed_at > _CONFIRMED_SECONDS:
+            if self._objects.get(self._keys.current).decode() != self._keys.attempt:
+                raise Failure("A later attempt has taken this one's place")
+            self._confirmed_at = now

@@ -1,0 +1,50 @@
+"""What only a rented machine does: watch for a spot notice, and end itself."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import threading
+import time
+import urllib.request
+from contextlib import suppress
+from typing import Any
+
+from ..formats.events import Journal
+from .machine import Host
+from .signing import aws_headers
+
+_NOTICE_SECONDS = 2.0
+# The machine's timer looks for this. It keeps trying until the machine has gone.
+_DONE = "/etc/gpuflow/done"
+
+
+def watch_for_notice(journal: Journal, line: str, is_halted: threading.Event) -> None:
+    while not is_halted.wait(_NOTICE_SECONDS):
+        if not subprocess.run(line, shell=True, capture_output=True).returncode:
+            journal.tell("preempted")
+            return
+
+
+def start_ending(host: Host, seconds: float) -> None:
+    """In another process. A controller that has further use for the machine ends that first."""
+    nothing, request = subprocess.DEVNULL, {"seconds": seconds, "release": host.release}
+    ender = subprocess.Popen([*host.runner, "end"], stdin=subprocess.PIPE, stdout=nothing)
+    assert ender.stdin
+    with ender.stdin:
+        ender.stdin.write(json.dumps(request).encode())
+
+
+def end_machine(seconds: float, release: dict[str, Any] | None) -> None:
+    time.sleep(seconds)
+    for url in release["urls"] if release else ():
+        assert release
+        for pause in (5, 20, 0):
+            headers = aws_headers("GET", url, release["credentials"], "ec2")
+            with (
+                suppress(OSError),
+                urllib.request.urlopen(urllib.request.Request(url, None, headers), timeout=20),
+            ):
+                break
+            time.sleep(pause)
+    subprocess.run(["sudo", "-n", "touch", _DONE], check=True)
