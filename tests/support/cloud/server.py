@@ -111,7 +111,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else data)
 
-    do_POST = do_PUT = do_HEAD = do_DELETE = do_GET
+    do_POST = do_PUT = do_PATCH = do_HEAD = do_DELETE = do_GET
 
     def finish(self):
         super().finish()
