@@ -87,7 +87,7 @@ def upload():
             return {"megabytes_a_second": 1000 / seconds}
 
         contenders = {"gpuflow": lambda: timed(OURS), "boto3": lambda: timed(BOTO3)}
-        medians = contest("1 GB to a bucket, over TLS", contenders, 3)
+        medians = contest("1 GB to a bucket, over TLS", contenders, 7)
     print_ratios(medians, "megabytes_a_second", ("gpuflow", "boto3"))
 
 

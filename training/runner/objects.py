@@ -27,7 +27,7 @@ from .diagnosis import Failure
 from .signing import aws_headers, google_headers
 
 _Result = TypeVar("_Result")
-PART_BYTES = 32 << 20
+PART_BYTES = 16 << 20
 _MOST_PARTS = 10_000
 _BINARY = "application/octet-stream"
 _PAUSES = (0.2, 1, 2, 4)
