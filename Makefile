@@ -69,12 +69,13 @@ test-oldest: $(BIN)/uv
 		torch==2.6.0 torchvision==0.21.0 pytest pytest-timeout
 	.venv-oldest/bin/pytest tests/training
 
-# The last two need root, for their test hosts.
-bench: install system-packages
+# All but the first need root, for their test hosts.
+bench: install system-packages tools
 	$(INSTALL) . --group bench
 	$(BIN)/python benchmarks/trainers.py
 	$(BIN)/python benchmarks/slow_link.py
 	$(BIN)/python benchmarks/overlap.py
+	$(BIN)/python benchmarks/checkpoints.py
 
 bench-gpu: .links
 	PYTHONPATH=$(CURDIR)/.links $(PYTHON) benchmarks/gpu.py
