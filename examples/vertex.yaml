@@ -1,4 +1,4 @@
-# A primary and two workers on Vertex AI, each with one T4.
+# One T4 on Vertex AI.
 #   gpuflow plan examples/vertex.yaml
 #   gpuflow run examples/vertex.yaml --set target.project=PROJECT --set store=gs://BUCKET/gpuflow
 name: digits-vertex
@@ -9,7 +9,7 @@ target:
   regions: [us-central1, us-east1]        # tried in order
   machine: n1-standard-4
   gpu: t4
-  groups: [{name: worker, nodes: 2}]
+  # groups: [{name: worker, nodes: 2}]    # two more, if your quota has room
 data:
   source: sklearn:digits
 train:

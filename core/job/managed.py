@@ -115,6 +115,7 @@ class DatabricksTarget(ManagedTarget):
     machine: Name | None = None
     driver_machine: Name | None = None
     single_node: bool = False
+    spot: bool = False
     autoscale: Autoscale | None = None
     runtime: Name | None = None
     autotermination: Annotated[Seconds, Field(ge=600, le=600_000)] = 600

@@ -21,7 +21,21 @@ _RETRY_SECONDS = 60
 def workspace(host: str, profile: str) -> Any:
     """What is not given comes from the SDK's usual sign-in."""
     given = {key: value for key, value in {"host": host, "profile": profile}.items() if value}
-    return WorkspaceClient(config=Config(**given, retry_timeout_seconds=_RETRY_SECONDS))
+    try:
+        config = Config(**given, retry_timeout_seconds=_RETRY_SECONDS)
+    except ValueError:
+        if given.keys() != {"host"}:
+            raise
+        # Once it is given a host, the SDK does not read ~/.databrickscfg.
+        config = Config(retry_timeout_seconds=_RETRY_SECONDS)
+        if _domain(config.host) != _domain(host):
+            raise
+        config.profile = config.profile or "DEFAULT"
+    return WorkspaceClient(config=config)
+
+
+def _domain(host: str) -> str:
+    return host.removeprefix("https://").rstrip("/")
 
 
 class VolumeFileSystem(AbstractFileSystem):  # type: ignore[misc]

@@ -27,12 +27,16 @@ _RENDEZVOUS_SECONDS = 3 * 3600
 _PAGE_SECONDS = 2.0
 # Databricks keeps its large disk here.
 _LARGE_DISK = Path("/local_disk0")
+# Vertex AI mounts the driver there, and only images that are built on NVIDIA's know it.
+_DRIVER_PATHS = {"PATH": "/usr/local/nvidia/bin", "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"}
 # TorchDistributor's own torchrun sets these, and they would mislead ours.
 _OUTER = re.compile("TORCHELASTIC_|LOCAL_|GROUP_|ROLE_|MASTER_|RANK|NODE_RANK|WORLD_SIZE")
 
 
 def on_vertex(folder: Path, pad: str = "") -> None:
     """A job with one replica may have no cluster in its CLUSTER_SPEC."""
+    for name, path in _DRIVER_PATHS.items():
+        os.environ[name] = os.pathsep.join(filter(None, (os.environ.get(name), path)))
     spec = json.loads(os.environ.get("CLUSTER_SPEC") or "{}")
     task, cluster = spec.get("task", {}), spec.get("cluster", {})
     rank = task["index"] + 1 if task.get("type") in ("workerpool1", "worker") else 0

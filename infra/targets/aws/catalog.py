@@ -25,12 +25,14 @@ def _g_family(family: str, gpu: str, prices: tuple[float, ...]) -> dict[str, _Ty
     }
 
 
-PRICE_TERMS = "on demand in us-east-1, collected in December 2026."
+PRICE_TERMS = "on demand in us-east-1, as of July 2026."
 _TYPES = {
     **_g_family("g4dn", "t4", (0.526, 0.752, 1.204, 2.176, 3.912, 4.352)),
     **_g_family("g5", "a10g", (1.006, 1.212, 1.624, 2.448, 5.672, 4.096, 8.144, 16.288)),
     **_g_family("g6", "l4", (0.805, 0.978, 1.323, 2.014, 4.602, 3.397, 6.675, 13.35)),
-    **_g_family("g6e", "l40s", (1.861, 2.242, 3.004, 4.529, 10.493, 7.577, 15.066, 30.131)),
+    **_g_family("g6e", "l40s", (1.861, 2.242, 3.004, 4.529, 10.493, 7.577)),
+    "g6e.24xlarge": _Type("l40s", 4, 15.066, 2),
+    "g6e.48xlarge": _Type("l40s", 8, 30.131, 4),
     "p4d.24xlarge": _Type("a100", 8, 21.96, 4),
     "p4de.24xlarge": _Type("a100", 8, 27.45, 4),
     "p5.48xlarge": _Type("h100", 8, 55.04, 32),
@@ -39,6 +41,10 @@ _TYPES = {
 }
 _CPU_PRICES = {"c6i.large": 0.085, "c6i.xlarge": 0.17, "c6i.2xlarge": 0.34, "c6i.4xlarge": 0.68}
 _WITHOUT_GPUS = re.compile(r"[cimrt]\d[\w-]*\..+")
+# Most families with disks of their own have a d after their generation.
+_WITH_INSTANCE_STORE = re.compile(
+    r"(\w+\d[a-z]*d\w*|[cmr]g?d-fleet|i[\dms]\w*|gr?[5-9][ef]?|p[4-9][\w-]*)\..+"
+)
 _RETIRED = re.compile(r"(g2|g3s?|p2|p3|p3dn)\..+")
 _DISK_GB_MONTH, _DISK_MBPS_MONTH, _FREE_MBPS = 0.08, 0.04, 125
 _ADDRESS_HOUR = 0.005
@@ -123,6 +129,10 @@ def has_placement_group(target: AwsTarget) -> bool:
 def gpus_of(machine: str) -> int | None:
     known = _TYPES.get(machine)
     return known.gpus if known else 0 if _WITHOUT_GPUS.fullmatch(machine) else None
+
+
+def has_instance_store(machine: str) -> bool:
+    return _WITH_INSTANCE_STORE.fullmatch(machine) is not None
 
 
 def region_of(zone: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
 
@@ -28,12 +28,17 @@ class ErrorTable:
     transient: str
     # What to do about `denied`.
     remedy: str
+    # What the account rules out, with the remedy for each.
+    ruled_out: dict[str, str] = field(default_factory=dict)
 
     def classify(self, where: str, said: str, otherwise: type[GpuflowError]) -> GpuflowError:
         def has(pattern: str) -> bool:
             return re.search(rf"(?<![A-Za-z_])(?:{pattern})(?![A-Za-z_])", said) is not None
 
         shown = "\n".join(said.splitlines()[:_SHOWN_LINES])
+        for pattern, remedy in self.ruled_out.items():
+            if has(pattern):
+                return GpuflowError(f"{where} cannot be used: {shown}\n{remedy}")
         if has(self.denied):
             return Denied(f"{where} refused access: {shown}\n{self.remedy}")
         # Before `transient`, as OCI reports a lack of capacity as a server error.

@@ -39,7 +39,10 @@ class CloudAccount:
             ) from None
         if not target.has_own_cluster:
             self._check_cluster(target)
-        return {"host": self.place["host"], "user": self._client.current_user.me().user_name}
+        host, user = self.place["host"], self._client.current_user.me().user_name
+        # Pulumi's provider is given the host, and so has to be told where the sign-in is.
+        profile = workspace(host, self.place["profile"]).config.profile
+        return {"host": host, "user": user, "profile": profile or ""}
 
     def submit(self, request: dict[str, Any]) -> str:
         tasks = [jobs.SubmitTask.from_dict(task) for task in request["tasks"]]

@@ -10,6 +10,7 @@ from gpuflow.infra.targets.aws.catalog import gpus_of as aws_gpus
 from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.gcp.catalog import own_gpus as gcp_gpus
 
+TASK_GPUS = "spark.task.resource.gpu.amount"
 _RUNTIME = "17.3.x-{}-ml-scala2.13"
 # The first with torch 2.6.
 _OLDEST_RUNTIME = 16, 4
@@ -21,7 +22,7 @@ _AZURE_GPUS = {
 }
 _CLOUDS = "aws", "azure", "gcp"
 _CLUSTER_SETTINGS = (
-    *("machine", "driver_machine", "autoscale", "runtime", "spark_conf", "policy", "tags"),
+    *("machine", "driver_machine", "autoscale", "runtime", "spark_conf", "policy", "tags", "spot"),
     *(f"{cloud}_attributes" for cloud in _CLOUDS),
 )
 
@@ -31,8 +32,13 @@ def check(job: Job, target: DatabricksTarget) -> None:
         raise Unsupported("the runtime brings its own Python. Remove environment.python.")
     if target.single_node and (target.nodes > 1 or target.autoscale):
         raise Unsupported("single_node has no workers. Remove it, or nodes and autoscale.")
+    if target.single_node and target.spot:
+        raise Unsupported("the driver is always on demand. Remove spot or single_node.")
     if runs_in_workspace(job):
         _check_notebook(job, target)
+    elif has_gpu_tasks(target) and (amount := target.spark_conf.get(TASK_GPUS, "1")) != "1":
+        # TorchDistributor would raise, or start fewer tasks than there are nodes.
+        raise Unsupported(f"{TASK_GPUS} is {amount}, and each GPU needs a task. Set it to 1.")
     if target.has_own_cluster:
         _check_machines(target)
         _check_runtime(target, needs_torch=not runs_in_workspace(job))
@@ -61,6 +67,10 @@ def hourly_cost(target: DatabricksTarget) -> float | None:
 
 def gpus_per_machine(target: DatabricksTarget) -> int:
     return target.gpus if target.gpus is not None else _gpus_of(target.machine or "") or 0
+
+
+def has_gpu_tasks(target: DatabricksTarget) -> bool:
+    return not target.single_node and gpus_per_machine(target) > 0
 
 
 def runtime_of(target: DatabricksTarget) -> str:

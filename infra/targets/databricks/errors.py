@@ -16,4 +16,10 @@ ERRORS = ErrorTable(
     r"|\w*THROTTL(ED|ING)|RATE_LIMITED|GCP_API_RATE_QUOTA_EXCEEDED",
     remedy="Run `databricks auth login`, or set target.profile or DATABRICKS_HOST and "
     "DATABRICKS_TOKEN. You must be allowed to create clusters, and to write to target.volume.",
+    ruled_out={
+        "Only serverless compute is supported|does not have any associated worker environments": (
+            "gpuflow needs classic clusters, which serverless-only and Free Edition workspaces "
+            "lack. Use another workspace or, if this one is only minutes old, try again."
+        )
+    },
 )

@@ -8,20 +8,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuflow.core.job.managed import DatabricksTarget, Library
+from gpuflow.core.job.schema import runs_in_workspace
 from gpuflow.core.store import keys
 from gpuflow.infra.pulumi.resources import Resource, filled_in
-from gpuflow.infra.targets.databricks.catalog import runtime_of
+from gpuflow.infra.targets.aws.catalog import has_instance_store
+from gpuflow.infra.targets.databricks.catalog import TASK_GPUS, has_gpu_tasks, runtime_of
 from gpuflow.infra.targets.managed.contract import STARTER, Submission
 from gpuflow.training.formats.files import digest_of
 from gpuflow.training.formats.launch import ARCHIVE
 
 _SINGLE_NODE = {"spark.databricks.cluster.profile": "singleNode", "spark.master": "local[*]"}
+_SPOT = {"aws": "SPOT", "azure": "SPOT_AZURE", "gcp": "PREEMPTIBLE_GCP"}
+_EBS = {"ebs_volume_type": "GENERAL_PURPOSE_SSD", "ebs_volume_count": 1, "ebs_volume_size": 100}
 
 
 def program(target: DatabricksTarget, submission: Submission) -> list[Resource]:
     if target.cluster != "all_purpose":
         return []
-    provider = {"host": submission.state.known["host"], "profile": target.profile}
+    known = submission.state.known
+    provider = {"host": known["host"], "profile": target.profile or known["profile"] or None}
     cluster = _cluster(target, submission) | {
         "cluster_name": f"gpuflow-{submission.run_id}",
         "autotermination_minutes": round(target.autotermination / 60),
@@ -76,6 +81,9 @@ def _work(target: DatabricksTarget, submission: Submission) -> dict[str, Any]:
 def _cluster(target: DatabricksTarget, submission: Submission) -> dict[str, Any]:
     single, scale = target.single_node, target.autoscale
     tags = target.tags | submission.tags | ({"ResourceClass": "SingleNode"} if single else {})
+    settings = _SINGLE_NODE if single else {}
+    if has_gpu_tasks(target) and not (target.policy or runs_in_workspace(submission.job)):
+        settings = {TASK_GPUS: "1"}
     return {
         "spark_version": runtime_of(target),
         "node_type_id": target.machine,
@@ -85,12 +93,25 @@ def _cluster(target: DatabricksTarget, submission: Submission) -> dict[str, Any]
         # The only mode that has both Unity Catalog and the ML runtimes.
         "data_security_mode": "SINGLE_USER",
         "single_user_name": submission.state.known["user"],
-        "spark_conf": (_SINGLE_NODE if single else {}) | target.spark_conf or None,
+        "spark_conf": settings | target.spark_conf or None,
         "custom_tags": tags,
-        f"{target.cloud}_attributes": getattr(target, f"{target.cloud}_attributes") or None,
+        f"{target.cloud}_attributes": _attributes(target) or None,
         "policy_id": target.policy,
         "apply_policy_default_values": True if target.policy else None,
     }
+
+
+def _attributes(target: DatabricksTarget) -> dict[str, Any]:
+    """A policy has defaults of its own, and may refuse ours."""
+    ours: dict[str, Any] = {} if target.policy else {"first_on_demand": 1}
+    if target.cloud == "aws" and not target.policy:
+        # Only here is the API's default spot, for the driver too.
+        ours["availability"] = "ON_DEMAND"
+        if not all(map(has_instance_store, filter(None, (target.machine, target.driver_machine)))):
+            ours |= _EBS
+    if target.spot:
+        ours |= {"first_on_demand": 1, "availability": _SPOT[target.cloud]}
+    return {**ours, **getattr(target, f"{target.cloud}_attributes")}
 
 
 def _library(library: Library) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from gpuflow.core.job.clouds import GcpTarget, NodeGroup, RentedTarget
 from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH, Offer, built_in_gpus, short_name
 
-PRICE_TERMS = "on demand in us-central1 or europe-west4, collected in December 2026."
+PRICE_TERMS = "on demand in us-central1 or europe-west4, as of July 2026."
 _PRICES = {
     **{"g2-standard-4": 0.71, "g2-standard-8": 0.90, "g2-standard-12": 1.00},
     **{"g2-standard-16": 1.15, "g2-standard-24": 2.00, "g2-standard-32": 1.73},

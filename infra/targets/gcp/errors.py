@@ -16,4 +16,8 @@ ERRORS = ErrorTable(
     "|Quota exceeded for quota metric",
     remedy="Run `gcloud auth application-default login`, enable the Compute Engine API, and "
     "see that the account has the role Compute Admin in the project.",
+    ruled_out={
+        r"compute\.requireOsLogin": "gpuflow logs in with a key of the run's own, which OS Login "
+        "forbids. Have an administrator exempt the project from that organisation policy."
+    },
 )

@@ -17,7 +17,7 @@ class _Shape(NamedTuple):
     has_rdma: bool = False
 
 
-PRICE_TERMS = "on demand in eu-amsterdam-1, collected in December 2026."
+PRICE_TERMS = "on demand in eu-amsterdam-1, from a list with no date."
 _SHAPES = {
     "VM.GPU.A10.1": _Shape("a10", 1, 2.00),
     "VM.GPU.A10.2": _Shape("a10", 2, 4.00),

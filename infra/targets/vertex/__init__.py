@@ -21,7 +21,7 @@ PLATFORM = Platform(
     needs=("gcsfs", "google.cloud.aiplatform_v1"),
     deadline_terms="the job ends itself. Vertex AI ends it once it has run for that long, not "
     "counting its time in the queue.",
-    price_terms="Compute Engine's on demand, collected in December 2026, and 15% for Vertex AI.",
+    price_terms="Compute Engine's on demand, as of July 2026, and 15% for Vertex AI.",
     check=request.check,
     replicas=request.replicas,
     hourly_cost=request.hourly_cost,

@@ -32,9 +32,15 @@ def check(job: Job, target: VertexTarget) -> None:
         )
     if sum((target.spot, target.flex_start, any(group.reservation for group in groups))) > 1:
         raise Unsupported("spot, flex_start and reservation exclude each other. Choose one.")
+    is_default_image = target.image == VertexTarget.model_fields["image"].default
     for group in groups:
         if catalog.gpus_and_price(group)[0] is None or (group.gpus and not _accelerator(group)):
             raise Unsupported(f"the GPUs of {group.machine} are not known. Set gpu and gpus.")
+        if is_default_image and (_accelerator(group) or ("",))[0] == "nvidia-tesla-p4":
+            raise Unsupported(
+                "the default image's torch has no kernels for the P4. Choose a t4, or an image "
+                "whose torch is built for CUDA 12.6."
+            )
         if group.reservation and not str(group.reservation).startswith("projects/"):
             raise Unsupported("reservation should be projects/PROJECT/zones/ZONE/reservations/NAME")
     if target.flex_start:

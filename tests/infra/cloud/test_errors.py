@@ -91,3 +91,16 @@ def test_only_pulumis_errors_are_judged_and_each_is_shown_once():
 )
 def test_nccls_log_names_its_network(log, networks):
     assert networks_in(log) == networks
+
+
+@pytest.mark.parametrize(
+    ("kind", "said", "remedy"),
+    [
+        ("databricks", "Only serverless compute is supported in the workspace.", "classic"),
+        ("databricks", "Workspace 1 does not have any associated worker environments", "classic"),
+        ("gcp", "Constraint constraints/compute.requireOsLogin violated", "exempt the project"),
+    ],
+)
+def test_what_an_account_rules_out_is_final_and_has_its_remedy(kind, said, remedy):
+    error = backend_of(kind).vendor.errors.classify("there", said, TryAgain)
+    assert (type(error), said in str(error), remedy in str(error)) == (GpuflowError, True, True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 
 import pytest
 
@@ -9,6 +10,7 @@ from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.store import open_store
 from gpuflow.data.source import Source
 from gpuflow.infra.pulumi.stack import pulumi_root
+from gpuflow.infra.targets.aws import catalog
 from gpuflow.infra.targets.cloud.sweep import sweep
 from gpuflow.infra.targets.registry import session_for
 from support.cloud.oci import COMPARTMENT
@@ -127,3 +129,16 @@ def test_an_oci_bucket_holds_data_and_gives_nodes_urls_that_read_only_the_shards
         assert file.read() == source.read("deeper/c") == b"shards/deeper/c"
     with pytest.raises(GpuflowError, match="refused access"):
         open_store("oci://theirs@space/x").read("runs/a/record.json")
+
+
+def test_the_catalog_agrees_with_motos_copy_of_ec2s_instance_types():
+    from moto.ec2.models.instance_types import INSTANCE_TYPES
+
+    for name, ours in catalog._TYPES.items():
+        (gpu,), network = (about := INSTANCE_TYPES[name])["GpuInfo"]["Gpus"], about["NetworkInfo"]
+        cards = network.get("EfaInfo", {}).get("MaximumEfaInterfaces", 0)
+        assert (ours.gpu, ours.gpus, ours.efa_cards) == (gpu["Name"].lower(), gpu["Count"], cards)
+    for name, about in INSTANCE_TYPES.items():
+        # Databricks offers none of the others.
+        if re.match(r"[cgimrz][4-9]|i3|p[3-6]|z1", name):
+            assert catalog.has_instance_store(name) == about["InstanceStorageSupported"], name

@@ -41,7 +41,7 @@ def planned(target, **sections):
     return plan_for(job_on(target, **{"store": "gs://bucket/ours"} | sections)).targets[0]
 
 
-@pytest.mark.parametrize(("kind", "price"), [("vertex", 1.94), ("databricks", 2.1)])
+@pytest.mark.parametrize(("kind", "price"), [("vertex", 0.65), ("databricks", 2.1)])
 def test_the_examples_plan_with_no_credentials_network_or_sdk(kind, price):
     plan = json.loads(offline("plan", EXAMPLES / f"{kind}.yaml", "--json").stdout)
     assert (plan["max_cost"], plan["resources"]) == (price, [])
@@ -92,6 +92,64 @@ def test_databricks_sdks_keep_every_setting_of_both_kinds_of_cluster():
     }
 
 
+ON_DEMAND = {"availability": "ON_DEMAND", "first_on_demand": 1}
+EBS = {"ebs_volume_type": "GENERAL_PURPOSE_SSD", "ebs_volume_count": 1, "ebs_volume_size": 100}
+
+
+@pytest.mark.parametrize(
+    ("fields", "attributes"),
+    [
+        ({}, ON_DEMAND),
+        ({"spot": True}, ON_DEMAND | {"availability": "SPOT"}),
+        ({"aws_attributes": {"availability": "SPOT"}}, ON_DEMAND | {"availability": "SPOT"}),
+        ({"machine": "m5d.large"}, ON_DEMAND),
+        ({"machine": "m5d.large", "driver_machine": "c6i.large"}, ON_DEMAND | EBS),
+        (
+            {"machine": "m5.large", "aws_attributes": {"ebs_volume_size": 500}},
+            ON_DEMAND | EBS | {"ebs_volume_size": 500},
+        ),
+        ({"machine": "m5.large", "policy": "ABC"}, None),
+        ({"policy": "ABC", "spot": True}, ON_DEMAND | {"availability": "SPOT"}),
+        ({"cloud": "gcp", "machine": "g2-standard-8"}, {"first_on_demand": 1}),
+        (
+            {"cloud": "gcp", "machine": "g2-standard-8", "spot": True},
+            {"availability": "PREEMPTIBLE_GCP", "first_on_demand": 1},
+        ),
+        (
+            {"cloud": "azure", "machine": "Standard_NC4as_T4_v3", "spot": True},
+            {"availability": "SPOT_AZURE", "first_on_demand": 1},
+        ),
+    ],
+)
+@pytest.mark.slow
+def test_a_cluster_is_on_demand_and_has_a_disk_unless_the_job_or_a_policy_decides(
+    fields, attributes
+):
+    from databricks.sdk.service.jobs import SubmitTask
+    from pulumi_databricks import ClusterArgs
+
+    from support.cloud.names import unknown_keys
+
+    target = DATABRICKS | fields
+    (task,) = planned(target).request["tasks"]
+    assert task["new_cluster"].get(f"{target['cloud']}_attributes") == attributes
+    assert SubmitTask.from_dict(task).as_dict() == task
+    cluster = planned(target | {"cluster": "all_purpose"}).resources[-1]["inputs"]
+    assert list(unknown_keys(cluster, ClusterArgs)) == []
+
+
+def test_each_spark_task_is_given_one_gpu():
+    def settings(**fields):
+        return planned(DATABRICKS | fields).request["tasks"][0]["new_cluster"].get("spark_conf")
+
+    assert settings() == {"spark.task.resource.gpu.amount": "1"}
+    assert settings(machine="m5.large") is None
+
+
+def test_a_p4_is_left_to_an_own_image():
+    assert planned(VERTEX | {"machine": "n1-standard-4", "gpu": "p4", "image": "mine"}).request
+
+
 @pytest.mark.parametrize(
     ("target", "sections", "message"),
     [
@@ -118,6 +176,14 @@ def test_databricks_sdks_keep_every_setting_of_both_kinds_of_cluster():
         (DATABRICKS, {"limits": {"max_cost": 5}}, "the price is not known. Set price"),
         (DATABRICKS, {"train": {"notebook": "/fit"}}, "Remove data.source"),
         (VERTEX, {"store": "s3://bucket"}, "cannot reach the store s3://bucket. Set store to a gs"),
+        (
+            DATABRICKS | {"spark_conf": {"spark.task.resource.gpu.amount": 4}},
+            {},
+            "spark.task.resource.gpu.amount is 4, and .* Set it to 1",
+        ),
+        (DATABRICKS | {"cluster": "0101-abc", "machine": None, "spot": True}, {}, "Remove spot"),
+        (DATABRICKS | {"single_node": True, "spot": True}, {}, "driver is always on demand"),
+        (VERTEX | {"machine": "n1-standard-4", "gpu": "p4"}, {}, "no kernels for the P4"),
         (VERTEX, {"store": None}, "cannot reach the store on this machine"),
         (VERTEX | {"nodes": 2}, {}, r"exactly one replica. Set nodes to 1, and add groups"),
         (VERTEX | {"spot": True, "flex_start": True}, {}, "exclude each other"),

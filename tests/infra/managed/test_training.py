@@ -217,3 +217,45 @@ def test_the_champion_is_scored_in_the_job_and_a_later_one_here(vertex, said, mo
     third = train(job, {"data.split.fraction": 0.1})
     assert said.has("Scoring the new champion, version 1, on this machine")
     assert third.verdict.champion_metrics == second.verdict.champion_metrics
+
+
+def test_an_own_image_finds_the_driver_that_vertex_mounts(vertex):
+    command = 'echo "$PATH:$LD_LIBRARY_PATH" >"$GPUFLOW_OUTPUT_DIR/paths"'
+    paths = vertex.stored(vertex.run(command, target={"image": "mine"}), "model/paths").decode()
+    assert {"/usr/local/nvidia/bin", "/usr/local/nvidia/lib64"} < set(paths.strip().split(":"))
+    assert "::" not in paths
+
+
+@pytest.mark.parametrize("cluster", ["job", pytest.param("all_purpose", marks=pytest.mark.chaos)])
+def test_a_sign_in_by_databrickscfg_lasts_the_whole_run(
+    databricks, cloud, tmp_path, monkeypatch, cluster
+):
+    from support.cloud.databricks import HOST
+
+    (tmp_path / "cfg").write_text(f"[DEFAULT]\nhost = {HOST}\ntoken = token\n")
+    monkeypatch.setenv("DATABRICKS_CONFIG_FILE", str(tmp_path / "cfg"))
+    monkeypatch.delenv("DATABRICKS_HOST")
+    monkeypatch.delenv("DATABRICKS_TOKEN")
+    databricks.api.needs_profile = True
+    assert databricks.run(target={"cluster": cluster}).status == "completed"
+    assert not cloud.left
+    with pytest.raises(GpuflowError, match="cannot configure default credentials"):
+        databricks.run(target={"host": "other.cloud.databricks.com"})
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("where", ["script", "evaluation"])
+def test_a_crash_on_one_of_two_nodes_fails_the_run_with_its_error_and_costs_one_job(
+    platform, cloud, tmp_path, where
+):
+    if platform.kind == "databricks" and not shutil.which("java"):
+        pytest.skip("Spark needs Java 17")
+    (tmp_path / "code/score.py").write_text("raise KeyError('the planted fault')")
+    command, sections = {
+        "script": ('[ "$GPUFLOW_NODE_RANK" = 1 ] || sleep 600; echo the planted fault; exit 7', {}),
+        "evaluation": ("true", {"evaluate": {"script": str(tmp_path / "code/score.py")}}),
+    }[where]
+    with pytest.raises(GpuflowError, match="the planted fault"):
+        platform.run(command, 2, **sections)
+    assert (len(cloud.jobs), cloud.left) == (1, [])
+    assert Versions(platform.store, "test").promotions() == []

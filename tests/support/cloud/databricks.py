@@ -26,6 +26,8 @@ SPARK_HOME=/tmp/spark SPARK_LOCAL_IP=127.0.0.1 PYSPARK_PYTHON=$1 exec "$@"
 class Databricks:
     DOMAIN = "databricks.com"
     NO_CAPACITY = "Cluster was terminated. Reason: AWS_INSUFFICIENT_INSTANCE_CAPACITY_FAILURE"
+    # As with ~/.databrickscfg, which the provider reads only if it is given no host or a profile.
+    needs_profile = False
 
     def target(self, nodes=1, **fields):
         usual = {"cloud": "aws", "volume": "/Volumes/main/ml/work", "machine": "m5.large"}
@@ -34,8 +36,9 @@ class Databricks:
 
     def entry_for(self, ledger, kind, inputs, settings):
         assert settings["host"] == HOST
-        tags = inputs.get("customTags", {})
-        return Entry("databricks", kind, uuid.uuid4().hex[:8], inputs, tags=tags)
+        if self.needs_profile and not settings.get("profile"):
+            raise Refusal(401, "default auth", "cannot configure default credentials")
+        return _entry_of(kind, inputs)
 
     def held_by(self, entry, named):
         return set()
@@ -85,10 +88,12 @@ class Databricks:
         token, (task,) = request["idempotency_token"], request["tasks"]
         if same := [e for e in ledger.entries if e.inputs.get("idempotency_token") == token]:
             return same[0]
-        job = Job(ledger, "databricks", str(len(ledger.entries) + 1), request, {})
         if settings := task.get("new_cluster"):
+            _require_disk(settings)
+        job = Job(ledger, "databricks", str(len(ledger.entries) + 1), request, {})
+        if settings:
             inputs = {"customTags": settings["custom_tags"], "numWorkers": settings["num_workers"]}
-            ledger.add(cluster := self.entry_for(ledger, "Cluster", inputs, {"host": HOST}))
+            ledger.add(cluster := _entry_of("Cluster", inputs))
             cluster.outputs["of"] = job
         elif not ledger.exists(task["existing_cluster_id"]):
             raise Refusal(400, "INVALID_PARAMETER_VALUE", "There is no such cluster")
@@ -144,6 +149,18 @@ class Databricks:
                 raise Refusal(400, "INVALID_PARAMETER_VALUE", "It is a job's cluster")
             ledger.delete(entry.id)
         return shown(entry)
+
+
+def _entry_of(kind, inputs):
+    tags = inputs.get("customTags", {})
+    return Entry("databricks", kind, uuid.uuid4().hex[:8], inputs, tags=tags)
+
+
+def _require_disk(cluster):
+    machine, attributes = cluster["node_type_id"], cluster.get("aws_attributes", {})
+    if machine.startswith("m5.") and not attributes.get("ebs_volume_count"):
+        problem = f"At least one EBS volume must be attached for clusters with node type {machine}."
+        raise Refusal(400, "INVALID_PARAMETER_VALUE", problem)
 
 
 def _command(task, workers):
