@@ -36,6 +36,7 @@ class Resource:
     after: tuple[str, ...] = ()
     # Whether a later `up` may change it. A working machine must never be replaced over drift.
     follows_changes: bool = False
+    secret_outputs: tuple[str, ...] = ()
 
 
 def filled_in(value: Any, ref: Callable[[Ref], Any], secret: Callable[[str], Any]) -> Any:

@@ -6,6 +6,7 @@ Pulumi be: left alone, it could go on creating machines after a reaper had found
 
 from __future__ import annotations
 
+import inspect
 import os
 import pickle
 import sys
@@ -41,10 +42,12 @@ def declare(resources: list[Resource]) -> None:
             lambda ref: getattr(made[ref.resource], ref.attribute),
             pulumi.Output.secret,
         )
+        is_frozen = provider and not resource.follows_changes
         options = pulumi.ResourceOptions(
             provider=provider,
             depends_on=[made[name] for name in resource.after],
-            ignore_changes=None if resource.follows_changes or not provider else list(inputs),
+            ignore_changes=_input_names(resource.type) if is_frozen else None,
+            additional_secret_outputs=list(resource.secret_outputs),
         )
         made[resource.name] = class_of(resource.type)(resource.name, opts=options, **inputs)
         provider = provider or made[resource.name]
@@ -56,6 +59,11 @@ def class_of(token: str) -> Any:
         return import_module(f"pulumi_{name}").Provider
     inner = module.partition("/")[0].lower()
     return getattr(import_module(f"pulumi_{package}.{inner}".removesuffix(".index")), name)
+
+
+def _input_names(token: str) -> list[str]:
+    """Those that we leave unset too, as a provider may read them back and then see a change."""
+    return list(inspect.signature(class_of(f"{token}Args")).parameters)
 
 
 def _carry_out(request: Request) -> None:

@@ -63,6 +63,7 @@ _KINDS = {
 }
 # EC2 lists these for an hour or more.
 _GONE = ("terminated", "deleted", "cancelled", "expired", "failed")
+_ABSENT = ("InvalidAMIID", "ParameterNotFound", "InvalidCapacityReservationId")
 _STATES: dict[str, State] = {
     "pending": "starting",
     **dict.fromkeys(("stopping", "stopped"), "stopped"),
@@ -88,6 +89,8 @@ class CloudAccount(MachineAccount):
             image = self._image(group.image)
             known[f"image {group.image}"] = image["ImageId"]
             known[f"root {group.image}"] = image["RootDeviceName"]
+            if isinstance(group.reservation, str):
+                known[f"type {group.reservation}"] = self._reservation_type(group.reservation)
         return known
 
     def find(self, tag: str, value: str, only_instances: bool = False) -> list[CloudResource]:
@@ -152,6 +155,14 @@ class CloudAccount(MachineAccount):
                 return known | {"subnet range": subnet["CidrBlock"]}
         raise NoCapacity(f"aws {zone} cannot be used: it has none of network.subnet")
 
+    def _reservation_type(self, name: str) -> str:
+        missing = GpuflowError(f"reservation: {name} is not in {self.place['region']}")
+        with _raising_if_absent(missing):
+            found = self._ec2.describe_capacity_reservations(CapacityReservationIds=[name])
+        if not found["CapacityReservations"]:
+            raise missing
+        return str(found["CapacityReservations"][0].get("ReservationType", "default"))
+
     def _image(self, name: str) -> dict[str, Any]:
         missing = GpuflowError(f"image: {name} is not in {self.place['region']}. Name one that is.")
         with _raising_if_absent(missing):
@@ -169,6 +180,6 @@ def _raising_if_absent(missing: GpuflowError) -> Iterator[None]:
     try:
         yield
     except ClientError as error:
-        if error.response["Error"]["Code"].startswith(("InvalidAMIID", "ParameterNotFound")):
+        if error.response["Error"]["Code"].startswith(_ABSENT):
             raise missing from None
         raise

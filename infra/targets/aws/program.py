@@ -95,6 +95,12 @@ class Program:
             )
         return {"capacity_reservation_target": {"capacity_reservation_id": chosen}}
 
+    def _market(self, group: NodeGroup) -> dict[str, Any] | None:
+        if group.spot:
+            return {"market_type": "spot", "spot_options": {"spot_instance_type": "one-time"}}
+        is_block = self._spec.known.get(f"type {group.reservation}") == "capacity-block"
+        return {"market_type": "capacity-block"} if is_block else None
+
     def _template(self, group: NodeGroup) -> None:
         """All is set here, at launch. The provider applies some of an Instance's inputs later."""
         target, spec = self._target, self._spec
@@ -107,7 +113,6 @@ class Program:
             "encrypted": "true",
             "delete_on_termination": "true",
         }
-        spot = {"market_type": "spot", "spot_options": {"spot_instance_type": "one-time"}}
         tagged = [
             "instance",
             "volume",
@@ -125,7 +130,7 @@ class Program:
             network_interfaces=self._interfaces(group),
             placement={"group_name": Ref("placement", "name")} if self._is_clustered else None,
             capacity_reservation_specification=self._reservation(group),
-            instance_market_options=spot if group.spot else None,
+            instance_market_options=self._market(group),
             # A one-time spot instance terminates anyway, and refuses to be told so.
             instance_initiated_shutdown_behavior=None if group.spot else "terminate",
             iam_instance_profile=profile
@@ -160,7 +165,11 @@ class Program:
     def _instance(self, name: str, group: NodeGroup) -> None:
         template = {"id": Ref(f"{group.name}-template"), "version": "$Latest"}
         inputs = {"launch_template": template, "tags": self._tags(name) | {contract.NODE_TAG: name}}
-        self.resources.append(Resource(_type("Instance"), name, inputs, self._network_names))
+        # The provider reads the boot script back, and that holds the host key.
+        hidden = "user_data", "user_data_base64"
+        self.resources.append(
+            Resource(_type("Instance"), name, inputs, self._network_names, secret_outputs=hidden)
+        )
         if catalog.efa_cards(self._target, group) > 1 and not self._target.network.private:
             address = {
                 "domain": "vpc",

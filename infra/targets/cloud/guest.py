@@ -21,6 +21,7 @@ def boot_script(
     """The login is set up last, so a machine that lets us in has finished the other parts."""
     parts = [
         with_variables("guest_timer.sh", DEADLINE=str(deadline), ENDER=ender),
+        with_variables("guest_no_upgrades.sh"),
         *extras,
         with_variables("guest_login.sh", LOGIN_KEY=login_public, HOST_KEY=host_private),
     ]

@@ -166,3 +166,40 @@ def test_a_machine_that_never_takes_the_runs_host_key_is_not_trusted(cloud, run_
     with pytest.raises(GpuflowError, match=r"(?s)not with the run's keys.*target\.allow_from"):
         run_on(cloud.target("aws", wait_for_node="2s"))
     assert (len(cloud.instances()), cloud.left) == (1, [])
+
+
+@pytest.mark.chaos
+def test_a_capacity_block_is_used_and_stays_and_a_wrong_id_is_named(cloud, run_on):
+    inputs, where = {"type": "capacity-block"}, {"region": "us-east-1"}
+    cloud.add(block := cloud.apis["aws"].entry_for(cloud, "CapacityReservation", inputs, where))
+    with pytest.raises(GpuflowError, match="reservation: cr-0 is not in us-east-1"):
+        run_on(cloud.target("aws", zones="us-east-1a", reservation="cr-0"))
+    result = run_on(cloud.target("aws", zones="us-east-1a", reservation=block.id))
+    assert (result.status, cloud.left) == ("completed", [block])
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("kind", ["aws", "gcp"])
+def test_a_replacement_touches_no_other_machine_and_no_key_is_stored_in_clear(
+    cloud, run_on, store, kind
+):
+    def read_back(entry):
+        entry.outputs |= {"scratchDisks": [{"interface": "NVME"}]} if kind == "gcp" else {}
+
+    def read_state(_):
+        stored.extend(store.read(f"runs/{name}") or b"" for name in store.sizes("runs"))
+
+    stored = []
+    cloud.on("created", read_back, times=9)
+    cloud.on("deleting", read_state)
+    assert run_on(cloud.target(kind, nodes=2), on_loss_of(cloud)).recoveries == 1
+    names = sorted(each.tags["gpuflow-node"] for each in cloud.instances())
+    assert names == ["main-0", "main-1", "main-1"]
+    assert any(b"ciphertext" in each for each in stored)
+    assert not any(b"PRIVATE KEY" in each for each in stored)
+
+
+@pytest.mark.chaos
+def test_a_rented_machine_installs_no_upgrades_by_itself(cloud, run_on, said):
+    run_on(cloud.target("aws"), "apt-config shell periodic APT::Periodic::Enable")
+    assert said.has("periodic='0'")

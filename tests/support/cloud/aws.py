@@ -47,6 +47,9 @@ class Aws:
             entry.owner = inputs["subnetId"]
         if kind == "Instance":
             launch = entry.inputs = ledger.get(inputs["launchTemplate"]["id"]).inputs | inputs
+            _check_market(ledger, launch)
+            # The provider reads it back from the instance.
+            entry.outputs["userData"] = base64.b64decode(launch["userData"]).decode()
             first, *others = launch["networkInterfaces"]
             entry.zone = ledger.get(first["subnetId"]).zone
             script = {"boot-script": base64.b64decode(launch["userData"]).decode()}
@@ -108,8 +111,10 @@ class Aws:
 
     def _describe(self, ledger, region, plural, given):
         kind = "Eip" if plural == "Addresses" else plural[:-1]
-        name = given["Filter.1.Name"]
-        values = [value for key, value in given.items() if re.match(r"Filter\.1\.Value", key)]
+        name = given.get("Filter.1.Name", "id")
+        values = [v for key, v in given.items() if re.match(rf"Filter\.1\.Value|{kind}Id\.", key)]
+        if name == "id" and not all(map(ledger.get, values)):
+            raise Refusal(400, f"Invalid{kind}Id.NotFound", f"{values[0]} was not found")
 
         def wanted(entry):
             value = entry.tags.get(name[4:]) if name.startswith("tag:") else entry.id
@@ -135,6 +140,8 @@ class Aws:
             "CidrBlock": "198.18.0.0/15",
             "Attachments": [{"VpcId": id} for id in entry.holds],
         }
+        if entry.kind == "CapacityReservation":
+            shown["ReservationType"] = entry.inputs.get("type", "default")
         if entry.kind == "Subnet":
             shown["VpcId"] = entry.inputs["vpcId"]
         if entry.host:
@@ -142,6 +149,14 @@ class Aws:
         if entry.kind == "Instance":
             shown["State"] = {"Name": _STATES.get(entry.state, entry.state)}
         return shown
+
+
+def _check_market(ledger, launch):
+    wanted = launch.get("capacityReservationSpecification", {}).get("capacityReservationTarget")
+    is_block = bool(wanted) and "type" in ledger.get(wanted["capacityReservationId"]).inputs
+    if is_block != (launch.get("instanceMarketOptions", {}).get("marketType") == "capacity-block"):
+        problem = "The market type (purchasing) option is not valid"
+        raise Refusal(400, "InvalidParameterValue", problem)
 
 
 def _xml(shape, value):

@@ -20,11 +20,16 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
 
     Check = CheckConfig
 
-    def Diff(self, request, context):
+    def DiffConfig(self, request, context):
         # The engine then compares the inputs itself.
         return provider_pb2.DiffResponse()
 
-    DiffConfig = Diff
+    def Diff(self, request, context):
+        # What a provider has read back, and the program does not set, looks like a change to it.
+        known, asked = set(request.olds), {*request.news, *request.ignoreChanges}
+        if drift := known & {"userData", "scratchDisks"} - asked:
+            return provider_pb2.DiffResponse(changes="DIFF_SOME", replaces=drift)
+        return provider_pb2.DiffResponse()
 
     def Configure(self, request, context):
         self._settings = json_format.MessageToDict(request.args)
