@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
+from uuid import UUID
 
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.objects import WorkPool
-from prefect.deployments.runner import DeploymentApplyError
+from prefect.deployments.runner import DeploymentApplyError, RunnerDeployment
 from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
@@ -19,6 +21,12 @@ from gpuflow.core.store import open_store
 from gpuflow.data.bundle import store_bundle
 from gpuflow.data.checks import outside_locations
 from gpuflow.deployments.building import reaper_deployment, stores_of, training_deployment
+from gpuflow.deployments.pool_limits import (
+    require_gpuflow_in_image,
+    variables_of,
+    with_time_for,
+    with_time_to_reap,
+)
 from gpuflow.flows.api import existing_api
 from gpuflow.tasks.reporting import check_notify
 
@@ -37,15 +45,17 @@ def deploy_jobs(
             _check_store(job, pool)
             check_notify(job)
             _note_needs(job)
-        options = {"work_pool_name": pool.name, "job_variables": variables}
+        require_gpuflow_in_image(pool, variables)
+        for_jobs = [with_time_for(job, pool, variables) for job in jobs]
+        options = {"work_pool_name": pool.name, "job_variables": with_time_to_reap(pool, variables)}
         # The reapers first, so that no job is ever deployed without one.
         deployments = [reaper_deployment(each, reap_seconds, **options) for each in stores_of(jobs)]
-        for job in jobs:
+        for job, own in zip(jobs, for_jobs, strict=True):
             bundle = store_bundle(job, open_store(job.store))
-            deployments.append(training_deployment(job, bundle, **options))
+            deployments.append(training_deployment(job, bundle, **options | {"job_variables": own}))
         for deployment in deployments:
             try:
-                deployment.apply()
+                _apply(deployment)
             except (DeploymentApplyError, PrefectHTTPStatusError) as error:
                 cause = error.__cause__ if isinstance(error, DeploymentApplyError) else error
                 if isinstance(cause, PrefectHTTPStatusError) and cause.response.is_client_error:
@@ -54,6 +64,14 @@ def deploy_jobs(
                     f"Prefect has failed to save {deployment.full_name}: {error}\n"
                     "It is safe to deploy again."
                 ) from None
+
+
+def _apply(deployment: RunnerDeployment) -> None:
+    # With no pull step, a worker would copy all of its working folder for each run.
+    stay = {"prefect.deployments.steps.set_working_directory": {"directory": "."}}
+    saved = cast(UUID, deployment.apply())
+    with get_client(sync_client=True) as client:
+        client.update_deployment(saved, DeploymentUpdate(pull_steps=[stay]))
 
 
 def _pool(name: str) -> WorkPool:
@@ -68,7 +86,7 @@ def _pool(name: str) -> WorkPool:
 
 def _check_variables(pool: WorkPool, variables: dict[str, Any]) -> None:
     """Prefect would take an unknown one, and ignore it."""
-    known = pool.base_job_template.get("variables", {}).get("properties", {})
+    known = variables_of(pool)
     for name in variables.keys() - known.keys():
         raise BadInput(
             f"The {pool.type} pool {pool.name} has no job variable {name}."

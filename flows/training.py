@@ -10,10 +10,18 @@ from gpuflow.flows.api import final_state, flow_with_api
 from gpuflow.tasks import RunContext
 from gpuflow.tasks.evaluate import evaluate
 from gpuflow.tasks.install_drivers import install_drivers
-from gpuflow.tasks.ownership import attached_run, count_loss, logged, new_run, resumed_run
+from gpuflow.tasks.ownership import (
+    attached_run,
+    count_loss,
+    joined_run,
+    logged,
+    new_run,
+    resumed_run,
+)
 from gpuflow.tasks.prepare import prepare
 from gpuflow.tasks.provision import provision
 from gpuflow.tasks.reboot_and_verify import reboot_and_verify
+from gpuflow.tasks.restarts import renew_slot_leniently, take_earlier_run
 from gpuflow.tasks.shard import shard
 from gpuflow.tasks.stage import recoveries
 from gpuflow.tasks.train import train_model
@@ -43,12 +51,19 @@ def train(
     """
     keep_seconds = seconds_of(keep, "keep") if keep else 0
     with logged() as log:
-        prepared = prepare(job, overrides, rehearse, skip_unchanged, shipment, detach)
+        if earlier := take_earlier_run(job, overrides):
+            owned = joined_run(earlier, log, keep_seconds, detach)
+        else:
+            prepared = prepare(job, overrides, rehearse, skip_unchanged, shipment, detach)
+            owned = new_run(prepared, log, keep_seconds, detach)
         # However this block is left, teardown runs and the outcome is recorded.
-        with new_run(prepared, log, keep_seconds, detach) as context:
-            if not prepared.record.same_as:
+        with owned as context:
+            if context.run.record.status == "running":
                 run_stages(context)
     return final_state(context.run.record.result())
+
+
+renew_slot_leniently(train)
 
 
 @flow_with_api("resume-training")

@@ -27,7 +27,8 @@ from gpuflow.infra.lifecycle.watchdog import start_watchdog, watchdog_standing_b
 from gpuflow.infra.targets.preflight import check_targets
 from gpuflow.tasks.artifacts import progress_bar
 from gpuflow.tasks.prepare import Prepared
-from gpuflow.tasks.reporting import publish
+from gpuflow.tasks.reporting import publish, tracked
+from gpuflow.tasks.restarts import will_start_again
 from gpuflow.tasks.secrets import resolve_secrets
 from gpuflow.tasks.stage import count_recovery
 from gpuflow.tasks.teardown import teardown, uninterrupted
@@ -50,7 +51,7 @@ def new_run(
     prepared: Prepared, log: RunLog, keep_seconds: float, detach: bool
 ) -> Iterator[RunContext]:
     store, record = prepared.store, prepared.record
-    record.started_at = datetime.now(UTC)
+    record.started_at, record.began_in = datetime.now(UTC), flow_run.id
     run = Run(store, record, Lease.take(store, record.run_id, "run"))
     run.keep_seconds, run.detaches = keep_seconds, detach
     if record.same_as:
@@ -71,13 +72,28 @@ def resumed_run(
     with _released(run):
         require_resumable(run.record)
         run.job = with_new_limits(run.job, overrides)
-        check_targets(run.job)
-        secrets = resolve_secrets(run.job)
-        run.record.job = run.job.model_dump(mode="json")
-        run.record.status, run.record.error, run.record.finished_at = "running", None, None
-        run.record.detached = False
-        with _owning(run, lambda: secrets, log) as context:
+        with _going_on(run, log) as context:
             yield context
+
+
+@contextmanager
+def joined_run(run: Run, log: RunLog, keep_seconds: float, detach: bool) -> Iterator[RunContext]:
+    """For a flow run that is started again. Of a run that is over, only teardown may be left."""
+    run.keep_seconds, run.detaches = keep_seconds, detach
+    is_over = run.record.status in ("completed", "rejected", "skipped")
+    with _released(run), _owning(run, dict, log) if is_over else _going_on(run, log) as context:
+        yield context
+
+
+@contextmanager
+def _going_on(run: Run, log: RunLog) -> Iterator[RunContext]:
+    check_targets(run.job)
+    secrets = resolve_secrets(run.job)
+    run.record.job = run.job.model_dump(mode="json")
+    run.record.status, run.record.error, run.record.finished_at = "running", None, None
+    run.record.detached = False
+    with _owning(run, lambda: secrets, log) as context:
+        yield context
 
 
 @contextmanager
@@ -126,12 +142,14 @@ def _owning(
             run.save()
             announce(RunBegan(run.record.result))
             note(f"Run {run.id}, in {run.store.location}")
-            yield context
+            with tracked(run):
+                yield context
         except BaseException as error:
             attempt = context.borrowed and context.cluster.record.attempt
             is_training = attempt and attempt.purpose == "train" and run.record.status == "running"
             # Unless it is setting machines up, which nothing would then finish.
-            if is_attached and is_training and not isinstance(error, Exception):
+            is_left = is_attached or will_start_again()
+            if is_left and is_training and not isinstance(error, Exception):
                 _leave(context)
                 raise
             has_nodes = context.borrowed and context.cluster.nodes

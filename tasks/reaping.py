@@ -18,7 +18,7 @@ from gpuflow.core.run.record import RunRecord, find_record
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import Store, known_store_id, open_store
 from gpuflow.infra.lifecycle.reaper import Reaped, reap
-from gpuflow.tasks.reporting import notify_outcome, publish, tell
+from gpuflow.tasks.reporting import log_to_mlflow, notify_outcome, publish, tell
 
 
 def reap_store(
@@ -61,9 +61,11 @@ def _published(store: Store, reaped: Reaped) -> Reaped:
             if stored := record.job.get("notify"):
                 notify = Notify(**{key: stored[key] for key in Notify.model_fields})
             if reaped.was_running and record.status in ("completed", "rejected"):
-                _publish_finished(store, record.run_id)
+                _as_owner(store, record.run_id, lambda run: publish(run, None))
             elif reaped.was_running:
                 notify_outcome(record, notify, None)
+                if record.job.get("mlflow"):
+                    _as_owner(store, record.run_id, log_to_mlflow)
             _close_flow_run(record)
     except Exception as error:
         note(f"{reaped.run_id}: {describe(error)}")
@@ -74,10 +76,10 @@ def _published(store: Store, reaped: Reaped) -> Reaped:
     return replace(reaped, error="\n".join(problems) or None)
 
 
-def _publish_finished(store: Store, run_id: str) -> None:
+def _as_owner(store: Store, run_id: str, work: Callable[[Run], None]) -> None:
     run = Run.take(store, run_id, "reap")
     try:
-        publish(run, None)
+        work(run)
     finally:
         run.lease.release()
 
@@ -89,6 +91,7 @@ def _close_flow_run(record: RunRecord) -> None:
     # It may have run under another Prefect server, or have been deleted there.
     with suppress(ObjectNotFound), get_client(sync_client=True) as client:
         state = client.read_flow_run(UUID(record.flow_run_id)).state
-        if state is not None and not state.is_final():
+        # One that is scheduled again holds no slot, and will resume the run.
+        if state is not None and not state.is_final() and not state.is_scheduled():
             end = Cancelled if state.is_cancelling() else Crashed
             client.set_flow_run_state(UUID(record.flow_run_id), end(message=record.error))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from prefect.blocks.abstract import NotificationBlock
@@ -19,6 +19,7 @@ from gpuflow.core.report.words import in_full
 from gpuflow.core.run.record import RunRecord
 from gpuflow.core.run.run import Run
 from gpuflow.infra.tracking.export import export_run
+from gpuflow.infra.tracking.live import live_curves
 from gpuflow.tasks.artifacts import attach_summary
 from gpuflow.tasks.secrets import tracking_uri
 
@@ -90,15 +91,28 @@ def _block(notify: Notify) -> Any:
     return block
 
 
+@contextmanager
+def tracked(run: Run) -> Iterator[None]:
+    with ExitStack() as stack:
+        if run.job.mlflow and run.record.status == "running":
+            with tolerated("The run's curve cannot be sent to MLflow"):
+                stack.enter_context(live_curves(run, str(tracking_uri(run.job))))
+        yield
+
+
+def log_to_mlflow(run: Run) -> None:
+    with tolerated("The run could not be logged to MLflow"):
+        if run.job.mlflow and run.record.status != "skipped":
+            export_run(run, str(tracking_uri(run.job)))
+            run.save()
+
+
 def publish(run: Run, unconfirmed: str | None) -> None:
     """In order of urgency, since a cancelled run may be killed within seconds."""
     job, record = run.job, run.record
     notify_outcome(record, job.notify, unconfirmed)
     attach_summary(record)
-    if job.mlflow and record.status in ("completed", "rejected", "failed"):
-        with tolerated("The run could not be logged to MLflow"):
-            export_run(run, str(tracking_uri(job)))
-            run.save()
+    log_to_mlflow(run)
     if job.retention and record.status in ("completed", "rejected"):
         with tolerated("Retention has stopped, and the next run will try again"):
             apply_retention(run.store, job.name, job.retention.runs)

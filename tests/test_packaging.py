@@ -6,8 +6,11 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from importlib.metadata import requires, version
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from support.command import ROOT, Command
 from support.servers import BIN
@@ -79,3 +82,10 @@ def test_from_a_git_url_and_the_temporary_server_ends_with_a_killed_owner(source
         wait_for(lambda: not gpuflow.processes())
         result = gpuflow("resume", gpuflow.only_run().name, "--json").json
     assert result["metrics"]["accuracy"] > 0.9
+
+
+def test_prefect_is_held_to_the_minor_release_whose_inner_parts_are_tested():
+    (wanted,) = [each for each in map(Requirement, requires("gpuflow")) if each.name == "prefect"]
+    tested = Version(version("prefect"))
+    assert tested in wanted.specifier
+    assert f"{tested.major}.{tested.minor + 1}" not in wanted.specifier

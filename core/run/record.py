@@ -48,7 +48,9 @@ class RunRecord(RunResult):
     fingerprint: str | None = None
     # The version that was champion when the run began, if the run has a use for its model.
     champion: int | None = None
+    # The flow run that has last owned it, and the one that has made it.
     flow_run_id: str | None = None
+    began_in: str | None = None
     history: History = Field(default_factory=History)
     # Which of the job's targets is in use: 0 for `target`, then the fallbacks.
     choice: int = 0
@@ -87,8 +89,11 @@ class RunRecord(RunResult):
 
 def new_run_id(job_name: str) -> str:
     """Short, and in the characters that every cloud accepts in a label."""
-    slug = re.sub(r"[^a-z0-9]+", "-", job_name.lower())[:24].strip("-")
-    return f"{slug}-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+    return f"{id_prefix(job_name)}{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+def id_prefix(job_name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", job_name.lower())[:24].strip("-") + "-"
 
 
 def new_record(job: Job, rehearsal: bool) -> RunRecord:

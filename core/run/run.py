@@ -29,9 +29,9 @@ class Run:
         self.kept_seconds = 0.0
 
     @classmethod
-    def take(cls, store: Store, run_id: str, purpose: str) -> Run:
+    def take(cls, store: Store, run_id: str, purpose: str, force: bool = False) -> Run:
         load_record(store, run_id)
-        lease = Lease.take(store, run_id, purpose)
+        lease = Lease.take(store, run_id, purpose, force=force)
         try:
             lease.wait_for_displaced_owner()
             # Read again, because the last owner may have written until a moment ago.

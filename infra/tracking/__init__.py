@@ -1,1 +1,1 @@
-"""Copies a finished run to MLflow."""
+"""Sends a run to MLflow: its curve as it trains, and the rest when it is over."""

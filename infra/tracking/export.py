@@ -16,8 +16,13 @@ from gpuflow.training.formats.events import redactor
 
 # MLflow's own retries last minutes.
 _PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
+PROGRAM = [sys.executable, "-P", str(Path(__file__).with_name("program.py"))]
 _LEAST_SECONDS = 300
 _SLOWEST_BYTES_PER_SECOND = 1e6
+
+
+def program_variables() -> dict[str, str]:
+    return _PATIENCE | dict(os.environ)
 
 
 def export_run(run: Run, uri: str) -> None:
@@ -27,10 +32,10 @@ def export_run(run: Run, uri: str) -> None:
     model_bytes = sum(run.store.sizes(run.key(keys.MODEL)).values())
     try:
         ended = subprocess.run(
-            [sys.executable, "-P", str(Path(__file__).with_name("program.py"))],
+            PROGRAM,
             input=json.dumps(request).encode(),
             capture_output=True,
-            env=_PATIENCE | dict(os.environ),
+            env=program_variables(),
             timeout=_LEAST_SECONDS + model_bytes / _SLOWEST_BYTES_PER_SECOND,
         )
     except subprocess.TimeoutExpired as late:

@@ -1,4 +1,7 @@
-"""Logs one run to MLflow. Takes its request on standard input, and answers in JSON lines."""
+"""Logs one run to MLflow. Takes its request on standard input, and answers in JSON lines.
+
+A live request is followed by the points of the curve, a line each.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from gpuflow.core.home import scratch_folder
@@ -15,13 +19,17 @@ from gpuflow.core.job.schema import job_from
 from gpuflow.core.run.record import RunRecord, load_record
 from gpuflow.core.run.scores import dotted
 from gpuflow.core.store import Store, keys, open_store
+from gpuflow.training.formats.model import DESCRIPTION, ModelDescription
 from gpuflow.training.formats.storage import download_all
 
 _PARAMETER_SECTIONS = ("target", "data", "model", "train", "evaluate", "gate")
 _LONGEST_KEY, _LONGEST_VALUE = 250, 500
+_LOSS = "train_loss"
+_ENDINGS = {"failed": "FAILED", "cancelled": "KILLED"}
+_LIVE_SECONDS = 1.0
 
 
-def main(uri: str, store: str, run_id: str) -> None:
+def main(uri: str, store: str, run_id: str, is_live: bool = False) -> None:
     import mlflow
     from mlflow.entities import Metric, Param, RunTag
 
@@ -33,21 +41,40 @@ def main(uri: str, store: str, run_id: str) -> None:
     own_id = record.mlflow_run_id or _begin(client, record, uri)
     _say(mlflow_run_id=own_id)
     sections = {name: record.job[name] for name in _PARAMETER_SECTIONS}
+    parameters = [Param(_key(name), text[:_LONGEST_VALUE]) for name, text in _parameters(sections)]
+    client.log_batch(own_id, params=parameters)
+    if is_live:
+        return _follow(client, own_id)
+    sent = {each.step for each in client.get_metric_history(own_id, _LOSS)}
+    unsent = [(step, loss) for step, loss in record.history.losses if step not in sent]
     figures = ("samples_per_second", "training_share", "cost")
     scores = {name: getattr(record, name) for name in figures} | record.metrics
     tags = {name: getattr(record, name) for name in ("run_id", "status", "version", "data_version")}
     client.log_batch(
         own_id,
         metrics=[
-            *(Metric("train_loss", loss, now, step) for step, loss in record.history.losses),
+            *(Metric(_LOSS, loss, now, step) for step, loss in unsent),
             *(Metric(_key(k), v, now, 0) for k, v in scores.items() if v is not None),
         ],
-        params=[Param(_key(name), text[:_LONGEST_VALUE]) for name, text in _parameters(sections)],
         tags=[RunTag(f"gpuflow.{k}", str(v)) for k, v in tags.items() if v is not None],
     )
-    _log_files(client, own_id, opened, run_id)
     end = int(record.finished_at.timestamp() * 1000) if record.finished_at else now
-    client.set_terminated(own_id, "FAILED" if record.status == "failed" else "FINISHED", end)
+    client.set_terminated(own_id, _ENDINGS.get(record.status, "FINISHED"), end)
+    _log_files(client, own_id, opened, run_id)
+
+
+def _follow(client: Any, own_id: str) -> None:
+    from mlflow.entities import Metric
+
+    client.update_run(own_id, "RUNNING")
+    waiting, sent_at = [], 0.0
+    for step, loss in map(json.loads, sys.stdin):
+        waiting.append(Metric(_LOSS, loss, int(time.time() * 1000), step))
+        if time.monotonic() - sent_at > _LIVE_SECONDS:
+            # After an outage, the export fills the gap.
+            with suppress(Exception):
+                client.log_batch(own_id, waiting)
+            waiting, sent_at = [], time.monotonic()
 
 
 def _begin(client: Any, record: RunRecord, uri: str) -> str:
@@ -57,8 +84,11 @@ def _begin(client: Any, record: RunRecord, uri: str) -> str:
     name = settings.experiment or ("/Shared/" if uri.startswith("databricks") else "") + record.name
     found = client.get_experiment_by_name(name)
     experiment = found.experiment_id if found else client.create_experiment(name)
-    start = int(record.started_at.timestamp() * 1000)
-    return str(client.create_run(experiment, start, run_name=record.run_id).info.run_id)
+    # An earlier process may have been ended before it could say that it had made one.
+    for earlier in client.search_runs([experiment], f"tags.`gpuflow.run_id` = '{record.run_id}'"):
+        return str(earlier.info.run_id)
+    start, tags = int(record.started_at.timestamp() * 1000), {"gpuflow.run_id": record.run_id}
+    return str(client.create_run(experiment, start, tags, record.run_id).info.run_id)
 
 
 def _log_files(client: Any, own_id: str, store: Store, run_id: str) -> None:
@@ -66,7 +96,18 @@ def _log_files(client: Any, own_id: str, store: Store, run_id: str) -> None:
         download_all(store, keys.of_run(run_id, keys.MODEL), folder / keys.MODEL)
         with suppress(FileNotFoundError):
             store.download(keys.of_run(run_id, keys.REPORT), folder / keys.REPORT)
-        client.log_artifacts(own_id, str(folder))
+        try:
+            _add_flavour(folder / keys.MODEL)
+        finally:
+            client.log_artifacts(own_id, str(folder))
+
+
+def _add_flavour(model: Path) -> None:
+    """Only the built-in trainer's models have one."""
+    if (model / DESCRIPTION).exists() and (known := ModelDescription.load(model).preprocessing):
+        from gpuflow.infra.tracking.flavour import add_flavour
+
+        add_flavour(model, known)
 
 
 def _parameters(sections: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -86,7 +127,7 @@ def _say(**fields: str) -> None:
 
 if __name__ == "__main__":
     try:
-        main(**json.load(sys.stdin))
+        main(**json.loads(sys.stdin.readline()))
     except Exception as error:
         _say(problem=f"{type(error).__name__}: {error}")
     else:

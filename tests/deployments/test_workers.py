@@ -1,8 +1,10 @@
 """`gpuflow deploy` and `prefect deploy`, with a real process worker."""
 
+import json
 import shutil
 import signal
 import uuid
+from importlib.resources import files
 
 import psutil
 import pytest
@@ -119,14 +121,54 @@ def test_what_workers_could_not_run_is_refused(in_process, api, pools, tmp_path)
     assert api.deployment("distributed-training/refused") is None
 
 
+def template_of(kind):
+    """Prefect's own, which it ships for its UI."""
+    views = files("prefect.server.api") / "collections_data/views/aggregate-worker-metadata.json"
+    workers = {k: v for each in json.loads(views.read_text()).values() for k, v in each.items()}
+    return workers[kind.removesuffix(":push")]["default_base_job_configuration"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "limit", "given", "outcome"),
+    [
+        ("cloud-run-v2", "30h", {}, {"timeout": 109_800}),
+        ("cloud-run-v2:push", "2h", {"timeout": 20_000}, {"timeout": 20_000}),
+        ("vertex-ai", "2h", {}, {"maximum_run_time_hours": 3}),
+        ("kubernetes", None, {}, {}),
+        ("cloud-run", "2h", {}, "would stop the flow after 1h"),
+        ("cloud-run-v2:push", "24h", {}, "would stop the flow after 24h"),
+        ("cloud-run-v2", "2h", {"timeout": 600}, "would stop the flow after 10m"),
+        ("vertex-ai", None, {}, "Set limits.max_duration"),
+        ("kubernetes", "2h", {"image": None}, "image, which has no gpuflow"),
+        ("cloud-run-v2", "2h", {"image": None}, "image, which has no gpuflow"),
+    ],
+)
+def test_a_pools_time_limit_and_image_are_set_or_refused(
+    in_process, api, bucket, kind, limit, given, outcome
+):
+    template, name = template_of(kind), uuid.uuid4().hex
+    template["variables"].pop("required", None)
+    api.post("work_pools/", name=name, type=kind, base_job_template=template)
+    sections = {"data": {"source": "sklearn:digits"}, "limits": {"max_duration": limit}}
+    job = Job(name=name, store=f"{bucket}/store", **sections)
+    variables = {k: v for k, v in ({"image": "ours"} | given).items() if v}
+    if isinstance(outcome, str):
+        with pytest.raises(BadInput, match=outcome):
+            deploy_jobs([job], name, variables, 300)
+        assert api.deployment(f"distributed-training/{name}") is None
+        return
+    deploy_jobs([job], name, variables, 300)
+    assert api.deployment(f"distributed-training/{name}")["job_variables"] == variables | outcome
+
+
 @pytest.mark.chaos
 def test_every_example_deploys_with_an_image_and_a_redeploy_drops_the_schedule(
     in_process, api, pools, bucket
 ):
     pool, settings = pools("docker", image={"type": "string"}), {"store": f"{bucket}/store"}
-    files = [*EXAMPLES.glob("*.yaml"), EXAMPLES / "script/job.yaml"]
-    jobs = [Job.load(file, settings | {"name": f"example-{n}"}) for n, file in enumerate(files)]
-    weekly = Job.load(files[0], settings | {"name": "example-0", "schedule": "0 3 * * 1"})
+    paths = [*EXAMPLES.glob("*.yaml"), EXAMPLES / "script/job.yaml"]
+    jobs = [Job.load(file, settings | {"name": f"example-{n}"}) for n, file in enumerate(paths)]
+    weekly = Job.load(paths[0], settings | {"name": "example-0", "schedule": "0 3 * * 1"})
     deploy_jobs([weekly], pool, {"image": "old"}, 300)
     assert api.deployment("distributed-training/example-0")["schedules"]
     deploy_jobs(jobs, pool, {"image": "ours:1"}, 300)

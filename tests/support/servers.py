@@ -13,6 +13,8 @@ import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from support.waiting import wait_for
 
 BIN = Path(sys.executable).parent
@@ -42,18 +44,30 @@ def _serving(argv, health_url):
             wait_until_up(health_url, process)
         yield
     finally:
+        with suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
         process.kill()
         process.wait()
 
 
 @contextmanager
-def prefect_server(*settings, wait=True):
-    port = free_port()
+def prefect_server(*settings, wait=True, port=None):
+    port = port or free_port()
     url = f"http://127.0.0.1:{port}/api"
     app = "prefect.server.api.server:create_app"
     # The mode of Prefect's own temporary server: no UI, and no scheduler to take up a core.
     argv = ["env", "PREFECT__SERVER_EPHEMERAL=1", *settings, BIN / "uvicorn", "--factory", app]
     with _serving([*argv, "--port", str(port)], wait and f"{url}/health"):
+        yield url
+
+
+@contextmanager
+def mlflow_server(folder):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    argv = ["env", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false", BIN / "mlflow", "server"]
+    argv += ["--backend-store-uri", f"sqlite:///{folder}/db", "--artifacts-destination", folder]
+    with _serving([*argv, "--workers", "1", "--port", str(port)], f"{url}/health"):
         yield url
 
 
