@@ -6,7 +6,7 @@ TOOLS := pulumi-core=3.125 pulumi-sdk-python=3.125 opentofu=1.11 \
 # Compiling only what is imported, when it is, takes a quarter of the time of compiling it all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install system-packages tools run test chaos test-fast test-gpu test-oldest bench bench-gpu .links lint format constraints
+.PHONY: install system-packages tools image run test chaos test-fast test-gpu test-oldest bench bench-gpu .links lint format constraints
 
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python \
 	--constraint constraints.txt --editable
@@ -33,13 +33,13 @@ install: .venv/installed
 # The programs that test hosts are made of. Without root they stay missing, and those tests skip.
 system-packages:
 	@PATH="$$PATH:/usr/sbin:/sbin"; missing=; \
-	for program in sshd ssh ip nft sudo shellcheck git openssl systemd-analyze java; do \
+	for program in sshd ssh ip nft sudo shellcheck git openssl systemd-analyze java g++ python3-config; do \
 		command -v $$program >/dev/null || missing="$$missing $$program"; \
 	done; \
 	if [ -n "$$missing" ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes \
 			--no-install-recommends openssh-server openssh-client iproute2 nftables sudo shellcheck git \
-			openssl systemd default-jre-headless; \
+			openssl systemd g++ python3-dev default-jre-headless; \
 	fi
 
 # Pulumi, and the vendors' Terraform providers that judge our resources. 2 GB, from conda-forge.
@@ -53,7 +53,15 @@ test: install system-packages tools
 	$(BIN)/pytest -n 3 --dist worksteal
 	@echo 'Left out for their length: the tests that only `make chaos` runs.'
 
-chaos: install system-packages tools
+# A bare Debian for the test hosts that really boot, with the wheels of torch. 4 GB.
+image: install tools
+	@if [ ! -e .tools/image/built ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends \
+			mmdebstrap systemd-container debian-archive-keyring && \
+		sh tests/support/host/build_image.sh .tools/image $(BIN)/python; \
+	fi
+
+chaos: install system-packages tools image
 	$(BIN)/pytest -n 3 --dist worksteal -m ""
 
 test-fast: install

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from gpuflow.cli import deploying, models, plan, predict, runs, teardown, training
+from gpuflow.cli import check, deploying, models, plan, predict, runs, teardown, training
 from gpuflow.cli.terminal import fail
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app = typer.Typer(
 for command in (
     training.run,
     plan.plan,
+    check.check,
     plan.init,
     runs.runs,
     runs.show,

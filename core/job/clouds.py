@@ -28,6 +28,8 @@ from gpuflow.core.job.fields import (
 
 FIRST_GROUP = "main"
 OWN_TAG_PREFIX = "gpuflow-"
+# Ubuntu, with a driver if the machine has GPUs and its cloud has such an image.
+AUTO_IMAGE = "auto"
 
 
 def _address_range(text: str) -> str:
@@ -120,6 +122,7 @@ class RentedTarget(TargetSection):
     kind: str
     tags: dict[Text, Text] = Field(default_factory=dict)
     create_timeout: Seconds = 1200
+    preflight: bool = True
 
     @property
     @abstractmethod
@@ -147,7 +150,7 @@ class CloudTarget(RentedTarget):
     gpu: Name | None = None
     gpus: Whole | None = None
     disk_gb: Count = 100
-    image: Name = "ubuntu-24.04"
+    image: Name = AUTO_IMAGE
     spot: bool = False
     reservation: bool | str = False
     recovery: Literal["auto", "manual"] = "auto"
@@ -189,6 +192,7 @@ class GcpTarget(CloudTarget):
     project: Project
     zones: Annotated[list[_GcpZone], _Some, OneOrMore]
     service_account: Name | None = None
+    flex_start: bool = False
 
 
 class AwsTarget(CloudTarget):

@@ -5,14 +5,16 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpuflow.core.errors import BadInput, GpuflowError, TryAgain, describe, is_disk_full
 from gpuflow.core.home import scratch_folder
 from gpuflow.core.store.base import Store
 from gpuflow.training.formats.grant import Grant, Scope
+from gpuflow.training.formats.storage import in_parallel
 
 _SIGNED_SECONDS = 6 * 3600
 _LONGEST_GRANT_SECONDS = 36 * 3600
@@ -79,16 +81,23 @@ class BucketStore(Store):
     def delete(self, key: str) -> None:
         # Not rm(), which would read brackets and stars in a user's file name as a pattern.
         below = [f"{key}/{name}" for name in self.sizes(key)]
+        in_parallel(self._delete_one, below)
         # The key itself last: a file, or in a volume the folders that are now empty.
-        for each in [*below, key]:
-            with self._reaching(), suppress(FileNotFoundError):
-                self._fs.rm_file(self._path(each))
+        self._delete_one(key)
+
+    def _delete_one(self, key: str) -> None:
+        with self._reaching(), suppress(FileNotFoundError):
+            self._fs.rm_file(self._path(key))
 
     def signed_url(self, key: str) -> str | None:
         if self.location.startswith(("gs://", "gcs://")):
             from gpuflow.core.store.gcs import token_url
 
             return token_url(self.url(key))
+        if self.location.startswith("s3://"):
+            bucket, _, name = self._path(key).partition("/")
+            where = {"Bucket": bucket, "Key": name}
+            return str(self._s3.generate_presigned_url("get_object", where, _SIGNED_SECONDS))
         with self._reaching():
             return str(self._fs.sign(self._path(key), expiration=_SIGNED_SECONDS))
 
@@ -106,6 +115,12 @@ class BucketStore(Store):
         from gpuflow.core.store.gcs import downscoped_grant
 
         return downscoped_grant(path, scope)
+
+    @cached_property
+    def _s3(self) -> Any:
+        from gpuflow.core.store.s3 import regional_client
+
+        return regional_client(self._root.partition("/")[0])
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}"

@@ -26,6 +26,8 @@ class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
         # By default, ocifs tries only a resource principal, and never ~/.oci/config.
         is_chosen = {"OCIFS_IAM_TYPE", "OCI_RESOURCE_PRINCIPAL_VERSION"} & os.environ.keys()
+        if not is_chosen and "OCIFS_CONFIG_LOCATION" not in os.environ:
+            options.setdefault("config", os.environ.get("OCI_CONFIG_FILE"))
         super().__init__(iam_type=None if is_chosen else "api_key", **options)
         self._grants: dict[str, tuple[float, str]] = {}
 

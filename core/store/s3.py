@@ -22,17 +22,25 @@ _SHORTEST_SECONDS, _LONGEST_SECONDS = 900, 129_600
 _WRITING = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
 
 
-def federated_grant(path: str, scope: Scope, until: float) -> Grant:
-    """`path` is the bucket, and the store's folder in it."""
+def regional_client(bucket: str) -> Any:
+    """It signs for the bucket's own region with version 4, as newer regions demand."""
     session = boto3.Session()
     try:
-        about = session.client("s3", config=_CONFIG).head_bucket(Bucket=path.partition("/")[0])
+        about = session.client("s3", config=_CONFIG).head_bucket(Bucket=bucket)
     except (BotoCoreError, ClientError) as error:
         raise _explained(
             error, "The bucket's region cannot be read. Allow s3:ListBucket."
         ) from None
     region = about.get("BucketRegion") or session.region_name or "us-east-1"
-    client = session.client("s3", region, config=_CONFIG)
+    # With no style named, a presigned URL has the global host, which redirects to the region's.
+    signing = Config(signature_version="s3v4", s3={"addressing_style": "path"})
+    return session.client("s3", region, config=_CONFIG.merge(signing))
+
+
+def federated_grant(path: str, scope: Scope, until: float) -> Grant:
+    """`path` is the bucket, and the store's folder in it."""
+    client = regional_client(path.partition("/")[0])
+    region = client.meta.region_name
 
     def objects(starts: list[str]) -> list[str]:
         literal = (re.sub(r"[*?$]", r"${\g<0>}", f"{path}/{start}") for start in starts)

@@ -1,7 +1,7 @@
-"""A run's Pulumi stack.
+"""The Pulumi stack of a run or a workspace.
 
 Pulumi works on a folder here, and its state is copied to the store whenever it changes. So any
-store will do, teardown goes on through an outage, and the run's lease is the only lock.
+store will do, teardown goes on through an outage, and Pulumi's own lock is not used.
 """
 
 from __future__ import annotations
@@ -10,20 +10,18 @@ import asyncio
 import os
 import pickle
 import shutil
-import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from filelock import FileLock
-
 from gpuflow.core.concurrency import alongside, to_the_end
-from gpuflow.core.errors import BadInput, GpuflowError
+from gpuflow.core.errors import GpuflowError
 from gpuflow.core.home import gpuflow_home
-from gpuflow.core.progress import note
-from gpuflow.core.store import Store, keys
+from gpuflow.core.store import Store
+from gpuflow.infra.pulumi.install import install_providers, providers_of, pulumi_root
 from gpuflow.infra.pulumi.resources import Resource
 from gpuflow.infra.remote.node import MARKER
 from gpuflow.infra.remote.processes import end_marked
@@ -48,18 +46,21 @@ class Request:
 
 
 class Stack:
-    def __init__(self, store: Store, run_id: str) -> None:
-        self._store, self._name, self._key = store, run_id, keys.of_run(run_id, keys.PULUMI_STATE)
-        self._folder = gpuflow_home() / "pulumi" / run_id
+    def __init__(
+        self, store: Store, name: str, key: str, provider_env: Callable[[], dict[str, str]] = dict
+    ) -> None:
+        self._store, self._name, self._key, self._provider_env = store, name, key, provider_env
+        self._folder = gpuflow_home() / "pulumi" / name
         self._backend = self._folder / ".pulumi"
-        self._state = self._backend / "stacks" / PROJECT / f"{run_id}.json"
+        self._state = self._backend / "stacks" / PROJECT / f"{name}.json"
         # No real path, so that a reaper with another GPUFLOW_HOME finds the processes too.
-        self._marker = Path("/gpuflow-pulumi", run_id)
+        self._marker = Path("/gpuflow-pulumi", name)
         self._is_current = False
         self._stored: bytes | None = None
 
     async def up(self, resources: list[Resource], passphrase: str, timeout: float) -> None:
         """Raises PulumiFailed or TimeoutError. However it ends, no process of it is left."""
+        await asyncio.to_thread(install_providers, providers_of(each.type for each in resources))
         await self._run(resources, passphrase, timeout)
 
     async def destroy(self, passphrase: str, timeout: float) -> None:
@@ -108,7 +109,7 @@ class Stack:
                 stdout=file,
                 stderr=file,
                 cwd=self._folder,
-                env=inherited | ours,
+                env=inherited | self._provider_env() | ours,
                 # Ctrl-C is for the controller, and a second one must not cut a destroy short.
                 start_new_session=True,
             )
@@ -147,30 +148,3 @@ class Stack:
             if (state := self._state.read_bytes()) != self._stored:
                 self._store.write(self._key, state)
                 self._stored = state
-
-
-_OLDEST = "3.125.0"
-
-
-def pulumi_root() -> str | None:
-    """Where our own copy is installed, or None if the one on the PATH will do."""
-    from pulumi.automation import InvalidVersionError, PulumiCommand
-    from semver import VersionInfo
-
-    root, oldest = gpuflow_home() / "cache" / "pulumi", VersionInfo.parse(_OLDEST)
-    unusable = OSError, subprocess.CalledProcessError, InvalidVersionError
-    for place in (None, str(root)):
-        with suppress(*unusable):
-            PulumiCommand(root=place, version=oldest)
-            return place
-    note(f"Installing the Pulumi CLI in {root}")
-    root.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(root.with_suffix(".lock")):
-            PulumiCommand.install(root=str(root))
-    except unusable as error:
-        raise BadInput(
-            f"The Pulumi CLI could not be installed from get.pulumi.com ({error}). "
-            f"Put Pulumi {_OLDEST} or newer on the PATH."
-        ) from None
-    return str(root)

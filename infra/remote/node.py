@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -49,6 +49,7 @@ class Role:
     timer: int | None = None
     # For a spot machine, a shell line that succeeds once the cloud is about to take it.
     spot_notice: str | None = None
+    fabric_env: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
 class Reader(Protocol):

@@ -26,6 +26,11 @@ apt_get() {
     echo "$said"
 }
 
+install_compiler() {
+    apt_get update || true
+    apt_get install --no-install-recommends g++ python3-dev
+}
+
 install_headers() {
     # Another of the host's sources may be broken. What we need will fail by itself, if it must.
     apt_get update || true

@@ -61,6 +61,10 @@ install_fabric_manager() {
     run_dnf install --allowerasing "$package-$1"
 }
 
+install_compiler() {
+    run_dnf install gcc-c++ python3-devel
+}
+
 install_packages() {
     run_dnf install "$@"
 }

@@ -58,6 +58,8 @@ main() {
     echo "smi_output=$(echo "$listed" | head -n 1)"
     echo "fabric_manager=$(nv-fabricmanager --version 2>/dev/null | grep -Eo '[0-9]+(\.[0-9]+)+' | head -n 1)"
     systemctl is-active --quiet nvidia-fabricmanager 2>/dev/null && echo "fabric_manager_active=1"
+    timeout 100 nvidia-smi -q 2>/dev/null | grep -A1 '^ *Fabric *$' | grep -q 'State *: Completed' &&
+        echo "fabric_ready=1"
     return 0
 }
 

@@ -61,6 +61,7 @@ run_step() {
     fi
     use_kernels_compiler
     case $step in
+    compiler) install_compiler ;;
     headers) install_headers "$kernel" ;;
     repository) add_repository "$@" ;;
     remove-driver) remove_driver ;;

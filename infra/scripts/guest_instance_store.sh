@@ -1,6 +1,16 @@
 #!/bin/sh
 # Mounts an EC2 instance's own NVMe disks at $MOUNT, striped if there are several.
 set -eu
+# A Deep Learning AMI has a service that takes those disks, and may still be at it.
+if systemctl is-enabled dlami-nvme.service >/dev/null 2>&1; then
+    for _ in $(seq 120); do
+        if mountpoint -q /opt/dlami/nvme; then
+            chmod 1777 /opt/dlami/nvme
+            exec ln -s /opt/dlami/nvme "${MOUNT:?}"
+        fi
+        sleep 1
+    done
+fi
 disks=$(readlink -e /dev/disk/by-id/nvme-Amazon_EC2_NVMe_Instance_Storage_* | sort -u)
 # shellcheck disable=SC2086 # A word per disk.
 set -- $disks

@@ -10,6 +10,7 @@ from gpuflow.infra.remote.commands import run_as_root, script
 from gpuflow.infra.remote.node import Node
 
 _INSTALL_SECONDS = 1800
+_RDMA_SECONDS = 900
 _EFA_PLUGIN = "/opt/amazon/ofi-nccl"
 _EFA_WORKS = '[ "$(ulimit -l)" = unlimited ] && /opt/amazon/efa/bin/fi_info -p efa'
 _REMEDIES = {
@@ -39,6 +40,19 @@ async def activate_efa(node: Node) -> None:
     if node.role.fabric == "EFA" and (await node.run(["sh", "-c", _EFA_WORKS])).code:
         note(f"{node.name}: rebooting, because EFA is installed and not working")
         await node.reboot()
+
+
+async def wait_for_rdma(node: Node) -> None:
+    """After every boot, OCI's agent takes minutes to authenticate the RDMA interfaces."""
+    if node.role.fabric != "RDMA":
+        return
+    note(f"{node.name}: waiting for its RDMA interfaces")
+    argv, stdin = ["sh", "-s", "--", str(_RDMA_SECONDS)], script("rdma_wait.sh")
+    result = await run_as_root(
+        node, argv, "see RDMA's state", stdin=stdin, timeout=_RDMA_SECONDS + 60
+    )
+    if result.code:
+        note(f"{node.name}: OCI's agent has not called them ready, so verify will show if they are")
 
 
 async def confirm_fabric(node: Node, folder: str) -> str:

@@ -13,11 +13,12 @@ from gpuflow.core.run.run import Run
 from gpuflow.core.units import size
 from gpuflow.infra.attempts.launch import launch_for
 from gpuflow.infra.remote.node import Node
+from gpuflow.infra.setup.compiler import install_compiler
 from gpuflow.infra.setup.drivers.facts import Facts, read_facts
 from gpuflow.infra.setup.drivers.install import install, reboot_as_needed
 from gpuflow.infra.setup.drivers.plan import torch_backend
 from gpuflow.infra.setup.environment import install_software
-from gpuflow.infra.setup.fabric import activate_efa, install_efa
+from gpuflow.infra.setup.fabric import activate_efa, install_efa, wait_for_rdma
 from gpuflow.infra.setup.recipes import recipes_for, run_recipes
 from gpuflow.infra.targets.access import Access
 from gpuflow.infra.targets.runners import Runners
@@ -44,6 +45,9 @@ class Installer:
     async def _install(self, node: Node) -> None:
         await run_recipes(self._run, node, "before_driver")
         facts, installed = await self._facts(node), asyncio.Event()
+        # First, as a requirement may have to be built with it.
+        if self._run.job.train.compile or (facts and facts.gpus):
+            await install_compiler(node, is_required=self._run.job.train.compile)
 
         async def drivers() -> None:
             if facts:
@@ -63,6 +67,7 @@ class Installer:
         if node in self._with_drivers:
             await reboot_as_needed(node)
             await activate_efa(node)
+            await wait_for_rdma(node)
         if recipes_for(node, "after_driver"):
             await run_recipes(self._run, node, "after_driver")
             await self._install_software(node, await self._facts(node))

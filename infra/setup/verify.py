@@ -35,6 +35,7 @@ class Finding:
     # Each GPU's operations per second, and the node's bytes per second to a neighbour.
     flops: list[float] = field(default_factory=list)
     link: float | None = None
+    triton_problem: str | None = None
 
 
 async def verify(
@@ -74,6 +75,7 @@ async def verify(
             note("The environment has no torch, so the GPUs were listed and not tried")
     finally:
         note(_table(findings))
+    _judge_triton(findings, is_required=run.job.train.compile)
     by_name = {node.name: finding for node, finding in findings.items()}
     for warning in _stragglers(by_name, gpus_are_shared=record.backend != "nccl"):
         note(warning)
@@ -121,6 +123,7 @@ async def _check(
         if not (measured := follower.latest[node.name].get("measured")):
             continue
         finding.flops, finding.link = measured["flops"], measured["link"]
+        finding.triton_problem = measured.get("triton")
         if finding.flops:
             finding.matmul = _teraflops(min(finding.flops))
         if measured["all_reduce"]:
@@ -129,6 +132,19 @@ async def _check(
                 network = await confirm_fabric(node, attempt_folder(node.folder, launch.number))
                 finding.all_reduce += f" over {network}"
     await follower.close()
+
+
+def _judge_triton(findings: dict[Node, Finding], is_required: bool) -> None:
+    for node, finding in findings.items():
+        if finding.triton_problem:
+            text = (
+                f"{node.name} cannot run a Triton kernel, as torch.compile and some models do "
+                f"({finding.triton_problem}). Triton needs gcc, the headers of the job's Python, "
+                "and a GPU that it supports."
+            )
+            if is_required:
+                raise GpuflowError(f"{text} See to that, or set train.compile to false.")
+            note(f"Warning: {text}")
 
 
 def _stragglers(findings: dict[str, Finding], gpus_are_shared: bool) -> Iterator[str]:

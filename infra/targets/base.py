@@ -7,7 +7,7 @@ which acts on one cluster.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from gpuflow.core.run.cluster import Attempt, ClusterRecord
 from gpuflow.core.store import Store
 from gpuflow.infra.remote.node import Node
 from gpuflow.infra.targets.access import access_terms, check_lasting_grant
+from gpuflow.infra.targets.checks import CheckResult
 from gpuflow.training.formats.events import Event
 from gpuflow.training.formats.launch import Launch
 
@@ -165,9 +166,9 @@ class Backend(ABC):
         """Raise BadInput if a library that it needs is missing."""
         return
 
-    def check_access(self, job: Job, config: Any) -> None:
-        """Before anything is created, prove that it could be found again."""
-        return
+    def check_access(self, job: Job, config: Any, is_thorough: bool) -> Iterator[CheckResult]:
+        """It creates nothing. A run makes only the cheap checks, and `gpuflow check` all."""
+        return iter(())
 
     def check_detaching(self, job: Job, config: Any, store: Store, seconds: float) -> None:
         """Raise BadInput unless the nodes could work for so long with no controller."""

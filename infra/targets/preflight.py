@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from gpuflow.core.errors import BadInput, GpuflowError, TryAgain
+from collections.abc import Iterator
+from contextlib import suppress
+
+from gpuflow.core.errors import BadInput, TryAgain
 from gpuflow.core.job.schema import Job
+from gpuflow.core.job.targets import AnyTarget
+from gpuflow.core.progress import note
 from gpuflow.core.run.budget import SHORTEST_RENTAL_SECONDS, seconds_left
 from gpuflow.core.store import Store, require_writable
 from gpuflow.core.units import duration
-from gpuflow.infra.targets.registry import backend_of
+from gpuflow.infra.targets.checks import CheckResult
+from gpuflow.infra.targets.registry import BACKENDS, backend_of
 
 
 def check_targets(job: Job) -> None:
@@ -28,14 +34,30 @@ def check_installed(job: Job) -> None:
         backend_of(config.kind).check_installed()
 
 
+def installed_targets() -> Iterator[str]:
+    for kind, backend in BACKENDS.items():
+        with suppress(BadInput):
+            backend.check_installed()
+            yield kind
+
+
+def target_results(job: Job, config: AnyTarget, is_thorough: bool) -> Iterator[CheckResult]:
+    return backend_of(config.kind).check_access(job, config, is_thorough)
+
+
 def check_access(job: Job) -> None:
+    """A target with no quota is passed over, as long as another is left."""
+    refusals = {}
     for path, config in job.targets().items():
-        try:
-            backend_of(config.kind).check_access(job, config)
-        except TryAgain:
-            raise
-        except GpuflowError as error:
-            raise BadInput(f"{path}: {error}") from None
+        for each in target_results(job, config, is_thorough=False):
+            if each.has_failed and not each.is_capacity:
+                raise (TryAgain if each.is_transient else BadInput)(f"{path}: {each.text}")
+            if each.has_failed:
+                refusals[path] = f"{path}: {each.text}"
+            elif each.status == "warning" and not each.is_capacity:
+                note(f"{path} {each.name}: {each.text}")
+    if len(refusals) == len(job.targets()):
+        raise BadInput("\n".join(refusals.values()))
 
 
 def check_detaching(job: Job, store: Store) -> None:

@@ -93,6 +93,7 @@ class Runners:
                 "addresses": [addresses[name] for name in self._names],
                 "interface": node.interface,
                 "fabric": node.role.fabric,
+                "fabric_env": dict(node.role.fabric_env),
                 "tool_cache": node.tool_cache,
                 "salvaging": [self._names.index(each.name) for each in nodes] if salvage else None,
                 "spot_notice": node.role.spot_notice,

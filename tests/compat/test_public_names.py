@@ -14,6 +14,7 @@ COMMANDS = {
     "run": "--set --rehearse --keep --skip-unchanged --detach --json",
     "attach": "--json --store",
     "plan": "--set --json",
+    "check": "--set --json",
     "init": "--output",
     "runs": "--json --store",
     "show": "--json --store",

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import sys
 import time
 from contextlib import closing
 
 import pytest
 
+from gpuflow.core import GpuflowError
 from gpuflow.core.job.schema import job_from
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.run.cluster import ClusterRecord, NodeSetup
@@ -19,6 +21,7 @@ from gpuflow.infra.targets.base import Owner
 from gpuflow.infra.targets.registry import BACKENDS
 from support.hosts import L4
 from support.runs import made_up_run
+from support.wheels import write_fickle_source
 
 pytestmark = pytest.mark.slow
 WORK = """
@@ -174,3 +177,40 @@ def test_another_process_follows_cancels_and_tears_down_from_the_record_alone(ca
     run.lease.release()
     assert [each.phase for each in case.jobs] == ["cancelled"] * case.is_scheduler
     assert Checkpoints(store, run.id).newest_complete()
+
+
+CRASH = """
+import os, time
+if os.environ["GPUFLOW_NODE_RANK"] == "{}":
+    raise ValueError("the planted fault")
+time.sleep(600)
+"""
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("fault", ["script", "evaluate.script", "install"])
+def test_a_failure_on_one_node_ends_the_run_at_once_with_its_error_and_one_job(
+    case, run_on, fault, request, tmp_path, monkeypatch, said
+):
+    case.nodes, work = 2, tmp_path / "work"
+    sections = case.sections()
+    sections["target"] |= {} if case.is_scheduler else {"gpus": 0}
+    command = f"{sys.executable} crash.py" if fault == "script" else "true"
+    # Scores come from the first node alone.
+    (work / "crash.py").write_text(CRASH.format(int(fault == "script")))
+    if fault == "evaluate.script":
+        sections["evaluate"] = {"script": str(work / "crash.py")}
+    if fault == "install":
+        shared = tmp_path if case.kind == "local" else request.getfixturevalue("network").shared
+        seen_as = shared if case.kind == "local" else "/shared"
+        write_fickle_source(shared / "sources", f"{seen_as}/has-failed")
+        (work / "requirements.txt").write_text("fickle")
+        offline = {f"{tool}_FIND_LINKS": f"{seen_as}/sources" for tool in ("PIP", "UV")}
+        offline |= {"PIP_NO_INDEX": "1", "UV_OFFLINE": "1"}
+        sections["environment"] = {"requirements": str(work / "requirements.txt"), "env": offline}
+    with pytest.raises(GpuflowError, match="the planted fault") as end:
+        run_on(command=command, **sections)
+    result = end.value.result
+    assert (result.status, result.version, result.recoveries) == ("failed", None, 0)
+    assert not said.has("Trying again") and not said.has("has restarted")
+    assert (len(case.jobs), case.left()) == (int(case.is_scheduler), [])

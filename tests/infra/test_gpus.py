@@ -1,10 +1,14 @@
+import os
+import subprocess
+import sys
 from typing import NamedTuple
 
 import pytest
 
 from gpuflow.core import GpuflowError
+from gpuflow.infra.remote.commands import runner_archive
 from gpuflow.infra.remote.node import Role
-from gpuflow.infra.setup.verify import Finding, _divide_gpus, _stragglers
+from gpuflow.infra.setup.verify import Finding, _divide_gpus, _judge_triton, _stragglers
 from gpuflow.training.runner.machine import visible_gpus
 
 
@@ -79,3 +83,22 @@ def test_a_node_whose_link_is_far_behind_is_named():
     (warning,) = warnings_for([], [], [], links=[9e8, 1e7, 1.1e9])
     assert "node-1 reaches its neighbours at 10" in warning
     assert not warnings_for([], [], [], links=[9e8, 5e8, 1.1e9])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_triton_kernel_runs_from_the_archive_that_nodes_get(tmp_path, device):
+    (archive := tmp_path / "runner.pyz").write_bytes(runner_archive())
+    code = "from gpuflow_training.trainer.check import *\n"
+    code += f"assert not (problem := triton_problem(torch.device({device!r}))), problem"
+    # With no GPU, Triton's interpreter runs it.
+    env = {"PYTHONPATH": str(archive), "TRITON_INTERPRET": str(int(device == "cpu"))}
+    subprocess.run([sys.executable, "-c", code], env=os.environ | env, check=True)
+
+
+def test_a_kernel_that_cannot_be_built_stops_only_a_job_that_compiles(said):
+    findings = {Placed("node-0", "a", Role()): Finding(triton_problem="Failed to find C compiler")}
+    _judge_triton(findings, is_required=False)
+    assert said.has("Warning: node-0 cannot run a Triton kernel")
+    with pytest.raises(GpuflowError, match=r"Failed to find C compiler.*train.compile to false"):
+        _judge_triton(findings, is_required=True)

@@ -23,7 +23,7 @@ STOOD_IN = (
     *(f"usr/bin/{name}" for name in ("nvidia-smi", "nv-fabricmanager", "gpu-python", "power-on")),
     *(f"usr/sbin/{name}" for name in ("reboot", "dkms", "update-initramfs", "dracut", "modprobe")),
     *(f"usr/sbin/{name}" for name in ("poweroff", "iptables", "mdadm", "mkfs.ext4")),
-    *(f"usr/bin/{name}" for name in ("curl", "mount")),
+    *(f"usr/bin/{name}" for name in ("curl", "mount", "mountpoint")),
     "usr/lib/apt/apt-helper",
 )
 KERNELS = {
@@ -87,7 +87,8 @@ class Network:
 
     def add(self, count=1, **options):
         with self._adding:
-            added = [Host(self, len(self.hosts) + index, options) for index in range(count)]
+            kind = options.get("kind", Host)
+            added = [kind(self, len(self.hosts) + index, options) for index in range(count)]
             self.hosts += added
             with self.known_hosts.open("a") as file:
                 file.writelines(f"{host.address} {host.public_key}" for host in added)
@@ -216,7 +217,7 @@ class Host:
         self._on = True
         self._power = threading.Thread(target=self._keep_booting, daemon=True)
         self._power.start()
-        wait_for(self._answers, seconds=30)
+        wait_for(self._answers, seconds=90)
 
     def stop(self):
         self._on = False

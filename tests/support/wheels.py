@@ -1,5 +1,6 @@
 """Makes small wheels, so that installers can be tested with no registry."""
 
+import shutil
 import sysconfig
 import zipfile
 
@@ -19,3 +20,23 @@ def write_wheel(folder, name, version, with_tests_packages=False):
     with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
         for path, text in files.items():
             wheel.writestr(path, text)
+
+
+_FICKLE_BACKEND = """
+import os, shutil
+def build_wheel(folder, *_, **__):
+    try:
+        os.mkdir({mark!r})
+    except FileExistsError:
+        return os.path.basename(shutil.copy("fickle-1-py3-none-any.whl", folder))
+    raise ValueError("the planted fault")
+"""
+
+
+def write_fickle_source(folder, mark):
+    """The package `fickle`, whose first build anywhere fails. That one makes the folder `mark`."""
+    write_wheel(source := folder / "unpacked/fickle-1", "fickle", "1")
+    (source / "backend.py").write_text(_FICKLE_BACKEND.format(mark=mark))
+    system = 'requires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
+    (source / "pyproject.toml").write_text(f"[build-system]\n{system}\n")
+    shutil.make_archive(folder / "fickle-1", "gztar", source.parent)

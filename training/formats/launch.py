@@ -141,8 +141,12 @@ def xor(data: bytes, pad: bytes) -> bytes:
     return bytes(a ^ b for a, b in zip(data, pad, strict=True))
 
 
+# The causes of failure that another start cannot cure.
+FINAL_CAUSES = frozenset({"permanent", "limit"})
+
+
 def page_key(journal: str, number: int) -> str:
-    """Buckets and volumes cannot append, so a journal is stored as a series of pages."""
+    """Buckets and volumes cannot append, so a journal has pages, of which the last is rewritten."""
     return f"{journal}/{number:09d}"
 
 

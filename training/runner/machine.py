@@ -72,6 +72,15 @@ def visible_gpus() -> dict[str, Any]:
     return {"gpus": gpus, "problem": None if gpus else "no GPU is visible"}
 
 
+def link_cuda_runtime(folder: Path) -> bool:
+    """AWS's NCCL plugin opens libcudart.so, which pip's CUDA has only with a version after it."""
+    found = [each for top in sys.path for each in Path(top).glob("nvidia/*/lib/libcudart.so.*")]
+    folder.mkdir(exist_ok=True)
+    with suppress(FileExistsError, ValueError):
+        (folder / "libcudart.so").symlink_to(max(found, key=lambda each: each.name))
+    return bool(found)
+
+
 def free_port() -> int:
     for port in random.sample(_PORTS, 200):
         with socket.socket() as probe:
@@ -121,6 +130,7 @@ class Host:
     interface: str | None = None
     cores: int | None = None
     fabric: str | None = None
+    fabric_env: dict[str, str] = field(default_factory=dict)
     # A folder that outlives the run, if the node does.
     tool_cache: str | None = None
     # How far this node's clock is ahead of the controller's.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ..formats.launch import Launch, UserProgram
 from ..formats.spec import CHAMPION, SPEC
-from .machine import Host, interface_with, usable_cores
+from .machine import Host, interface_with, link_cuda_runtime, usable_cores
 from .ranks import FIRST_RANK
 
 # In a node's folder.
@@ -18,6 +18,7 @@ CODE, DATA, CHECKPOINT, OUTPUT, PRETRAINED = "code", "data", "checkpoint", "outp
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 # Nodes start torchrun at once, but a cold disk can take minutes to import torch.
 _RENDEZVOUS_SECONDS = 600
+_LIBRARIES = "LD_LIBRARY_PATH"
 _COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
@@ -130,12 +131,14 @@ class Programs:
         # Left to themselves, both would go by the host's name, which peers may not resolve.
         if interface := host.interface or interface_with(address):
             env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-        if host.fabric == "EFA":
-            env["NCCL_NET_PLUGIN"] = "ofi"
         # torch's own place for what it has compiled is in /tmp, which a reboot empties.
         if host.tool_cache and _COMPILE_CACHE not in os.environ:
             env[_COMPILE_CACHE] = f"{host.tool_cache}/torchinductor"
-        return env | self._launch.env
+        env |= host.fabric_env | self._launch.env
+        if host.fabric == "EFA" and link_cuda_runtime(folder := self._attempt / "cuda"):
+            theirs = env.get(_LIBRARIES, os.environ.get(_LIBRARIES))
+            env[_LIBRARIES] = os.pathsep.join(filter(None, (theirs, str(folder))))
+        return env
 
     def _variables(self, addresses: list[str]) -> dict[str, str]:
         return {

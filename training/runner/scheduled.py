@@ -14,8 +14,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ..formats.events import Event, Journal, JournalTail, json_line
-from ..formats.launch import ARCHIVE, JOURNALS, LAUNCH, SECRETS, Launch, page_key, xor
+from ..formats.events import Journal, JournalTail, json_line
+from ..formats.launch import ARCHIVE, FINAL_CAUSES, JOURNALS, LAUNCH, SECRETS, Launch, page_key, xor
+from ..formats.reports import Heartbeat
 from ..formats.storage import FolderStorage, Storage
 from .diagnosis import Failure
 from .machine import Host
@@ -25,6 +26,11 @@ from .runner import Runner
 # Nodes start as the scheduler finds machines for them.
 _RENDEZVOUS_SECONDS = 3 * 3600
 _PAGE_SECONDS = 2.0
+# A page is written anew as it grows, so that teardown has few files to delete.
+_PAGE_BYTES = 128 << 10
+_LEADER_SECONDS = 30
+# In the attempt's folder, for nodes that the platform starts again.
+_FAILED = "failed"
 # Databricks keeps its large disk here.
 _LARGE_DISK = Path("/local_disk0")
 # Vertex AI mounts the driver there, and only images that are built on NVIDIA's know it.
@@ -69,6 +75,9 @@ def run_in_job(folder: Path, rank: int, leader: str, port: int, pad: str) -> Non
     """`folder` is the attempt's in the mounted store, and `pad` decrypts the secrets there."""
     launch = Launch.load((folder / LAUNCH).read_bytes())
     store = FolderStorage(Path(str(folder).removesuffix(launch.keys.attempt)), is_mount=True)
+    failed = f"{launch.keys.attempt}/{_FAILED}"
+    if store.read(failed):
+        raise SystemExit("The job has failed in a way that starting it again cannot cure")
     encrypted = store.read(f"{launch.keys.attempt}/{SECRETS}")
     secrets = json.loads(xor(encrypted, bytes.fromhex(pad))) if encrypted else {}
     disk = _LARGE_DISK if _LARGE_DISK.is_dir() else None
@@ -82,29 +91,42 @@ def run_in_job(folder: Path, rank: int, leader: str, port: int, pad: str) -> Non
         is_done = threading.Event()
         publisher = in_thread(_publish, JournalTail(attempt), store, key, is_done)
 
-        def flush(_: object) -> None:
+        def flush(last: Heartbeat) -> None:
             is_done.set()
             publisher.result()
+            if last.cause in FINAL_CAUSES and not rank:
+                with suppress(OSError):
+                    store.write(failed, b"for good")
 
         with suppress(ValueError):
             signal.signal(signal.SIGTERM, _stopped)
         last = Runner(launch, host).run(store, flush)
     # Databricks takes even an exit with 0 for a failure.
     if last.cause:
+        # This exit ends all nodes, and the leader may not have stored the error yet.
+        deadline = time.monotonic() + _LEADER_SECONDS
+        while (
+            rank
+            and last.cause in FINAL_CAUSES
+            and not store.read(failed)
+            and time.monotonic() < deadline
+        ):
+            time.sleep(0.2)
         raise SystemExit(1)
 
 
 def _publish(tail: JournalTail, store: Storage, key: str, is_done: threading.Event) -> None:
-    pages, is_last, pause = 0, False, 0.1
-    waiting: list[Event] = []
+    number, page, stored, is_last, pause = 0, b"", 0, False, 0.1
     while not is_last:
         is_last, pause = is_done.wait(pause), _PAGE_SECONDS
-        waiting += tail.new_events()
-        # Events that cannot be stored now wait for the next page.
+        page += b"".join(map(json_line, tail.new_events()))
+        # Events that cannot be stored now wait for the next turn.
         with suppress(OSError):
-            if waiting:
-                store.write(page_key(key, pages), b"".join(map(json_line, waiting)))
-                pages, waiting = pages + 1, []
+            if len(page) > stored:
+                store.write(page_key(key, number), page)
+                stored = len(page)
+            if stored >= _PAGE_BYTES:
+                number, page, stored = number + 1, b"", 0
 
 
 def _stopped(*_: object) -> None:

@@ -27,10 +27,11 @@ def main(attempt: Path) -> None:
     spec = json.loads((attempt / SPEC).read_text())
     is_first = os.environ["LOCAL_RANK"] == "0"
     with process_group(spec["device"], spec["backend"]) as device:
-        flops = None
+        flops = triton = None
         if device.type == "cuda":
             _check_product(device)
             flops = _product_speed(device)
+            triton = triton_problem(device) if is_first else None
         speed = all_reduce_speed(device, _MESSAGE_BYTES[device.type])
         ranks: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(ranks, (is_first, flops))
@@ -43,6 +44,7 @@ def main(attempt: Path) -> None:
             flops=[flops for _, flops in own if flops],
             all_reduce=speed if len(ranks) > 1 else None,
             link=link,
+            triton=triton,
         )
 
 
@@ -54,6 +56,17 @@ def check_gpus() -> list[str]:
     for index in indices:
         _check_product(torch.device("cuda", index))
     return [torch.cuda.get_device_name(index) for index in indices]
+
+
+def triton_problem(device: torch.device) -> str:
+    """Empty if a kernel has been built and has run."""
+    try:
+        from .triton_check import run_kernel
+
+        run_kernel(device)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"[-500:]
+    return ""
 
 
 def _check_product(device: torch.device) -> None:

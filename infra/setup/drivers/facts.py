@@ -49,6 +49,8 @@ class Facts:
     smi_output: str = ""
     fabric_manager: str = ""
     fabric_manager_active: bool = False
+    # The GPUs have joined their NVLink fabric, which a cloud may manage from outside the machine.
+    fabric_ready: bool = False
 
     @property
     def generations(self) -> set[GpuGeneration]:

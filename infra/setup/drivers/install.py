@@ -54,7 +54,7 @@ async def _converge(node: Node, facts: Facts, rebooting: bool) -> DriverPlan:
             note(f"{node.name}: rebooting, because {plan.reason}")
             await node.reboot()
         for step in plan.steps:
-            await _run_step(node, facts, step)
+            await run_step(node, facts, step)
         facts = await read_facts(node)
 
 
@@ -74,11 +74,12 @@ def _require_permission(node: Node, plan: DriverPlan, facts: Facts) -> None:
         )
 
 
-async def _run_step(node: Node, facts: Facts, step: Step) -> None:
+async def run_step(node: Node, facts: Facts, step: Step) -> None:
     argv = ["env", f"LOCK_SECONDS={LOCK_SECONDS}", "sh", "-s", "--", *step]
+    what = "compiler" if step == ("compiler",) else "driver"
     note(f"{node.name}: step {' '.join(step)}")
     stdin = script(f"driver_{package_manager(facts)}.sh") + script("driver_steps.sh")
-    result = await run_as_root(node, argv, "install a driver", stdin=stdin, timeout=_STEP_SECONDS)
+    result = await run_as_root(node, argv, f"install a {what}", stdin=stdin, timeout=_STEP_SECONDS)
     if not result.code:
         return
     said = result.last_lines(45)
@@ -91,4 +92,4 @@ async def _run_step(node: Node, facts: Facts, step: Step) -> None:
             f"{result.last_lines(3)}"
         )
     kind = TryAgain if any(fault in said for fault in _NETWORK_FAULTS) else GpuflowError
-    raise kind(f"{node.name}: the driver step `{step[0]}` failed:\n{said}")
+    raise kind(f"{node.name}: the {what} step `{step[0]}` failed:\n{said}")

@@ -112,7 +112,11 @@ def _fabric_plan(facts: Facts) -> DriverPlan:
     """Without Fabric Manager, a machine with NVSwitch lists its GPUs and cannot use them."""
     sxm = [device for device in facts.gpus if any(device in ids for ids in _BLACKWELL_SXM)]
     needs_subnet_manager = len(sxm) >= _SXM_BOARD_GPUS
-    if not (facts.nvswitch or needs_subnet_manager) or facts.fabric_manager_active:
+    if (
+        not (facts.nvswitch or needs_subnet_manager)
+        or facts.fabric_manager_active
+        or facts.fabric_ready
+    ):
         return DriverPlan(f"the driver {facts.driver} fits")
     steps: list[Step] = []
     if facts.fabric_manager != facts.driver:

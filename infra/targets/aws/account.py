@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import boto3
@@ -15,8 +17,9 @@ from gpuflow.core.errors import GpuflowError, NoCapacity
 from gpuflow.core.job.clouds import AwsTarget
 from gpuflow.core.run.cluster import Place
 from gpuflow.core.store.s3 import federation_token
-from gpuflow.infra.targets.aws.catalog import IMAGES
-from gpuflow.infra.targets.cloud.contract import CloudResource, MachineAccount, State
+from gpuflow.infra.targets.aws.catalog import IMAGES, image_of
+from gpuflow.infra.targets.aws.preflight import dry_runs, vcpu_quotas
+from gpuflow.infra.targets.cloud.contract import CloudResource, MachineAccount, Quota, SignIn, State
 from gpuflow.infra.targets.cloud.errors import Denied
 
 _CONFIG = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard"})
@@ -63,7 +66,12 @@ _KINDS = {
 }
 # EC2 lists these for an hour or more.
 _GONE = ("terminated", "deleted", "cancelled", "expired", "failed")
-_ABSENT = ("InvalidAMIID", "ParameterNotFound", "InvalidCapacityReservationId")
+_ABSENT = (
+    "InvalidAMIID",
+    "ParameterNotFound",
+    "InvalidCapacityReservationId",
+    "InvalidInstanceType",
+)
 _STATES: dict[str, State] = {
     "pending": "starting",
     **dict.fromkeys(("stopping", "stopped"), "stopped"),
@@ -74,7 +82,8 @@ _STATES: dict[str, State] = {
 class CloudAccount(MachineAccount):
     def __init__(self, place: Place) -> None:
         self._session = boto3.Session(region_name=place["region"])
-        account = self._client("sts").get_caller_identity()["Account"]
+        self._identity = self._client("sts").get_caller_identity()
+        account = self._identity["Account"]
         if place.get("account", account) != account:
             # An empty listing there would wrongly confirm that the machines are gone.
             raise Denied(
@@ -83,12 +92,36 @@ class CloudAccount(MachineAccount):
             )
         self.place, self._ec2 = place | {"account": account}, self._client("ec2")
 
+    def sign_in(self) -> SignIn:
+        credentials = self._session.get_credentials()
+        # A role's are renewed for as long as what they come from lasts.
+        is_renewed = credentials.method in (
+            "iam-role",
+            "container-role",
+            "assume-role-with-web-identity",
+        )
+        ends = os.environ.get("AWS_CREDENTIAL_EXPIRATION") if credentials.method == "env" else None
+        return SignIn(
+            self._identity["Arn"],
+            bool(credentials.token) and not is_renewed,
+            datetime.fromisoformat(ends).timestamp() if ends else None,
+        )
+
+    def permissions(
+        self, target: AwsTarget, zone: str, known: Mapping[str, str]
+    ) -> dict[str, bool]:
+        return dry_runs(self._ec2, target, known)
+
+    def quotas(self, target: AwsTarget, zone: str, known: Mapping[str, str]) -> list[Quota]:
+        return vcpu_quotas(self._client("service-quotas"), target, known)
+
     def look_up(self, target: AwsTarget, zone: str) -> dict[str, str]:
         known = self._subnet(target.network.subnet, zone) if target.network.subnet else {}
         for group in target.node_groups():
-            image = self._image(group.image)
-            known[f"image {group.image}"] = image["ImageId"]
-            known[f"root {group.image}"] = image["RootDeviceName"]
+            image = self._image(image_of(group))
+            known[f"image {group.name}"] = image["ImageId"]
+            known[f"root {group.name}"] = image["RootDeviceName"]
+            known |= self._machine(group.machine)
             if isinstance(group.reservation, str):
                 known[f"type {group.reservation}"] = self._reservation_type(group.reservation)
         return known
@@ -154,6 +187,12 @@ class CloudAccount(MachineAccount):
                 known = {"subnet": subnet["SubnetId"], "vpc": subnet["VpcId"]}
                 return known | {"subnet range": subnet["CidrBlock"]}
         raise NoCapacity(f"aws {zone} cannot be used: it has none of network.subnet")
+
+    def _machine(self, name: str) -> dict[str, str]:
+        with _raising_if_absent(NoCapacity(f"aws {self.place['region']} does not offer {name}")):
+            (about,) = self._ec2.describe_instance_types(InstanceTypes=[name])["InstanceTypes"]
+        cards = about["NetworkInfo"].get("EfaInfo", {}).get("MaximumEfaInterfaces", 0)
+        return {f"vcpus {name}": str(about["VCpuInfo"]["DefaultVCpus"]), f"efa {name}": str(cards)}
 
     def _reservation_type(self, name: str) -> str:
         missing = GpuflowError(f"reservation: {name} is not in {self.place['region']}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from gpuflow.core.job.clouds import AwsTarget, NodeGroup
+from gpuflow.core.job.clouds import AUTO_IMAGE, AwsTarget, NodeGroup
 from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH, Offer, built_in_gpus
 
@@ -13,7 +13,7 @@ from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH, Offer, built_in_
 class _Type(NamedTuple):
     gpu: str
     gpus: int
-    price: float
+    price: float | None
     efa_cards: int
 
 
@@ -26,6 +26,7 @@ def _g_family(family: str, gpu: str, prices: tuple[float, ...]) -> dict[str, _Ty
 
 
 PRICE_TERMS = "on demand in us-east-1, as of July 2026."
+_G7_SIZES = {"2xlarge": (1, 0), "4xlarge": (1, 0), "8xlarge": (1, 1), "12xlarge": (2, 1)}
 _TYPES = {
     **_g_family("g4dn", "t4", (0.526, 0.752, 1.204, 2.176, 3.912, 4.352)),
     **_g_family("g5", "a10g", (1.006, 1.212, 1.624, 2.448, 5.672, 4.096, 8.144, 16.288)),
@@ -38,7 +39,23 @@ _TYPES = {
     "p5.48xlarge": _Type("h100", 8, 55.04, 32),
     "p5en.48xlarge": _Type("h200", 8, 63.30, 16),
     "p6-b200.48xlarge": _Type("b200", 8, 113.93, 8),
+    # With no price at hand, a job that has a max_cost has to give one.
+    **{
+        f"{family}.{size}": _Type(gpu, gpus, None, cards)
+        for family, gpu, sizes in (
+            ("g4dn", "t4", {"metal": (8, 1)}),
+            ("gr6", "l4", {"4xlarge": (1, 0), "8xlarge": (1, 1)}),
+            ("g7", "rtx-pro-4500", _G7_SIZES | {"24xlarge": (4, 1), "48xlarge": (8, 2)}),
+            ("g7e", "rtx-pro-6000", _G7_SIZES | {"24xlarge": (4, 2), "48xlarge": (8, 4)}),
+            ("p5", "h100", {"4xlarge": (1, 1)}),
+            ("p5e", "h200", {"48xlarge": (8, 32)}),
+            ("p6-b300", "b300", {"48xlarge": (8, 16)}),
+        )
+        for size, (gpus, cards) in sizes.items()
+    },
 }
+FIRST_EFA_CARD = {"p6-b300.48xlarge": 1}
+_WITH_PART_OF_A_GPU = re.compile(r"gr?6f\..+")
 _CPU_PRICES = {"c6i.large": 0.085, "c6i.xlarge": 0.17, "c6i.2xlarge": 0.34, "c6i.4xlarge": 0.68}
 _WITHOUT_GPUS = re.compile(r"[cimrt]\d[\w-]*\..+")
 # Most families with disks of their own have a d after their generation.
@@ -48,12 +65,16 @@ _WITH_INSTANCE_STORE = re.compile(
 _RETIRED = re.compile(r"(g2|g3s?|p2|p3|p3dn)\..+")
 _DISK_GB_MONTH, _DISK_MBPS_MONTH, _FREE_MBPS = 0.08, 0.04, 125
 _ADDRESS_HOUR = 0.005
+_WITH_DRIVER = "ubuntu-24.04-nvidia"
 # The public SSM parameters that name each system's current image.
 IMAGES = {
     "ubuntu-24.04": "/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id",  # noqa: E501
     "ubuntu-22.04": "/aws/service/canonical/ubuntu/server/22.04/stable/current/amd64/hvm/ebs-gp2/ami-id",  # noqa: E501
     "debian-12": "/aws/service/debian/release/12/latest/amd64",
+    _WITH_DRIVER: "/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id",  # noqa: E501
 }
+# That image's own software takes so much, and its snapshot needs a volume of some size.
+_IMAGE_GB, _SMALLEST_GB = 60, 100
 _MOST_TAGS = 45
 
 
@@ -75,7 +96,12 @@ def check(target: AwsTarget) -> None:
 def offer(target: AwsTarget, group: NodeGroup) -> Offer:
     if _RETIRED.fullmatch(group.machine):
         raise Unsupported(f"{group.machine} is retired. Choose a g4dn, g5, g6 or p4d machine.")
-    if group.image not in IMAGES and not group.image.startswith(("ami-", "/")):
+    if _WITH_PART_OF_A_GPU.fullmatch(group.machine) and image_of(group) in IMAGES:
+        raise Unsupported(
+            f"{group.machine} has part of a GPU, which takes NVIDIA's GRID driver. Set image to "
+            "one that has that, or choose a g6."
+        )
+    if image_of(group) not in IMAGES and not group.image.startswith(("ami-", "/")):
         raise Unsupported(
             f"image should be one of {', '.join(IMAGES)}, an AMI's id, or the path of an SSM "
             f"parameter that holds one, not {group.image}"
@@ -93,7 +119,7 @@ def offer(target: AwsTarget, group: NodeGroup) -> Offer:
             f"efa needs GPUs and a machine that has it, unlike {group.machine}. Choose a g4dn, g5, "
             "g6 or g6e of 8xlarge or more, or a p4d or p5, or remove efa."
         )
-    disk = group.disk_gb * _DISK_GB_MONTH + (target.disk_mbps - _FREE_MBPS) * _DISK_MBPS_MONTH
+    disk = volume_gb(group) * _DISK_GB_MONTH + (target.disk_mbps - _FREE_MBPS) * _DISK_MBPS_MONTH
     return Offer(
         gpus,
         known.price if known else _CPU_PRICES.get(group.machine),
@@ -101,7 +127,20 @@ def offer(target: AwsTarget, group: NodeGroup) -> Offer:
         fabric="EFA" if efa_cards(target, group) else None,
         needs_fabric=bool(target.efa),
         has_scratch=target.instance_store,
+        fabric_env={"NCCL_NET_PLUGIN": "ofi"} if efa_cards(target, group) else {},
     )
+
+
+def image_of(group: NodeGroup) -> str:
+    if group.image != AUTO_IMAGE:
+        return group.image
+    return _WITH_DRIVER if group.machine in _TYPES and group.gpus != 0 else "ubuntu-24.04"
+
+
+def volume_gb(group: NodeGroup) -> int:
+    """`disk_gb` leaves as much room on the larger image as on a bare one."""
+    has_driver = image_of(group) == _WITH_DRIVER
+    return max(group.disk_gb + _IMAGE_GB, _SMALLEST_GB) if has_driver else group.disk_gb
 
 
 def efa_cards(target: AwsTarget, group: NodeGroup) -> int:

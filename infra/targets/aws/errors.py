@@ -5,7 +5,8 @@ from gpuflow.infra.targets.cloud.errors import ErrorTable
 ERRORS = ErrorTable(
     denied="UnauthorizedOperation|AuthFailure|AccessDenied(Exception)?|ExpiredToken|RequestExpired"
     "|InvalidClientTokenId|SignatureDoesNotMatch|OptInRequired|NoCredentialsError|ProfileNotFound"
-    "|No valid credential sources|TokenRetrievalError|UnauthorizedSSOTokenError",
+    "|No valid credential sources|TokenRetrievalError|UnauthorizedSSOTokenError|SSOTokenLoadError"
+    "|LoginRefreshRequired|refreshed credentials are still expired",
     no_capacity=r"Insufficient\w*Capacity|UnfulfillableCapacity|Unsupported|SpotMaxPriceTooLow"
     "|ReservationCapacityExceeded|InsufficientFreeAddressesInSubnet",
     over_quota="(Vcpu|Instance|Vpc|Address|InternetGateway|Volume)LimitExceeded"

@@ -107,7 +107,7 @@ class Program:
         scratch = [with_variables("guest_instance_store.sh", MOUNT=SCRATCH)] * target.instance_store
         boot = spec.boot_script(script("guest_poweroff.sh").decode(), *scratch)
         disk = {
-            "volume_size": group.disk_gb,
+            "volume_size": catalog.volume_gb(group),
             "volume_type": "gp3",
             "throughput": target.disk_mbps,
             "encrypted": "true",
@@ -124,9 +124,9 @@ class Program:
             "LaunchTemplate",
             f"{group.name}-template",
             name=spec.name(f"{group.name}-template"),
-            image_id=spec.known[f"image {group.image}"],
+            image_id=self._known("image", group),
             instance_type=group.machine,
-            block_device_mappings=[{"device_name": spec.known[f"root {group.image}"], "ebs": disk}],
+            block_device_mappings=[{"device_name": self._known("root", group), "ebs": disk}],
             network_interfaces=self._interfaces(group),
             placement={"group_name": Ref("placement", "name")} if self._is_clustered else None,
             capacity_reservation_specification=self._reservation(group),
@@ -142,8 +142,20 @@ class Program:
             ],
         )
 
+    def _known(self, what: str, group: NodeGroup) -> str:
+        # Release 210f0af has stored these by the image's name.
+        known = self._spec.known
+        return known.get(f"{what} {group.image}") or known[f"{what} {group.name}"]
+
+    def _efa_cards(self, group: NodeGroup) -> range:
+        """The numbers of its network cards that have EFA. EC2's own count goes before ours."""
+        count = catalog.efa_cards(self._target, group)
+        count = count and (int(self._spec.known.get(f"efa {group.machine}", 0)) or count)
+        first = catalog.FIRST_EFA_CARD.get(group.machine, 0) if count else 0
+        return range(first, first + count)
+
     def _interfaces(self, group: NodeGroup) -> list[dict[str, Any]]:
-        cards = catalog.efa_cards(self._target, group)
+        cards = self._efa_cards(group)
         shared = {
             "subnet_id": self._subnet,
             "security_groups": [Ref("security")],
@@ -152,13 +164,13 @@ class Program:
         is_public = str(not self._target.network.private).lower()
         first: dict[str, Any] = {
             "device_index": 0,
-            "interface_type": "efa" if cards else None,
+            "interface_type": "efa" if 0 in cards else None,
             # With several interfaces EC2 assigns no public address.
-            "associate_public_ip_address": None if cards > 1 else is_public,
+            "associate_public_ip_address": None if cards.stop > 1 else is_public,
         }
         further: list[dict[str, Any]] = [
             {"network_card_index": card, "device_index": 1, "interface_type": "efa-only"}
-            for card in range(1, cards)
+            for card in range(1, cards.stop)
         ]
         return [shared | each for each in (first, *further)]
 
@@ -170,7 +182,7 @@ class Program:
         self.resources.append(
             Resource(_type("Instance"), name, inputs, self._network_names, secret_outputs=hidden)
         )
-        if catalog.efa_cards(self._target, group) > 1 and not self._target.network.private:
+        if self._efa_cards(group).stop > 1 and not self._target.network.private:
             address = {
                 "domain": "vpc",
                 "network_interface": Ref(name, "primary_network_interface_id"),

@@ -10,14 +10,16 @@ from typing import Any
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.clouds import CloudTarget, NodeGroup, RentedTarget
 from gpuflow.core.job.schema import Job
+from gpuflow.core.run.budget import seconds_left
 from gpuflow.core.run.cluster import ClusterRecord
 from gpuflow.core.store import Store
 from gpuflow.core.units import duration
+from gpuflow.infra.pulumi.install import providers_of
 from gpuflow.infra.pulumi.resources import Resource, filled_in
-from gpuflow.infra.pulumi.stack import pulumi_root
 from gpuflow.infra.targets.base import Backend, GroupPlan, Owner, Target, TargetPlan, Unsupported
-from gpuflow.infra.targets.cloud.accounts import Session, require_sdk
-from gpuflow.infra.targets.cloud.contract import STORE_TAG, Cloud, Vendor, ZoneState
+from gpuflow.infra.targets.checks import CheckResult
+from gpuflow.infra.targets.cloud.accounts import require_sdk
+from gpuflow.infra.targets.cloud.contract import Cloud, Vendor, ZoneState
 from gpuflow.infra.targets.cloud.request import node_price, nodes_of, resources_for
 
 _LEFT_OUT = "Left out: traffic, the store, taxes, discounts and other regions' prices."
@@ -32,15 +34,15 @@ class RentedBackend(Backend):
     def check_installed(self) -> None:
         require_sdk(self.vendor)
 
-    def check_access(self, job: Job, config: RentedTarget) -> None:
+    def check_access(
+        self, job: Job, config: RentedTarget, is_thorough: bool
+    ) -> Iterator[CheckResult]:
         # Imported here, so that a job's first checks need not wait for the SSH library.
-        from gpuflow.infra.targets.cloud.keys import passphrase
+        from gpuflow.infra.targets.cloud.preflight import Preflight
 
-        session = Session(self.vendor, self.vendor.place(config, config.zones_to_try[0]))
-        session.call_now(lambda account: account.find(STORE_TAG, "none"))
-        passphrase()
-        if self.plan(job, config, 0).resources:
-            pulumi_root()
+        seconds = seconds_left(job, self.hourly_cost(config))[0]
+        providers = providers_of(each["type"] for each in self.plan(job, config, 0).resources)
+        return Preflight(self.vendor, config, is_thorough).results(providers, seconds)
 
     def _planned_state(self, config: RentedTarget, seconds: float) -> ZoneState:
         """With placeholders for what a run looks up or draws."""
@@ -85,6 +87,11 @@ class CloudBackend(RentedBackend):
     def check(self, path: str, job: Job, config: CloudTarget) -> None:
         with refused_at(path):
             self.vendor.check(config)
+        longest = self.vendor.longest_seconds(config)
+        if (job.limits.max_duration or 0) > longest:
+            raise BadInput(
+                f"{path} runs for at most {duration(longest)}. Lower limits.max_duration."
+            )
         gpus = []
         for group in config.node_groups():
             with refused_at(path + group.path):
@@ -142,7 +149,8 @@ class CloudBackend(RentedBackend):
             ),
             "allow_from opens SSH to the whole internet.": "0.0.0.0/0" in config.allow_from,
         }
-        return [text for text, applies in notes.items() if applies]
+        own = dict.fromkeys(filter(None, (self.vendor.offer(config, g).note for g in groups)))
+        return [*(text for text, applies in notes.items() if applies), *own]
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -68,6 +69,29 @@ class Offer:
     fabric: Fabric | None = None
     needs_fabric: bool = False
     has_scratch: bool = False
+    # What NCCL has to be told of its fabric.
+    fabric_env: Mapping[str, str] = field(default_factory=dict)
+    # For `plan`.
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class SignIn:
+    who: str
+    # Whether they end and cannot be renewed, and when, if they say.
+    is_temporary: bool = False
+    expires_at: float | None = None
+
+
+@dataclass(frozen=True)
+class Quota:
+    name: str
+    needed: float
+    # None if the vendor's API does not say.
+    limit: float | None
+    # Where to ask for more.
+    page: str
+    used: float = 0
 
 
 @dataclass(frozen=True)
@@ -119,8 +143,16 @@ class Account(Protocol):
     # The place that was asked for, with details such as the credentials' account id.
     place: Place
 
+    def sign_in(self) -> SignIn:
+        """Raises unless the vendor accepts the credentials."""
+
     def look_up(self, target: Any, zone: str) -> dict[str, str]:
         """The ids of images and existing networks, which the program reads as `StackSpec.known`."""
+
+    def permissions(self, target: Any, zone: str, known: Mapping[str, str]) -> dict[str, bool]:
+        """Of those that the run needs and that can be asked about, whether the user has each."""
+
+    def quotas(self, target: Any, zone: str, known: Mapping[str, str]) -> list[Quota]: ...
 
     def find(self, tag: str, value: str, only_instances: bool = False) -> list[CloudResource]:
         """In an order in which they can be deleted. A machine's kind is `instance`."""
@@ -163,6 +195,8 @@ class Vendor:
     # For `plan`: how the deadline works, and where the prices come from.
     deadline_terms: str
     price_terms: str
+    # What Pulumi's provider needs in its environment, to sign in as the SDK does.
+    provider_env: Callable[[], dict[str, str]] = field(default=dict, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -177,6 +211,8 @@ class Cloud(Vendor, Generic[_Target]):
     spot_notice: str | None = None
     # How the URLs begin for which `bind` gives a grant.
     bindable_stores: tuple[str, ...] = ()
+    # The longest that the cloud lets the target's machines run.
+    longest_seconds: Callable[[_Target], float] = field(default=lambda _: math.inf)
 
 
 class Machine(Lenient):
@@ -202,5 +238,7 @@ class ZoneState(Lenient):
     job_id: str | None = None
     # Set from before a create until it has succeeded: there may be things that no state knows.
     is_creating: bool = True
+    # False until the first request that could create something, and after its outright refusal.
+    has_asked: bool = True
     # A create has failed, and the run went on with fewer nodes.
     had_failed_create: bool = False

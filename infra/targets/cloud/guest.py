@@ -6,7 +6,7 @@ import shlex
 from importlib.resources.abc import Traversable
 
 from gpuflow.core.errors import MustEnd
-from gpuflow.infra.remote.commands import run_as_root, script
+from gpuflow.infra.remote.commands import failure_of, run_as_root, script
 from gpuflow.infra.remote.node import Node
 
 USER = "gpuflow"
@@ -52,3 +52,10 @@ async def prove_timer(node: Node) -> None:
             f"{node.name} could not end itself at its deadline, so the run is torn down:\n"
             f"{result.last_lines()}"
         )
+
+
+async def end_now(node: Node) -> None:
+    """Its timer does the rest, with the machine's own rights."""
+    result = await run_as_root(node, ["touch", "/etc/gpuflow/done"], "end the machine")
+    if result.code:
+        raise failure_of(node, "ending the machine", result)

@@ -29,7 +29,7 @@ from gpuflow.infra.targets.cloud.contract import (
     own_tags,
 )
 from gpuflow.infra.targets.cloud.errors import Denied
-from gpuflow.infra.targets.cloud.guest import SCRATCH, USER, prove_timer
+from gpuflow.infra.targets.cloud.guest import SCRATCH, USER, end_now, prove_timer
 from gpuflow.infra.targets.cloud.health import HealthCheck, is_alive
 from gpuflow.infra.targets.cloud.rented import Rented
 from gpuflow.infra.targets.cloud.request import nodes_of, resources_for
@@ -58,6 +58,7 @@ class CloudMachines(Rented, Machines):
         self._use([])
         if not self._has_begun:
             await self._begin(config, self._groups)
+            self._note_asking()
             await self._make_identity()
             await self._create()
         elif self._state.is_creating:
@@ -99,6 +100,16 @@ class CloudMachines(Rented, Machines):
         super().close()
         for node in self._connections.values():
             node.close()
+
+    async def _end_without_api(self) -> None:
+        with suppress(GpuflowError):
+            nodes = await self.attach()
+            unreached = await try_on_all(nodes, end_now)
+            if ended := [node.name for node in nodes if node not in unreached]:
+                note(
+                    f"The cloud has not deleted {', '.join(ended)}, so each was told to end itself"
+                )
+        self.close()
 
     async def _make_identity(self) -> None:
         """Only nodes that use the store themselves can know that their work is stored."""
@@ -197,7 +208,8 @@ class CloudMachines(Rented, Machines):
         offer = self._vendor.offer(self._config, group := self._groups[name])
         timer = None if self._vendor.keeps_deadline else self._state.deadline
         role = Role(offer.gpus, group.recipes, True, True, offer.fabric, offer.needs_fabric, timer)
-        role = replace(role, spot_notice=self._vendor.spot_notice if group.spot else None)
+        notice = self._vendor.spot_notice if group.spot else None
+        role = replace(role, spot_notice=notice, fabric_env=offer.fabric_env)
         return self._connection(
             name, machine, role, f"{SCRATCH}/gpuflow" if offer.has_scratch else _FOLDER
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 import secrets
 from abc import abstractmethod
@@ -13,7 +14,7 @@ from gpuflow.core.errors import GpuflowError, NoCapacity, describe
 from gpuflow.core.job.clouds import RentedTarget
 from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import ClusterRecord
-from gpuflow.core.store import Store, store_id
+from gpuflow.core.store import Store, keys, store_id
 from gpuflow.core.units import count, dollars, duration
 from gpuflow.infra.pulumi.resources import Resource
 from gpuflow.infra.pulumi.stack import PulumiFailed, Stack
@@ -22,6 +23,7 @@ from gpuflow.infra.targets.cloud.accounts import Session, remember_place
 from gpuflow.infra.targets.cloud.contract import CloudResource, Vendor, ZoneState
 from gpuflow.infra.targets.cloud.errors import diagnostics
 from gpuflow.infra.targets.cloud.keys import SshKeys, passphrase
+from gpuflow.infra.targets.cloud.preflight import check_quota
 from gpuflow.infra.targets.cloud.sweep import settled_at, sweep
 from gpuflow.training.formats.events import redactor
 
@@ -37,13 +39,18 @@ class Rented(Target):
 
     def __init__(self, cluster: ClusterRecord, store: Store, owner: Owner, vendor: Vendor) -> None:
         super().__init__(cluster, store, Owner(self._save, owner.confirm))
-        self._vendor, self._save_record, self._stack = vendor, owner.save, Stack(store, cluster.id)
+        self._vendor, self._save_record = vendor, owner.save
+        state_key = keys.of_run(cluster.id, keys.PULUMI_STATE)
+        self._stack = Stack(store, cluster.id, state_key, vendor.provider_env)
         self._where = f"{cluster.kind} {cluster.zone}"
         self._has_begun = self._has_billed = False
         self._derived_keys: SshKeys | None = None
         if stored := cluster.state.get(_STORED_AS):
             self._take(ZoneState.model_validate(stored))
-            self._has_billed = not self._state.is_creating or any(self._state.nodes.values())
+            state = self._state
+            self._has_billed = state.has_asked and (
+                not state.is_creating or any(state.nodes.values())
+            )
 
     async def teardown(self) -> None:
         """Returns only once the cloud lists nothing of the cluster's."""
@@ -52,7 +59,7 @@ class Rented(Target):
             self._has_billed |= resource.bills
             return resource.bills
 
-        if self._has_begun:
+        if self._has_begun and self._state.has_asked:
             self.close()
             await self._stack.end_processes()
             not_before = settled_at() if self._may_be_unlisted() else 0
@@ -62,6 +69,7 @@ class Rented(Target):
                 await sweep(self._session, *self._ids, not_before, only=bills)
             except GpuflowError:
                 self._has_billed = True
+                await self._end_without_api()
             else:
                 not_before = 0
             await self._destroy()
@@ -69,6 +77,14 @@ class Rented(Target):
             await self._stack.forget()
         if not self._has_billed:
             self._cluster.hourly_cost = 0
+
+    async def _end_without_api(self) -> None:
+        """For when the vendor cannot be asked to, as after credentials have expired."""
+        return
+
+    def _note_asking(self) -> None:
+        self._state.has_asked = True
+        self._save()
 
     @abstractmethod
     def _may_be_unlisted(self) -> bool:
@@ -85,6 +101,8 @@ class Rented(Target):
         assert zone is not None and cluster.deadline is not None
         session = Session(self._vendor, self._vendor.place(config, zone))
         known = await session.call(lambda account: account.look_up(config, zone))
+        if config.preflight:
+            await asyncio.to_thread(check_quota, session, config, zone, known)
         place = await session.call(lambda account: account.place)
         cluster.store_id = await to_the_end(store_id, self._store)
         await to_the_end(remember_place, self._store, place)
@@ -99,6 +117,7 @@ class Rented(Target):
             salt=salt,
             login_public=self._derived_keys.login_public,
             nodes=dict.fromkeys(node_names),
+            has_asked=False,
         )
         self._take(state)
         self._save()
@@ -126,6 +145,7 @@ class Rented(Target):
         return self._keys.login_public == self._state.login_public
 
     async def _up(self, resources: list[Resource], seconds: float, secret: str = "") -> None:
+        self._note_asking()
         try:
             await self._stack.up(resources, passphrase(), seconds)
         except TimeoutError:

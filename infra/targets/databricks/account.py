@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import time
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,7 +16,7 @@ from gpuflow.core.errors import GpuflowError
 from gpuflow.core.job.managed import DatabricksTarget
 from gpuflow.core.run.cluster import Place
 from gpuflow.core.store.databricks import workspace
-from gpuflow.infra.targets.cloud.contract import CloudResource, State
+from gpuflow.infra.targets.cloud.contract import CloudResource, Quota, SignIn, State
 from gpuflow.infra.targets.databricks.errors import ERRORS
 from gpuflow.infra.targets.databricks.request import run_name, tags_in
 from gpuflow.infra.targets.managed.contract import JobState
@@ -30,6 +32,25 @@ class CloudAccount:
         self._client = workspace(place["host"], place["profile"])
         self.place = place | {"host": self._client.config.host}
 
+    def sign_in(self) -> SignIn:
+        return SignIn(f"{self._client.current_user.me().user_name} at {self.place['host']}")
+
+    def permissions(
+        self, target: DatabricksTarget, zone: str, known: Mapping[str, str]
+    ) -> dict[str, bool]:
+        """Whether you may create clusters follows from groups that only admins may read."""
+        probe = f"{target.volume.rstrip('/')}/gpuflow-probe-{uuid.uuid4().hex}"
+        try:
+            self._client.files.upload(probe, io.BytesIO(), overwrite=True)
+        except errors.PermissionDenied:
+            return {f"WRITE VOLUME on {target.volume}": False}
+        self._client.files.delete(probe)
+        return {f"WRITE VOLUME on {target.volume}": True}
+
+    def quotas(self, target: DatabricksTarget, zone: str, known: Mapping[str, str]) -> list[Quota]:
+        """They are those of the workspace's cloud account, which Databricks does not show."""
+        return []
+
     def look_up(self, target: DatabricksTarget, zone: str) -> dict[str, str]:
         try:
             self._client.files.get_directory_metadata("/".join(target.volume.split("/")[:5]))
@@ -40,6 +61,8 @@ class CloudAccount:
         if not target.has_own_cluster:
             self._check_cluster(target)
         host, user = self.place["host"], self._client.current_user.me().user_name
+        if target.cluster != "all_purpose":
+            return {"user": user}
         # Pulumi's provider is given the host, and so has to be told where the sign-in is.
         profile = workspace(host, self.place["profile"]).config.profile
         return {"host": host, "user": user, "profile": profile or ""}

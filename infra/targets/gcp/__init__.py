@@ -28,6 +28,7 @@ CLOUD = Cloud(
     account=_account,
     needs=("pulumi", "pulumi_gcp", "google.cloud.compute_v1"),
     keeps_deadline=True,
+    longest_seconds=catalog.longest_seconds,
     spot_notice=_SPOT_NOTICE,
     bindable_stores=("gs://", "gcs://"),
     deadline_terms="GCP itself deletes the machines, even hung ones. One that was powered off "

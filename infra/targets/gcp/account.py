@@ -17,13 +17,12 @@ from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
 from gpuflow.core.job.clouds import OWN_TAG_PREFIX, GcpTarget
 from gpuflow.core.run.cluster import Place
 from gpuflow.core.store.gcs import bound_grant
-from gpuflow.infra.targets.cloud.contract import CloudResource, MachineAccount, State
-from gpuflow.infra.targets.gcp import identity
+from gpuflow.infra.targets.cloud.contract import CloudResource, MachineAccount, Quota, SignIn, State
+from gpuflow.infra.targets.gcp import identity, preflight
 from gpuflow.infra.targets.gcp.catalog import region_of
 from gpuflow.training.formats.grant import Grant, Scope
 
 _SECONDS = 60
-_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 # Each kind's scope, in the order of deletion.
 _KINDS = {
     "instance": "zone",
@@ -45,9 +44,41 @@ _STATES: dict[str, State] = {
 class CloudAccount(MachineAccount):
     def __init__(self, place: Place) -> None:
         self.place, self._project = place, place["project"]
-        self._credentials = google.auth.default(scopes=_SCOPES)[0]
+        self._credentials = google.auth.default(scopes=preflight.SCOPES)[0]
+
+    def sign_in(self) -> SignIn:
+        return preflight.google_sign_in()
+
+    def permissions(
+        self, target: GcpTarget, zone: str, known: Mapping[str, str]
+    ) -> dict[str, bool]:
+        return preflight.granted(self._project, preflight.needed_permissions(target))
+
+    def quotas(self, target: GcpTarget, zone: str, known: Mapping[str, str]) -> list[Quota]:
+        where, signed = (
+            {"project": self._project, "timeout": _SECONDS},
+            {"credentials": self._credentials},
+        )
+        region = compute_v1.RegionsClient(**signed).get(region=region_of(zone), **where)
+        return preflight.gpu_quotas(
+            target, region, compute_v1.ProjectsClient(**signed).get(**where)
+        )
 
     def look_up(self, target: GcpTarget, zone: str) -> dict[str, str]:
+        known = self._subnet(target, zone)
+        for name in {g.reservation for g in target.node_groups() if isinstance(g.reservation, str)}:
+            # One that another project shares cannot be read.
+            if "/" not in name:
+                try:
+                    found = self._clients["reservation"].get(
+                        project=self._project, zone=zone, reservation=name, timeout=_SECONDS
+                    )
+                except NotFound:
+                    raise GpuflowError(f"reservation: {name} is not in {zone}") from None
+                known[f"type {name}"] = found.deployment_type
+        return known
+
+    def _subnet(self, target: GcpTarget, zone: str) -> dict[str, str]:
         region = region_of(zone)
         for given in target.network.subnet:
             path = re.search(r"projects/([^/]+)/regions/([^/]+)/subnetworks/([^/]+)$", given)

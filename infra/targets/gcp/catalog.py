@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
+from dataclasses import replace
 
-from gpuflow.core.job.clouds import GcpTarget, NodeGroup, RentedTarget
+from gpuflow.core.job.clouds import AUTO_IMAGE, GcpTarget, NodeGroup, RentedTarget
 from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH, Offer, built_in_gpus, short_name
 
@@ -50,10 +52,15 @@ _UNRESERVABLE = re.compile(r"a4-.+|a3-ultragpu-.+|a3-highgpu-[124]g")
 _IMAGES = {
     "ubuntu-24.04": ("ubuntu-os-cloud", "ubuntu-2404-lts-amd64"),
     "ubuntu-22.04": ("ubuntu-os-cloud", "ubuntu-2204-lts"),
+    "ubuntu-24.04-nvidia": (
+        "ubuntu-os-accelerator-images",
+        "ubuntu-accelerator-2404-amd64-with-nvidia-580",
+    ),
     "debian-12": ("debian-cloud", "debian-12"),
     "rocky-9": ("rocky-linux-cloud", "rocky-linux-9"),
 }
 _MOST_LABELS = 60
+_FLEX_SECONDS = 7 * 86400
 
 
 def check(target: RentedTarget) -> None:
@@ -74,8 +81,37 @@ def offer(target: GcpTarget, group: NodeGroup) -> Offer:
             f"GCP makes no reservation of {group.machine} on demand. Name one that you have, or "
             "set reservation to false."
         )
+    if _UNRESERVABLE.fullmatch(group.machine) and not (
+        group.reservation or group.spot or target.flex_start
+    ):
+        raise Unsupported(
+            f"GCP does not sell {group.machine} on demand. Set spot or flex_start, or name a "
+            "reservation that you have."
+        )
+    gpus, price = gpus_and_price(group)
+    if target.flex_start and (group.spot or group.reservation or gpus == 0):
+        raise Unsupported("flex_start is for machines with GPUs, and excludes spot and reservation")
     disk = group.disk_gb * _DISK_GB_MONTH / HOURS_A_MONTH
-    return Offer(*gpus_and_price(group), disk + _ADDRESS_HOUR * (not target.network.private))
+    note = (
+        f"{group.machine} nodes talk over plain TCP, on one network interface. gpuflow does not "
+        "set up the further ones that GPUDirect needs."
+    )
+    is_slowed = target.node_count > 1 and group.machine.startswith(("a3-", "a4-"))
+    other_prices = disk + _ADDRESS_HOUR * (not target.network.private)
+    return Offer(gpus, price, other_prices, note=note if is_slowed else None)
+
+
+def longest_seconds(target: GcpTarget) -> float:
+    return _FLEX_SECONDS if target.flex_start else math.inf
+
+
+def needs_gvnic(group: NodeGroup) -> bool:
+    return group.machine.startswith(("a3-", "a4-", "g4-"))
+
+
+def is_only_bound(group: NodeGroup) -> bool:
+    """Whether every reservation of this machine is one that its instances are bound to."""
+    return group.machine.startswith(("a4-", "a3-ultragpu-"))
 
 
 def gpus_and_price(group: NodeGroup) -> tuple[int | None, float | None]:
@@ -116,6 +152,11 @@ def attached_gpus(group: NodeGroup) -> tuple[str, int] | None:
 
 
 def image_of(group: NodeGroup) -> str:
+    if group.image == AUTO_IMAGE:
+        # Older GPUs need the proprietary module, which the driver stage installs.
+        model = (attached_gpus(group) or own_gpus(group.machine) or (None,))[0]
+        fits = model not in (None, "nvidia-tesla-p4", "nvidia-tesla-v100") and group.gpus != 0
+        return image_of(replace(group, image="ubuntu-24.04-nvidia" if fits else "ubuntu-24.04"))
     if group.image in _IMAGES:
         return "projects/{}/global/images/family/{}".format(*_IMAGES[group.image])
     if "/" not in group.image:

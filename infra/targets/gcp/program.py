@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from importlib.resources import files
 from typing import Any
 
@@ -13,6 +14,8 @@ from gpuflow.infra.targets.cloud.guest import python_ender
 from gpuflow.infra.targets.gcp import catalog
 
 _RESERVATION_KEY = "compute.googleapis.com/reservation-name"
+_LARGE_MTU = 8896
+_SHORTEST_FLEX_SECONDS = 600
 
 
 def program(target: GcpTarget, spec: contract.StackSpec) -> list[Resource]:
@@ -34,8 +37,9 @@ def _described(kind: str, spec: contract.StackSpec, name: str, **inputs: Any) ->
 
 
 def _network(spec: contract.StackSpec) -> list[Resource]:
+    mtu = _LARGE_MTU if any(map(catalog.needs_gvnic, spec.groups)) else None
     return [
-        _described("Network", spec, "network", auto_create_subnetworks=False),
+        _described("Network", spec, "network", auto_create_subnetworks=False, mtu=mtu),
         _described(
             "Subnetwork",
             spec,
@@ -95,6 +99,7 @@ def _instance(
     interface = {
         "subnetwork": spec.known["subnet"] if target.network.subnet else Ref("subnet"),
         "access_configs": None if target.network.private else [{"network_tier": "PREMIUM"}],
+        "nic_type": "GVNIC" if catalog.needs_gvnic(group) else None,
     }
     account = target.service_account or spec.known.get(contract.IDENTITY)
     ender = python_ender(files(__package__) / "delete.py", *_own_reservations(spec))
@@ -110,8 +115,10 @@ def _instance(
         "network_interfaces": [interface],
         "tags": [spec.prefix],
         "labels": labels,
-        "scheduling": _scheduling(spec, group),
-        "reservation_affinity": _affinity(group),
+        "scheduling": _scheduling(target, spec, group),
+        "reservation_affinity": {"type": "NO_RESERVATION"}
+        if target.flex_start
+        else _affinity(group),
         "service_account": account and {"email": account, "scopes": ["cloud-platform"]},
         "metadata": {"block-project-ssh-keys": "true", "enable-oslogin": "false"},
         "metadata_startup_script": Secret(spec.boot_script(ender)),
@@ -120,17 +127,26 @@ def _instance(
     return Resource("gcp:compute/instance:Instance", name, inputs, after)
 
 
-def _scheduling(spec: contract.StackSpec, group: NodeGroup) -> dict[str, Any]:
+def _scheduling(target: GcpTarget, spec: contract.StackSpec, group: NodeGroup) -> dict[str, Any]:
     # A machine with a GPU cannot migrate, and an E2 on demand has to.
     migrates = group.machine.startswith("e2-") and not group.spot
-    return {
+    usual = {
         "provisioning_model": "SPOT" if group.spot else "STANDARD",
         "preemptible": group.spot,
         "automatic_restart": not group.spot,
         "on_host_maintenance": "MIGRATE" if migrates else "TERMINATE",
         "instance_termination_action": "DELETE",
-        "termination_time": spec.time(),
     }
+    if target.flex_start:
+        # It takes only a duration, which counts from the start. The machine's timer ends it sooner.
+        seconds = max(_SHORTEST_FLEX_SECONDS, spec.deadline - int(time.time()))
+        flex = {"provisioning_model": "FLEX_START", "max_run_duration": {"seconds": seconds}}
+        return usual | flex | {"automatic_restart": False}
+    is_dense = spec.known.get(f"type {group.reservation}") == "DENSE"
+    if isinstance(group.reservation, str) and (is_dense or catalog.is_only_bound(group)):
+        # GCP ends these with their reservation, so the deadline is left to the machine's timer.
+        return usual | {"provisioning_model": "RESERVATION_BOUND"}
+    return usual | {"termination_time": spec.time()}
 
 
 def _affinity(group: NodeGroup) -> dict[str, Any] | None:

@@ -87,3 +87,5 @@ class Platform(Vendor, Generic[_Target]):
     # What must exist before the request is sent, if anything.
     program: Callable[[_Target, Submission], list[Resource]]
     request: Callable[[_Target, Submission], dict[str, Any]]
+    # Whether it starts a job again that has failed, which then has to be cancelled.
+    restarts_failed_jobs: bool = False

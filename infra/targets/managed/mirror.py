@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,6 +14,13 @@ from gpuflow.core.units import count
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.launch import LAUNCH, Launch
 from gpuflow.training.formats.storage import in_parallel
+
+
+class _BeingWritten(Checkpoints):
+    """A rename in a volume is not atomic, so a manifest that looks damaged may be on its way."""
+
+    def _set_aside(self, folder: str, damaged_key: str) -> None:
+        return
 
 
 class Mirror:
@@ -41,7 +49,7 @@ class Mirror:
         note(f"Sent the code and {count(len(lacking), 'shard')} to {volume.location}")
 
     def fetch_checkpoint(self) -> None:
-        theirs = Checkpoints(self._volume, self._run_id)
+        theirs = _BeingWritten(self._volume, self._run_id)
         ours = Checkpoints(self._store, self._run_id)
         if (newest := theirs.newest()) is None or newest == ours.newest():
             return
@@ -66,9 +74,16 @@ class Mirror:
     def _copy_model(self, source: Store, destination: Store, is_complete: bool = False) -> None:
         folder, last = keys.of_run(self._run_id, keys.MODEL), keys.model_description(self._run_id)
         files = {f"{folder}/{name}" for name in source.sizes(folder)}
-        if is_complete or last in files:
+        if is_complete or _is_whole(source.read(last)):
             for part in (files - {last}, files & {last}):
                 _copy(source, destination, {key: key for key in part})
+
+
+def _is_whole(description: bytes | None) -> bool:
+    try:
+        return bool(json.loads(description or b""))
+    except ValueError:
+        return False
 
 
 def _copy(source: Store, destination: Store, new_keys: Mapping[str, str]) -> None:

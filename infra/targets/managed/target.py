@@ -25,9 +25,15 @@ from gpuflow.infra.targets.base import Events, Outlook, Status, Unusable
 from gpuflow.infra.targets.cloud.rented import Rented
 from gpuflow.infra.targets.cloud.sweep import pause, settled_at, sweep
 from gpuflow.infra.targets.managed.contract import STARTER, JobState, Platform, Submission, job_tags
+from gpuflow.infra.targets.managed.journals import JournalReader
 from gpuflow.infra.targets.managed.mirror import Mirror
-from gpuflow.training.formats.events import JournalParser
-from gpuflow.training.formats.launch import ARCHIVE, JOURNALS, SECRETS, Launch, page_key, xor
+from gpuflow.training.formats.launch import (
+    ARCHIVE,
+    FINAL_CAUSES,
+    SECRETS,
+    Launch,
+    xor,
+)
 
 # Vertex AI gives its reason about a minute after a job has failed.
 _REASON_SECONDS = 90.0
@@ -72,13 +78,16 @@ class ManagedJob(Rented):
         pad = "" if runs_in_workspace(self._job) else await to_the_end(self._stage, launch, secrets)
         await to_the_end(self._owner.confirm)
         request = self._vendor.request(self._config, self._submission(launch.number, pad))
+        had_asked = self._state.has_asked
+        self._note_asking()
         try:
             job_id = await to_the_end(self._session.call_now, lambda each: each.submit(request))
         except TryAgain:
             raise
         except GpuflowError:
             # Refused outright, so no job can turn up later.
-            self._state.is_creating = False
+            self._state.is_creating, self._state.has_asked = False, had_asked
+            self._save()
             raise
         self._adopt(job_id)
 
@@ -91,6 +100,9 @@ class ManagedJob(Rented):
         if state.has_ended:
             error = await self._error()
             return Status(state.phase, self._journals.take_events(), error)
+        if self._vendor.restarts_failed_jobs and self._journals.has_failed_for_good:
+            self._has_billed = True
+            return Status("failed", self._journals.take_events())
         self._has_started |= state.phase == "running" or self._journals.has_begun
         self._has_billed |= self._has_started
         self._queued_since = self._queued_since or time.monotonic()
@@ -115,7 +127,7 @@ class ManagedJob(Rented):
         await to_the_end((journals := self._journals).read_on)
         if state.phase == "succeeded":
             return Outlook("succeeded", journals.last_time)
-        is_final = state.phase == "cancelled" or journals.causes & {"permanent", "limit"}
+        is_final = state.phase == "cancelled" or journals.causes & FINAL_CAUSES
         return Outlook("failed" if is_final else "unknown", journals.last_time)
 
     async def cancel(self) -> Events:
@@ -132,6 +144,10 @@ class ManagedJob(Rented):
             await to_the_end(self._fetch, self._mirror, False, True)
             await to_the_end(self._mirror.remove)
         except GpuflowError as error:
+            if not self._state.has_asked:
+                return note(
+                    f"No job was made. Files may be left in {self._volume.location}: {error}"
+                )
             raise TryAgain(
                 f"The job has ended, but its files are still in {self._volume.location}: {error}"
             ) from None
@@ -243,39 +259,3 @@ class ManagedJob(Rented):
         reason = self._job_state.reason or "no reason is given"
         said = f"the job is {self._job_state.state}: {reason}"
         return self._vendor.errors.classify(self._where, said, GpuflowError)
-
-
-class JournalReader:
-    def __init__(self, store: Store, attempt_key: str) -> None:
-        self._store, self._folder = store, f"{attempt_key}/{JOURNALS}"
-        # By the journal's name, which is its node's and a time.
-        self._pages_read: dict[str, int] = {}
-        self._events: Events = []
-        self.causes: set[str] = set()
-        self.last_time: float | None = None
-
-    @property
-    def has_begun(self) -> bool:
-        return bool(self._pages_read)
-
-    def read_on(self) -> None:
-        for journal in self._store.children(self._folder):
-            node = journal.partition("@")[0]
-            if journal not in self._pages_read:
-                if any(each.startswith(f"{node}@") for each in self._pages_read):
-                    self._events.append((node, {"kind": "restarted"}))
-                self._pages_read[journal] = 0
-            while page := self._store.read(
-                page_key(f"{self._folder}/{journal}", self._pages_read[journal])
-            ):
-                self._pages_read[journal] += 1
-                events = JournalParser().feed(page)
-                self.causes |= {
-                    each.get("cause", "") for each in events if each["kind"] == "failed"
-                }
-                self.last_time = max([self.last_time or 0, *(each["time"] for each in events)])
-                self._events += [(node, event) for event in events]
-
-    def take_events(self) -> Events:
-        events, self._events = self._events, []
-        return events

@@ -1,11 +1,17 @@
 """Oracle Cloud Infrastructure."""
 
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from gpuflow.core.home import gpuflow_home
 from gpuflow.core.job.clouds import OciTarget
 from gpuflow.core.run.cluster import Place
 from gpuflow.infra.targets.cloud.contract import Account, Cloud
 from gpuflow.infra.targets.oci import catalog
 from gpuflow.infra.targets.oci.errors import ERRORS
 from gpuflow.infra.targets.oci.program import Program
+from gpuflow.training.formats.files import digest_of
 
 
 def _place(target: OciTarget, _zone: str) -> Place:
@@ -18,6 +24,18 @@ def _account(place: Place) -> Account:
     return CloudAccount(place)
 
 
+def _provider_env() -> dict[str, str]:
+    """The provider reads only .oci/config, in a home folder that it lets us name."""
+    if not (named := os.environ.get("OCI_CONFIG_FILE")):
+        return {}
+    file = Path(named).expanduser().absolute()
+    link = gpuflow_home() / "cache" / "oci" / digest_of(str(file)) / ".oci" / "config"
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(file)
+    return {"TF_HOME_OVERRIDE": str(link.parents[1])}
+
+
 CLOUD = Cloud(
     kind="oci",
     check=catalog.check,
@@ -27,6 +45,7 @@ CLOUD = Cloud(
     place=_place,
     account=_account,
     needs=("pulumi", "pulumi_oci", "oci"),
+    provider_env=_provider_env,
     keeps_deadline=False,
     deadline_terms="a timer on each machine terminates it through the API, which needs a dynamic "
     "group and a policy of yours. A run without them is torn down at once. A machine that hangs, "

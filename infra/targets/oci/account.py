@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import oci
+from oci.auth.security_token_container import SecurityTokenContainer
 
 from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
 from gpuflow.core.job.clouds import NodeGroup, OciTarget
 from gpuflow.core.run.cluster import Place
-from gpuflow.infra.targets.cloud.contract import CloudResource, MachineAccount, State
-from gpuflow.infra.targets.oci.catalog import IMAGES
+from gpuflow.infra.targets.cloud.contract import CloudResource, MachineAccount, Quota, SignIn, State
+from gpuflow.infra.targets.oci.catalog import IMAGES, gpus_by_limit
 
 _SECONDS = 10, 60
 # Each kind's client and its word for deleting, in the order of deletion. A cluster network would
@@ -42,6 +44,30 @@ class CloudAccount(MachineAccount):
         self.place, self._compartment = place, place["compartment"]
         self._config, self._signer = _sign_in(place)
 
+    def sign_in(self) -> SignIn:
+        self._client(oci.identity.IdentityClient).list_availability_domains(self._compartment)
+        if self.place["auth"] != "security_token":
+            return SignIn(self._config.get("user", "this machine's instance principal"))
+        claims = SecurityTokenContainer(None, self._signer.api_key.removeprefix("ST$")).get_jwt()
+        return SignIn(f"the session of the profile {self.place['profile']}", True, claims["exp"])
+
+    def permissions(
+        self, target: OciTarget, zone: str, known: Mapping[str, str]
+    ) -> dict[str, bool]:
+        """OCI has no dry run, and no call that says what a user may do."""
+        return {}
+
+    def quotas(self, target: OciTarget, zone: str, known: Mapping[str, str]) -> list[Quota]:
+        page = f"https://cloud.oracle.com/limits?region={target.region}"
+        limits, quotas = self._client(oci.limits.LimitsClient), []
+        for name, needed in gpus_by_limit(target).items():
+            found = limits.get_resource_availability(
+                "compute", name, self._compartment, availability_domain=known["availability domain"]
+            ).data
+            limit = None if found.available is None else found.available + (found.used or 0)
+            quotas.append(Quota(f"{name} in {zone}", needed, limit, page, found.used or 0))
+        return quotas
+
     def look_up(self, target: OciTarget, zone: str) -> dict[str, str]:
         identity = self._client(oci.identity.IdentityClient)
         names = [each.name for each in identity.list_availability_domains(self._compartment).data]
@@ -55,7 +81,10 @@ class CloudAccount(MachineAccount):
         for group in target.node_groups():
             # Launching it there would fail as if for lack of permission.
             if group.machine not in {each.shape for each in offered}:
-                raise NoCapacity(f"oci {zone} does not offer you {group.machine}")
+                raise NoCapacity(
+                    f"oci {zone} does not offer you {group.machine}. If the region has that shape, "
+                    "ask for a service limit at https://cloud.oracle.com/limits"
+                )
             known[f"image {group.image} for {group.machine}"] = self._image(group)
         for subnet_id in target.network.subnet:
             subnet = self._core("VirtualNetwork").get_subnet(subnet_id).data

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from typing import NamedTuple
 
-from gpuflow.core.job.clouds import NodeGroup, OciTarget
+from gpuflow.core.job.clouds import AUTO_IMAGE, NodeGroup, OciTarget
 from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH, Offer, built_in_gpus
 
@@ -36,9 +37,21 @@ _SHAPES = {
     "BM.GPU.B200.8": _Shape("b200", 8, None, True),
     "BM.GPU.B300.8": _Shape("b300", 8, None, True),
 }
+# The mlx5 devices of each shape's RDMA network. Its others carry ordinary traffic.
+_RDMA_DEVICES = {
+    "BM.GPU4.8": (0, 1, 2, 3, *range(6, 18)),
+    **dict.fromkeys(("BM.GPU.B4.8", "BM.GPU.A100-v2.8"), (*range(1, 13), *range(14, 18))),
+    "BM.GPU.H100.8": (0, 1, *range(3, 11), *range(12, 18)),
+    **dict.fromkeys(("BM.GPU.H200.8", "BM.GPU.B200.8"), (0, 3, 4, 5, 6, 9, 10, 11)),
+    "BM.GPU.B300.8": (0, 1, *range(7, 15), *range(16, 22)),
+}
+# As Oracle sets them for its RoCE network.
+_ROCE = {"NCCL_IB_TC": "41", "NCCL_IB_SL": "0", "NCCL_IB_GID_INDEX": "3", "NCCL_IB_TIMEOUT": "22"}
 _DISK_GB_MONTH = 0.0425
 _SMALLEST_DISK_GB = 50
 IMAGES = {
+    # Only Oracle Linux comes with a driver, and jobs that name no image may depend on Ubuntu.
+    AUTO_IMAGE: ("Canonical Ubuntu", "24.04"),
     "ubuntu-24.04": ("Canonical Ubuntu", "24.04"),
     "ubuntu-22.04": ("Canonical Ubuntu", "22.04"),
     "oracle-linux-9": ("Oracle Linux", "9"),
@@ -95,4 +108,24 @@ def offer(target: OciTarget, group: NodeGroup) -> Offer:
         raise Unsupported(reasons[0])
     disk = group.disk_gb * _DISK_GB_MONTH / HOURS_A_MONTH
     price = known.price if known else None
-    return Offer(gpus, price, disk, "RDMA" if target.rdma else None, bool(target.rdma))
+    if not target.rdma:
+        return Offer(gpus, price, disk)
+    return Offer(gpus, price, disk, "RDMA", True, fabric_env=_nccl_settings(group.machine))
+
+
+def gpus_by_limit(target: OciTarget) -> Counter[str]:
+    """VM.GPU3.1 counts against gpu3-count, and VM.GPU.A10.1 against gpu-a10-count."""
+    needed = Counter[str]()
+    for group in target.node_groups():
+        if named := re.fullmatch(r"[BV]M\.(GPU.*)\.(\d+)", group.machine):
+            needed[f"{named[1].lower().replace('.', '-')}-count"] += group.nodes * int(named[2])
+    return needed
+
+
+def _nccl_settings(shape: str) -> dict[str, str]:
+    settings = dict(_ROCE)
+    if devices := _RDMA_DEVICES.get(shape):
+        settings["NCCL_IB_HCA"] = "=" + ",".join(f"mlx5_{number}" for number in devices)
+    if shape in _SHAPES and _SHAPES[shape].gpu == "a100":
+        settings["NCCL_IB_QPS_PER_CONNECTION"] = "4"
+    return settings

@@ -9,7 +9,8 @@ ERRORS = ErrorTable(
     no_capacity="[Oo]ut of (host )?capacity|OutOfCapacity|[Ii]nsufficient capacity",
     over_quota="LimitExceeded|QuotaExceeded",
     transient="TooManyRequests|IncorrectState|Internal(Server)?Error|ServiceUnavailable",
-    remedy="Check target.profile in ~/.oci/config and target.compartment, and that your group may "
+    remedy="If a session has expired, run `oci session authenticate`. "
+    "Check target.profile in ~/.oci/config and target.compartment, and that your group may "
     "manage instance-family, compute-management-family, compute-clusters and "
     "virtual-network-family there.",
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from functools import cached_property
+from typing import Any
 
 from gpuflow.core.concurrency import on_all, try_on_all
 from gpuflow.core.errors import GpuflowError, Unreachable
@@ -57,18 +58,8 @@ class SshHosts(Machines):
 
     @cached_property
     def _hosts(self) -> dict[str, SshNode]:
-        settings, roots = self._cluster.settings, self._cluster.state.get("touched", {})
-        access = [settings[key] for key in ("key", "known_hosts", "ssh_config", "jump")]
-        logins = (
-            host["host"] for each in (settings, *settings["groups"]) for host in each["hosts"]
-        )
-        routes = {node_name(login): Route(login, *access) for login in logins}
-        return {
-            name: SshNode(
-                name, Role(), route, settings["folder"], self._cluster.id, roots.get(name, "")
-            )
-            for name, route in routes.items()
-        }
+        cluster = self._cluster
+        return _nodes_of(cluster.settings, cluster.id, cluster.state.get("touched", {}))
 
     async def _choose(self, config: SshTarget, before: list[str]) -> list[str]:
         """The hosts that were in use, else spares, else after a wait fewer."""
@@ -121,3 +112,25 @@ class SshHosts(Machines):
         stdin = script("clean_host.sh")
         await run_checked(node, argv, "removing the run's files", stdin=stdin, timeout=BULK_SECONDS)
         del self._cluster.state["touched"][name]
+
+
+async def reach_all(config: SshTarget) -> dict[str, GpuflowError]:
+    """Returns what is wrong with each host that cannot be used."""
+    nodes = _nodes_of(config.model_dump(mode="json"), "check", {})
+    try:
+        return await try_on_all(list(nodes), lambda name: nodes[name].reach())
+    finally:
+        for node in nodes.values():
+            node.close()
+
+
+def _nodes_of(
+    settings: dict[str, Any], cluster_id: str, roots: dict[str, str]
+) -> dict[str, SshNode]:
+    access = [settings[key] for key in ("key", "known_hosts", "ssh_config", "jump")]
+    logins = (host["host"] for each in (settings, *settings["groups"]) for host in each["hosts"])
+    routes = {node_name(login): Route(login, *access) for login in logins}
+    return {
+        name: SshNode(name, Role(), route, settings["folder"], cluster_id, roots.get(name, ""))
+        for name, route in routes.items()
+    }

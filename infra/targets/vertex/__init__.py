@@ -28,4 +28,5 @@ PLATFORM = Platform(
     mount=lambda _settings, store, _id: (store, f"/gcs/{store.partition('://')[2]}"),
     program=lambda _target, _submission: [],
     request=request.custom_job,
+    restarts_failed_jobs=True,
 )

@@ -11,9 +11,11 @@ from google.cloud import aiplatform_v1
 
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.run.cluster import Place
-from gpuflow.infra.targets.cloud.contract import CloudResource
+from gpuflow.infra.targets.cloud.contract import CloudResource, Quota, SignIn
+from gpuflow.infra.targets.gcp.preflight import google_sign_in, granted
 from gpuflow.infra.targets.managed.contract import JobState
 from gpuflow.infra.targets.vertex.errors import ERRORS
+from gpuflow.infra.targets.vertex.preflight import training_quotas
 
 _SECONDS = 60
 # Any other state is waited out, and so is a paused job, which may run again.
@@ -31,6 +33,16 @@ class CloudAccount:
         self._parent = f"projects/{place['project']}/locations/{place['region']}"
         options = {"api_endpoint": f"{place['region']}-aiplatform.googleapis.com"}
         self._jobs = aiplatform_v1.JobServiceClient(transport="rest", client_options=options)
+
+    def sign_in(self) -> SignIn:
+        return google_sign_in()
+
+    def permissions(self, target: Any, zone: str, known: Mapping[str, str]) -> dict[str, bool]:
+        needed = [f"aiplatform.customJobs.{verb}" for verb in ("create", "get", "cancel")]
+        return granted(self.place["project"], needed)
+
+    def quotas(self, target: Any, zone: str, known: Mapping[str, str]) -> list[Quota]:
+        return training_quotas(target, zone)
 
     def look_up(self, target: Any, zone: str) -> dict[str, str]:
         return {}

@@ -34,9 +34,9 @@ def check(job: Job, target: VertexTarget) -> None:
         raise Unsupported("spot, flex_start and reservation exclude each other. Choose one.")
     is_default_image = target.image == VertexTarget.model_fields["image"].default
     for group in groups:
-        if catalog.gpus_and_price(group)[0] is None or (group.gpus and not _accelerator(group)):
+        if catalog.gpus_and_price(group)[0] is None or (group.gpus and not accelerator(group)):
             raise Unsupported(f"the GPUs of {group.machine} are not known. Set gpu and gpus.")
-        if is_default_image and (_accelerator(group) or ("",))[0] == "nvidia-tesla-p4":
+        if is_default_image and (accelerator(group) or ("",))[0] == "nvidia-tesla-p4":
             raise Unsupported(
                 "the default image's torch has no kernels for the P4. Choose a t4, or an image "
                 "whose torch is built for CUDA 12.6."
@@ -44,7 +44,7 @@ def check(job: Job, target: VertexTarget) -> None:
         if group.reservation and not str(group.reservation).startswith("projects/"):
             raise Unsupported("reservation should be projects/PROJECT/zones/ZONE/reservations/NAME")
     if target.flex_start:
-        model = (_accelerator(groups[0]) or ("",))[0]
+        model = (accelerator(groups[0]) or ("",))[0]
         if len({group.machine for group in groups}) > 1 or not any(n in model for n in _FLEX_GPUS):
             raise Unsupported(
                 "flex_start needs the same machine in both pools, with L4, A100, H100, H200 or "
@@ -96,7 +96,7 @@ def custom_job(target: VertexTarget, submission: Submission) -> dict[str, Any]:
 
 def _pool(group: NodeGroup, container: dict[str, Any]) -> dict[str, Any]:
     machine: dict[str, Any] = {"machine_type": group.machine}
-    if gpus := _accelerator(group):
+    if gpus := accelerator(group):
         machine["accelerator_type"] = gpus[0].upper().replace("-", "_")
         machine["accelerator_count"] = gpus[1]
     if group.reservation:
@@ -114,6 +114,6 @@ def _pool(group: NodeGroup, container: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _accelerator(group: NodeGroup) -> tuple[str, int] | None:
+def accelerator(group: NodeGroup) -> tuple[str, int] | None:
     named = (group.gpu, group.gpus) if group.gpu and group.gpus else None
     return catalog.attached_gpus(group) or catalog.own_gpus(group.machine) or named

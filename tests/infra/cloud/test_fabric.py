@@ -23,7 +23,9 @@ def one_gpu(monkeypatch, cloud):
 def test_efa_is_installed_and_proved_and_the_instance_store_is_used(cloud, run_on, said):
     cloud.faults["nccl-log"] = "NET/OFI Selected provider is efa\nUsing network Libfabric\n"
     cloud.faults["instance-store"] = 2
-    target = cloud.target("aws", nodes=2, machine="g6.8xlarge", efa=True, instance_store=True)
+    target = cloud.target(
+        "aws", nodes=2, machine="g6.8xlarge", efa=True, instance_store=True, image="ubuntu-24.04"
+    )
     command = 'test "$NCCL_NET_PLUGIN" = ofi && pwd | grep ^/scratch/ && grep /scratch /etc/fstab'
     assert run_on(target, command, environment=WITH_TORCH).status == "completed"
     assert said.has("installing the EFA software")
@@ -50,6 +52,16 @@ def test_a_lost_member_of_an_rdma_cluster_is_replaced(cloud, run_on, said, one_g
     began = cloud.network.shared / "began"
     cloud.on("listing", lambda _: cloud.end(cloud.instances()[0]), when=lambda _: began.exists())
     target = cloud.target("oci", nodes=2, machine="BM.GPU4.8", rdma=rdma)
-    result = run_on(target, "! mkdir /shared/began || sleep 600", environment=WITH_TORCH)
+    command = 'echo "$NCCL_IB_TC $NCCL_IB_HCA."; ! mkdir /shared/began || sleep 600'
+    result = run_on(target, command, environment=WITH_TORCH)
+    assert said.has("41 =mlx5_0,mlx5_1,mlx5_2,mlx5_3,mlx5_6,")
     assert (result.recoveries, said.has("B/s over RDMA")) == (1, True)
     assert (len(cloud.instances()), cloud.left) == (3, [])
+
+
+@pytest.mark.chaos
+def test_the_disks_that_a_deep_learning_ami_has_mounted_are_used(cloud, run_on, said):
+    cloud.faults["instance-store"] = 2
+    target = cloud.target("aws", machine="g6.xlarge", instance_store=True)
+    run_on(target, "pwd -P")
+    assert said.has("/opt/dlami/nvme/gpuflow/")

@@ -25,7 +25,7 @@ def seconds_until(text):
     return datetime.fromisoformat(text).timestamp() - time.time()
 
 
-@pytest.mark.parametrize(("kind", "price"), [("gcp", 0.9187), ("aws", 0.542), ("oci", 2.0058)])
+@pytest.mark.parametrize(("kind", "price"), [("gcp", 0.9187), ("aws", 0.5485), ("oci", 2.0058)])
 def test_the_examples_plan_with_no_credentials_network_or_sdk(kind, price):
     plan = json.loads(offline("plan", EXAMPLES / f"{kind}.yaml", "--json").stdout)
     assert (plan["hourly_cost"], plan["max_cost"]) == (price, round(price, 2))
@@ -68,6 +68,7 @@ def test_the_most_that_a_run_can_cost_covers_fallbacks_and_both_limits():
 def test_groups_inherit_all_but_their_size_and_another_machines_price():
     groups = [{"name": "same"}, {"name": "big", "machine": "g6.12xlarge", "spot": False}]
     target = AWS | {"nodes": 3, "spot": True, "disk_gb": 73, "price": 0.5, "groups": groups}
+    target["image"] = "ubuntu-24.04"
     planned = plan_for(job_on(target)).targets[0].groups
     assert [(g.nodes, g.gpus, g.spot, g.disk_gb, g.hourly_cost) for g in planned] == [
         (3, 1, True, 73, 1.539),
@@ -224,3 +225,49 @@ def test_an_impossible_target_is_refused_with_the_remedy(target, message):
 def test_limits_that_cannot_be_kept_are_refused(sections, message):
     with pytest.raises(BadInput, match=message):
         plan_for(job_on(GCP, **sections))
+
+
+@pytest.mark.parametrize(
+    ("target", "limits", "message"),
+    [
+        (GCP | {"machine": "a4-highgpu-8g"}, {}, "not sell a4-highgpu-8g on demand"),
+        (GCP | {"machine": "a3-highgpu-2g"}, {}, "Set spot or flex_start"),
+        (GCP | {"flex_start": True, "spot": True}, {}, "excludes spot"),
+        (GCP | {"flex_start": True}, {"max_duration": "200h"}, "Lower limits.max_duration"),
+        (GCP | {"machine": "g4-standard-48"}, {"max_cost": 9}, "Set price here"),
+        (AWS | {"machine": "p5e.48xlarge"}, {"max_cost": 9}, "Set price here"),
+        (AWS | {"machine": "g7e.2xlarge", "gpus": 2}, {}, "has 1 x rtx-pro-6000"),
+        (AWS | {"machine": "g6f.large"}, {}, "GRID driver"),
+    ],
+)
+def test_what_the_newest_machines_cannot_do_is_refused(target, limits, message):
+    with pytest.raises(BadInput, match=message):
+        plan_for(job_on(target, limits=limits))
+
+
+def test_several_a3_nodes_are_said_to_talk_over_tcp():
+    def notes(nodes):
+        return str(
+            plan_for(job_on(GCP | {"machine": "a3-highgpu-8g", "nodes": nodes})).targets[0].notes
+        )
+
+    assert ("plain TCP" in notes(1), "plain TCP" in notes(2)) == (False, True)
+
+
+def test_the_first_card_of_a_b300_has_no_efa():
+    cards = inputs_of("aws b300")["main-template"]["network_interfaces"]
+    assert [each.get("interface_type") for each in cards] == [None, *["efa-only"] * 16]
+
+
+@pytest.mark.parametrize(
+    ("fields", "family"),
+    [
+        ({}, "ubuntu-accelerator-2404-amd64-with-nvidia-580"),
+        ({"image": "ubuntu-24.04"}, "ubuntu-2404-lts-amd64"),
+        ({"gpus": 0}, "ubuntu-2404-lts-amd64"),
+        ({"machine": "n1-standard-4", "gpu": "v100"}, "ubuntu-2404-lts-amd64"),
+    ],
+)
+def test_only_a_gpu_that_it_suits_gets_the_image_with_a_driver(fields, family):
+    instance = plan_for(job_on(GCP | fields)).targets[0].resources[-1]["inputs"]
+    assert instance["boot_disk"]["initialize_params"]["image"].endswith(f"/{family}")

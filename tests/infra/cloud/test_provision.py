@@ -5,10 +5,14 @@ import sys
 import pytest
 
 from gpuflow.core import BadInput, GpuflowError
-from gpuflow.core.errors import NoCapacity
+from gpuflow.core.errors import MayBeRunning
+from gpuflow.core.progress import listening
 from gpuflow.core.run.record import load_record
+from gpuflow.infra.lifecycle.reaper import reap
 from support.cloud.ledger import Refusal
 from support.faults import FaultyJob, weights_of
+from support.hosts import L4
+from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -74,7 +78,7 @@ def test_bad_data_or_credentials_are_refused_before_anything_is_created(cloud, r
 def test_zones_that_cannot_serve_are_each_named(cloud, run_on):
     fallback = cloud.target("aws", zones="us-east-1a", network={"subnet": "subnet-elsewhere"})
     message = r"(?s)AD-1 does not offer you BM.GPU.H100.8.*AD-3 cannot.*none of network.subnet"
-    with pytest.raises(NoCapacity, match=message):
+    with pytest.raises(BadInput, match=message):
         run_on(
             cloud.target("oci", machine="BM.GPU.H100.8", zones=["AD-1", "AD-3"]),
             fallbacks=[fallback],
@@ -203,3 +207,48 @@ def test_a_replacement_touches_no_other_machine_and_no_key_is_stored_in_clear(
 def test_a_rented_machine_installs_no_upgrades_by_itself(cloud, run_on, said):
     run_on(cloud.target("aws"), "apt-config shell periodic APT::Periodic::Enable")
     assert said.has("periodic='0'")
+
+
+@pytest.mark.parametrize("kind", ["aws", pytest.param("gcp", marks=pytest.mark.chaos)])
+def test_a_gpu_machine_has_a_driver_from_its_image_and_is_not_rebooted(cloud, run_on, said, kind):
+    run_on(cloud.target(kind, machine=cloud.apis[kind].MACHINE, disk_gb=10))
+    assert said.has("no reboot needed; the driver 580.95.05 fits")
+    assert not [call for call in cloud.instances()[0].host.calls if "nvidia" in call]
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("model", ["FLEX_START", "RESERVATION_BOUND"])
+def test_gcps_largest_machines_are_had_in_the_ways_that_it_sells_them(cloud, run_on, model):
+    wanted = {"flex_start": True, "machine": "a4-highgpu-8g"}
+    if model == "RESERVATION_BOUND":
+        wanted = {"reservation": "block", "machine": "a3-megagpu-8g"}
+        machines = {"instanceProperties": {"machineType": wanted["machine"]}}
+        inputs = {"name": "block", "zone": "us-east1-b", "deploymentType": "DENSE"}
+        gcp = cloud.apis["gcp"]
+        cloud.add(
+            gcp.entry_for(
+                cloud, "Reservation", inputs | {"specificReservation": machines}, gcp.TARGET
+            )
+        )
+    cloud.host_options = {"gpus": [L4] * 8}
+    assert run_on(cloud.target("gcp", zones="us-east1-b", **wanted)).status == "completed"
+    assert cloud.instances()[0].inputs["scheduling"]["provisioningModel"] == model
+    assert [each.inputs["mtu"] for each in cloud.entries if each.kind == "Network"] == [8896]
+
+
+@pytest.mark.parametrize(
+    "kind", ["aws", *(pytest.param(k, marks=pytest.mark.chaos) for k in ("gcp", "oci"))]
+)
+def test_machines_are_ended_over_ssh_once_the_credentials_have_expired(
+    cloud, run_on, store, monkeypatch, kind
+):
+    def expire(update):
+        cloud.has_expired |= getattr(update, "stage", "") == "train"
+
+    monkeypatch.setattr("gpuflow.tasks.teardown._RETRIES", 0)
+    with listening(expire), pytest.raises(MayBeRunning, match="refused access") as end:
+        run_on(cloud.target(kind))
+    assert end.value.result.status == "completed"
+    wait_for(lambda: not cloud.instances("running"), seconds=120)
+    cloud.has_expired = False
+    assert ([each.error for each in reap(store)], cloud.left) == ([None], [])

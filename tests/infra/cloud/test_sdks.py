@@ -9,7 +9,7 @@ import pytest
 from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.store import open_store
 from gpuflow.data.source import Source
-from gpuflow.infra.pulumi.stack import pulumi_root
+from gpuflow.infra.pulumi.install import pulumi_root
 from gpuflow.infra.targets.aws import catalog
 from gpuflow.infra.targets.cloud.sweep import sweep
 from gpuflow.infra.targets.registry import session_for
@@ -58,7 +58,7 @@ def test_a_sweep_empties_moto(s3_endpoint, monkeypatch):
 
     target = job_on(AWS | {"image": image, "network": {"subnet": subnet}}).target
     known = session.call_now(lambda account: account.look_up(target, "us-east-1a"))
-    assert (known["vpc"], known[f"root {image}"][:5]) == (vpc, "/dev/")
+    assert (known["vpc"], known["root main"][:5]) == (vpc, "/dev/")
     assert {each.kind for each in asyncio.run(session.find("s", "r"))} == set(_KINDS)
     asyncio.run(sweep(session, "s", "r"))
     assert vpc not in [each["VpcId"] for each in ec2.describe_vpcs()["Vpcs"]]
@@ -137,8 +137,22 @@ def test_the_catalog_agrees_with_motos_copy_of_ec2s_instance_types():
     for name, ours in catalog._TYPES.items():
         (gpu,), network = (about := INSTANCE_TYPES[name])["GpuInfo"]["Gpus"], about["NetworkInfo"]
         cards = network.get("EfaInfo", {}).get("MaximumEfaInterfaces", 0)
-        assert (ours.gpu, ours.gpus, ours.efa_cards) == (gpu["Name"].lower(), gpu["Count"], cards)
+        model = gpu["Name"].lower().replace(" server", "").replace(" ", "-")
+        assert (ours.gpu, ours.gpus, ours.efa_cards) == (model, gpu["Count"], cards)
     for name, about in INSTANCE_TYPES.items():
         # Databricks offers none of the others.
         if re.match(r"[cgimrz][4-9]|i3|p[3-6]|z1", name):
             assert catalog.has_instance_store(name) == about["InstanceStorageSupported"], name
+
+
+def test_an_s3_url_is_signed_with_version_4_for_the_buckets_own_region(bucket):
+    import boto3
+    import requests
+
+    where = {"LocationConstraint": "eu-central-1"}
+    name = f"{bucket.removeprefix('s3://')}-far"
+    boto3.client("s3", "eu-central-1").create_bucket(Bucket=name, CreateBucketConfiguration=where)
+    (store := open_store(f"s3://{name}/our store")).write("shards/a", b"content")
+    url = store.signed_url("shards/a")
+    assert re.search(r"AWS4-HMAC-SHA256&X-Amz-Credential=[^&]*%2Feu-central-1%2F", url)
+    assert requests.get(url).content == b"content"

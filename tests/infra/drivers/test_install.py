@@ -152,3 +152,15 @@ def test_a_recipe_comes_from_a_url_and_has_a_deadline(network, on_hosts, tmp_pat
             on_hosts(recipes=f"{url}/absent.sh")
         with pytest.raises(GpuflowError, match=r"slow\.sh ran out of time:\nwaiting"):
             on_hosts(recipes=[{"script": f"{url}/slow.sh", "timeout": "1s"}])
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("is_managed_outside", [True, False])
+def test_b200s_get_the_subnet_manager_unless_the_cloud_runs_their_fabric(
+    network, on_hosts, is_managed_outside
+):
+    faults = {"fabric-outside": ""} if is_managed_outside else {}
+    (host,) = network.add(gpus=[B200] * 8, driver="580.95.05", faults=faults)
+    on_hosts(allow_install=True)
+    assert ("modprobe ib_umad" in host.calls) != is_managed_outside
+    assert any("fabricmanager" in call for call in host.calls) != is_managed_outside

@@ -1,9 +1,13 @@
 """EC2: what its provider creates, and its query API."""
 
 import base64
+import functools
+import gzip
 import json
 import re
 import uuid
+from importlib.util import find_spec
+from pathlib import Path
 from urllib.parse import parse_qsl
 from xml.sax.saxutils import escape
 
@@ -14,6 +18,7 @@ from support.cloud.objects import error_xml
 from support.hosts import L4
 
 _MODEL = botocore.session.get_session().get_service_model("ec2")
+_DEEP_LEARNING_AMI = "ami-d1"
 _PREFIXES = {"Instance": "i", "Subnet": "subnet", "CapacityReservation": "cr"}
 _ID_KEYS = {"SecurityGroup": "GroupId", "Eip": "AllocationId"}
 _STATES = {"going": "shutting-down", "gone": "terminated"}
@@ -25,6 +30,8 @@ class Aws:
     MACHINE, CPU_MACHINE = "g6.xlarge", "c6i.large"
     NO_CAPACITY = Refusal(500, "InsufficientInstanceCapacity", "We do not have enough of it")
     DENIED = Refusal(403, "UnauthorizedOperation", "You are not authorized to do this")
+    OVER_QUOTA = Refusal(400, "VcpuLimitExceeded", "Your current vCPU limit is 0")
+    EXPIRED = Refusal(403, "ExpiredToken", "The security token included in the request is expired")
     account = "123456789012"
 
     def credentials(self, folder, key_pem):
@@ -55,6 +62,14 @@ class Aws:
             script = {"boot-script": base64.b64decode(launch["userData"]).decode()}
             script |= ledger.guest_files()
             entry.machine = {"gpus": [L4] * (launch["instanceType"][0] in "gp"), "faults": script}
+            if launch["imageId"] == _DEEP_LEARNING_AMI:
+                entry.machine["driver"], script["enabled-dlami-nvme.service"] = "580.95.05", ""
+                if launch["blockDeviceMappings"][0]["ebs"]["volumeSize"] < 75:
+                    raise Refusal(400, "InvalidBlockDeviceMapping", "Smaller than the snapshot")
+            about = instance_type(launch["instanceType"])["NetworkInfo"]
+            efa = [each for each in (first, *others) if "efa" in each.get("interfaceType", "")]
+            if len(efa) > about.get("EfaInfo", {}).get("MaximumEfaInterfaces", 0):
+                raise Refusal(400, "AttachmentLimitExceeded", "EFA interface count exceeds allowed")
             entry.is_public = bool(others) or first["associatePublicIpAddress"] == "true"
             terminates = launch.get("instanceInitiatedShutdownBehavior") == "terminate"
             entry.ends_on_poweroff = terminates or "instanceMarketOptions" in launch
@@ -71,7 +86,11 @@ class Aws:
     def answer(self, ledger, request):
         service, region = request.host.split(".")[:2]
         if service == "ssm":
-            return 200, {"Parameter": {"Value": "ami-0123", **json.loads(request.body)}}
+            image = _DEEP_LEARNING_AMI if b"/deeplearning/" in request.body else "ami-0123"
+            return 200, {"Parameter": {"Value": image, **json.loads(request.body)}}
+        if service == "servicequotas":
+            is_for_gpus = json.loads(request.body)["QuotaCode"] not in ("L-1216C47A", "L-34B43A08")
+            return 200, {"Quota": {"Value": ledger.quota if is_for_gpus else 32}}
         given = dict(parse_qsl(request.body.decode())) | request.query
         if given.get("Action") == "GetFederationToken":
             try:
@@ -79,10 +98,13 @@ class Aws:
             except Refusal as refusal:
                 return refusal.status, f"<ErrorResponse>{error_xml(refusal)}</ErrorResponse>"
         if service == "sts":
-            account = f"<Account>{self.account}</Account>"
+            account = f"<Account>{self.account}</Account><Arn>arn:aws:iam:::user/test</Arn>"
             result = f"<GetCallerIdentityResult>{account}</GetCallerIdentityResult>"
             return 200, f"<GetCallerIdentityResponse>{result}</GetCallerIdentityResponse>"
         action = given.pop("Action")
+        if given.get("DryRun"):
+            is_denied = action == "RunInstances" and not ledger.may_create
+            raise self.DENIED if is_denied else Refusal(412, "DryRunOperation")
         if not ledger.sts.is_users(request):
             arn = f"arn:aws:ec2:::{given['CapacityReservationId']}"
             ledger.sts.admit(request, f"ec2:{action}", arn, ledger.now())
@@ -94,7 +116,14 @@ class Aws:
         error = f"<Code>{refusal.code}</Code><Message>{escape(refusal.message)}</Message>"
         return f"<Response><Errors><Error>{error}</Error></Errors></Response>"
 
+    def expired_body(self, request):
+        if request.host.startswith("sts"):
+            return f"<ErrorResponse>{error_xml(self.EXPIRED)}</ErrorResponse>"
+        return self.error_body(self.EXPIRED)
+
     def _act(self, ledger, region, action, given):
+        if action == "DescribeInstanceTypes":
+            return {"InstanceTypes": [instance_type(given["InstanceType.1"])]}
         if action == "DescribeImages":
             return {"Images": [{"ImageId": given["ImageId.1"], "RootDeviceName": "/dev/sda1"}]}
         if action.startswith("Describe"):
@@ -149,6 +178,19 @@ class Aws:
         if entry.kind == "Instance":
             shown["State"] = {"Name": _STATES.get(entry.state, entry.state)}
         return shown
+
+
+@functools.cache
+def instance_type(name):
+    """From moto's copy of what EC2 answers."""
+    known = Path(find_spec("moto").origin).parent / "ec2/resources/instance_types.json"
+    packed = known.with_suffix(".json.gz")
+    types = json.loads(
+        gzip.decompress(packed.read_bytes()) if packed.exists() else known.read_bytes()
+    )
+    if name not in types:
+        raise Refusal(400, "InvalidInstanceType", name)
+    return {key: types[name][key] for key in ("VCpuInfo", "NetworkInfo")}
 
 
 def _check_market(ledger, launch):

@@ -57,6 +57,8 @@ class Databricks:
         path = request.path.split("/", 3)[3]
         if path.startswith("fs/"):
             ledger.happen("browsing", path)
+            if request.method == "PUT" and not ledger.may_create:
+                raise Refusal(403, "PERMISSION_DENIED", "User does not have WRITE VOLUME")
             return _files(ledger.network.shared, request, *path.split("/", 2)[1:])
         given = request.query | json.loads(request.body or "{}")
         if path.startswith("clusters/"):

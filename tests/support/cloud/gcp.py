@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from datetime import datetime
 
 from support.cloud.ledger import Entry, Refusal
@@ -18,6 +19,8 @@ class Gcp:
     TARGET = {"project": "test-project", "zones": ["us-east1-b", "us-west1-a"]}  # noqa: RUF012
     MACHINE, CPU_MACHINE = "g2-standard-8", "e2-standard-2"
     NO_CAPACITY, DENIED = NO_CAPACITY, DENIED
+    OVER_QUOTA = Refusal(403, "QUOTA_EXCEEDED", "Quota 'GPUS_ALL_REGIONS' exceeded. Limit: 0.0")
+    EXPIRED = Refusal(400, "invalid_grant", "Token has been expired or revoked.")
 
     def credentials(self, folder, key_pem):
         account = {
@@ -51,9 +54,14 @@ class Gcp:
                 "faults": script,
             }
             entry.is_public = bool(inputs["networkInterfaces"][0].get("accessConfigs"))
+            if "-with-nvidia-" in inputs["bootDisk"]["initializeParams"]["image"]:
+                entry.machine["driver"] = "580.95.05"
+            _check_model(inputs)
             scheduling = inputs["scheduling"]
-            if scheduling["instanceTerminationAction"] == "DELETE":
-                entry.expires_at = datetime.fromisoformat(scheduling["terminationTime"]).timestamp()
+            if ends := scheduling.get("terminationTime"):
+                entry.expires_at = datetime.fromisoformat(ends).timestamp()
+            elif longest := scheduling.get("maxRunDuration"):
+                entry.expires_at = time.time() + longest["seconds"]
             self._consume_reservation(ledger, entry)
         return entry
 
@@ -68,9 +76,26 @@ class Gcp:
             return 200, {"access_token": "token", "expires_in": 3600}
         if request.host.startswith("sts"):
             return ledger.apis["iam"].narrow(request)
+        if request.host.startswith("cloudresourcemanager"):
+            asked = json.loads(request.body)["permissions"]
+            held = [
+                p
+                for p in asked
+                if ledger.may_create or not p.endswith(("es.create", "Jobs.create"))
+            ]
+            return 200, {"permissions": held}
+        if request.host.startswith("serviceusage"):
+            own = {"effectiveLimit": str(ledger.quota)} if ledger.quota else {}
+            buckets = [own, {"dimensions": {"region": "asia-east1"}, "effectiveLimit": "8"}]
+            return 200, {"consumerQuotaLimits": [{"quotaBuckets": buckets}]}
         if not request.host.startswith("compute"):
             raise Refusal(404, "notFound")
         path = request.path.removeprefix("/compute/v1/")
+        if place := re.fullmatch(r"projects/[^/]+(?:/regions/([^/]+))?", path):
+            limits = {"NVIDIA_L4_GPUS": 8, "PREEMPTIBLE_NVIDIA_L4_GPUS": 0}
+            limits = limits if place[1] else {"GPUS_ALL_REGIONS": ledger.quota}
+            quotas = [{"metric": name, "limit": limit} for name, limit in limits.items()]
+            return 200, {"name": place[1] or "", "quotas": quotas}
         if path.endswith("/setIamPolicy"):
             ledger.get(path.rpartition("/")[0]).outputs["policy"] = json.loads(request.body)[
                 "policy"
@@ -123,10 +148,13 @@ class Gcp:
         errors = [{"reason": refusal.code, "message": refusal.message}]
         return {"error": {"code": refusal.status, "message": refusal.message, "errors": errors}}
 
+    def expired_body(self, request):
+        return {"error": self.EXPIRED.code, "error_description": self.EXPIRED.message}
+
     def _shown(self, entry):
         shown = {
             key: entry.inputs[key]
-            for key in ("name", "description", "labels")
+            for key in ("name", "description", "labels", "deploymentType")
             if key in entry.inputs
         }
         shown |= {"selfLink": entry.id, "network": entry.inputs.get("network")}
@@ -140,11 +168,28 @@ class Gcp:
         return shown
 
     def _consume_reservation(self, ledger, entry):
-        if affinity := entry.inputs.get("reservationAffinity"):
+        if "specificReservation" in (affinity := entry.inputs.get("reservationAffinity", {})):
             (name,) = affinity["specificReservation"]["values"]
             reservation = ledger.get(f"{entry.id.partition('/instances/')[0]}/reservations/{name}")
             reserved = reservation and reservation.inputs["specificReservation"]
             machine = reserved and reserved["instanceProperties"]["machineType"]
             if machine != entry.inputs["machineType"]:
                 raise Refusal(400, "invalid", f"No reservation {name} matches")
+            is_bound = entry.inputs["scheduling"]["provisioningModel"] == "RESERVATION_BOUND"
+            if is_bound != ("deploymentType" in reservation.inputs):
+                raise Refusal(400, "invalid", "The provisioning model does not fit the reservation")
             entry.holds.add(reservation.id)
+
+
+def _check_model(inputs):
+    machine, scheduling = inputs["machineType"], inputs["scheduling"]
+    model = scheduling["provisioningModel"]
+    problems = {
+        "It is not sold on demand": model == "STANDARD" and machine.startswith(("a4", "a3-ultra")),
+        "It needs gVNIC": machine.startswith(("a3", "a4"))
+        and inputs["networkInterfaces"][0].get("nicType") != "GVNIC",
+        "Flex-start takes a maxRunDuration and no restart": model == "FLEX_START"
+        and ("maxRunDuration" not in scheduling or scheduling["automaticRestart"]),
+    }
+    for problem in filter(problems.get, problems):
+        raise Refusal(400, "invalid", problem)

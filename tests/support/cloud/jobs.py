@@ -17,6 +17,8 @@ class Job:
         self.phase, self.reason, self.hosts = "waiting", "", []
         # The platform's own word for its state, in place of the one for its phase.
         self.state = None
+        # How often a failure starts it again.
+        self.retries = 0
         self._ledger, self._restarting = ledger, False
         ledger.entries.append(self.entry)
 
@@ -67,7 +69,9 @@ class Job:
             self.phase == "running" and not self._restarting and not self._ledger.closed.wait(0.05)
         ):
             codes = [process.poll() for process in processes]
-            if any(codes):
+            if any(codes) and self.retries:
+                self.retries, self._restarting = self.retries - 1, True
+            elif any(codes):
                 host = self.hosts[[bool(code) for code in codes].index(True)]
                 said = (host.state / "job-output").read_text()[-1500:]
                 self.end("failed", f"A replica exited with a non-zero status: {said}")

@@ -26,6 +26,8 @@ class Oci:
     TARGET = {"region": "us-ashburn-1", "compartment": COMPARTMENT, "zones": ["AD-1", "AD-2"]}  # noqa: RUF012
     MACHINE, CPU_MACHINE = "VM.GPU.A10.1", "VM.Standard2.1"
     NO_CAPACITY, DENIED = Refusal(500, "InternalError", "Out of host capacity."), _NOT_YOURS
+    OVER_QUOTA = Refusal(400, "LimitExceeded", "The following service limits were exceeded")
+    EXPIRED = Refusal(401, "NotAuthenticated", "The required information was not provided")
     # Whether the user has made the dynamic group and its policy.
     machines_may_terminate = True
 
@@ -46,7 +48,7 @@ class Oci:
         )
         self._key_pem, self._certificate = key_pem, _certificate_for(key_pem)
         return {
-            **dict.fromkeys(("OCI_CONFIG_FILE", "OCIFS_CONFIG_LOCATION"), str(folder / "oci")),
+            "OCI_CONFIG_FILE": str(folder / "oci"),
             "OCI_SDK_DEFAULT_CIRCUITBREAKER_ENABLED": "false",
         }
 
@@ -63,6 +65,8 @@ class Oci:
         if kind == "Instance":
             files = ledger.guest_files(OCI_METADATA_BASE_URL=f"{ledger.url}/metadata/{id}")
             files["boot-script"] = base64.b64decode(inputs["metadata"]["user_data"]).decode()
+            if "agentConfig" in inputs:
+                files["rdma-seconds"] = 8
             gpus = 8 if inputs["shape"].startswith("BM") else int("GPU" in inputs["shape"])
             entry.machine = {"gpus": [L4] * gpus, "faults": files}
             entry.is_public = inputs["createVnicDetails"]["assignPublicIp"] in (True, "true")
@@ -82,6 +86,11 @@ class Oci:
             return 200, {"token": self._federate(request)}
         if "ST$" in request.headers["authorization"]:
             self._admit_machine(request)
+        if service == "limits":
+            assert "/services/compute/limits/gpu" in request.path
+            return 200, {"available": ledger.quota, "used": 0}
+        if not ledger.may_create and request.path.endswith("/instances"):
+            raise _NOT_YOURS
         collection, _, id = request.path.removeprefix("/20160918/").partition("/")
         if request.method == "DELETE":
             if not ledger.exists(id):
@@ -113,6 +122,9 @@ class Oci:
 
     def error_body(self, refusal):
         return {"code": refusal.code, "message": refusal.message}
+
+    def expired_body(self, request):
+        return self.error_body(self.EXPIRED)
 
     def metadata(self, ledger, request):
         id, path = re.fullmatch(r"/metadata/([^/]+)/(.*)", request.path).groups()

@@ -5,6 +5,7 @@ import os
 import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 from google.protobuf import empty_pb2, json_format
@@ -32,6 +33,9 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         return provider_pb2.DiffResponse()
 
     def Configure(self, request, context):
+        home = os.environ.get("TF_HOME_OVERRIDE") or Path.home()
+        if sys.argv[2] == "oci" and not Path(home, ".oci/config").exists():
+            context.abort(grpc.StatusCode.UNKNOWN, "did not find a proper configuration")
         self._settings = json_format.MessageToDict(request.args)
         return provider_pb2.ConfigureResponse()
 

@@ -54,6 +54,8 @@ class Server(http.server.ThreadingHTTPServer):
     def answer(self, request):
         if request.path.startswith("/plugin/"):
             try:
+                if self.ledger.has_expired:
+                    raise self.clouds["aws"].EXPIRED
                 call = getattr(self.ledger, request.path.removeprefix("/plugin/"))
                 return 200, {"result": call(**json.loads(request.body))}
             except Refusal as refusal:
@@ -63,7 +65,10 @@ class Server(http.server.ThreadingHTTPServer):
         if request.path.startswith("/gce/"):
             return self.clouds["gcp"].metadata(self.ledger, request)
         is_folder = request.host == self.server_address[0] or request.host.startswith("s3.")
-        self.ledger.carry(request, is_folder or request.host == self.clouds["oci buckets"].DOMAIN)
+        is_store = is_folder or request.host == self.clouds["oci buckets"].DOMAIN
+        self.ledger.carry(request, is_store)
+        if is_store and (refusal := self.ledger.refusal_for(request, None)):
+            return refusal.status, error_xml(refusal)
         if is_folder:
             try:
                 return self.ledger.answer_for_store(request)
@@ -74,6 +79,8 @@ class Server(http.server.ThreadingHTTPServer):
         matching = (each for each in self.clouds.values() if request.host.endswith(each.DOMAIN))
         cloud = max(matching, key=lambda each: len(each.DOMAIN))
         try:
+            if hasattr(cloud, "EXPIRED") and (refusal := self.ledger.refusal_for(request, cloud)):
+                return refusal.status, cloud.expired_body(request)
             return cloud.answer(self.ledger, request)
         except Refusal as refusal:
             return refusal.status, cloud.error_body(refusal)

@@ -56,6 +56,7 @@ class Vertex:
         job = Job(
             ledger, "vertex", f"{path}/{len(ledger.entries)}", request, request["labels"], region
         )
+        job.retries = 3 * request["jobSpec"]["scheduling"].get("restartJobOnWorkerRestart", False)
         seats = [(p, i) for p, pool in enumerate(pools) for i in range(int(pool["replicaCount"]))]
         job.run(len(seats), lambda hosts: _commands(pools, dict(zip(seats, hosts, strict=True))))
         ledger.happen("created", job.entry)

@@ -40,6 +40,13 @@ class World(Ledger):
         }
         # Faults that last: nobody reaches the stores, or the controller reaches nothing.
         self.is_store_away = self.is_controller_offline = False
+        # The user's account: its quota of GPUs or their vCPUs, and what is wrong with it.
+        self.quota, self.may_create, self.has_expired, self.is_store_read_only = (
+            1000,
+            True,
+            False,
+            False,
+        )
         # For the expiry of grants.
         self.clock_ahead = 0
         # What was sent to the stores, by whether the controller has sent it.
@@ -69,7 +76,9 @@ class World(Ledger):
             plugin = Path(__file__).with_name("plugin.py")
             version = importlib.metadata.version(f"pulumi-{kind}")
             program = folder / f"pulumi-resource-{kind}"
-            program.write_text(f"#!/bin/sh\nexec '{sys.executable}' -P '{plugin}' {version}\n")
+            program.write_text(
+                f"#!/bin/sh\nexec '{sys.executable}' -P '{plugin}' {version} {kind}\n"
+            )
             program.chmod(0o755)
 
     def guest_files(self, **variables):
@@ -87,6 +96,24 @@ class World(Ledger):
         ):
             raise ConnectionResetError
         self.stored_bytes[request.is_controllers] += len(request.body) * is_store
+
+    def refusal_for(self, request, api):
+        """For the state of the user's account. `api` is None for a store."""
+        if not request.is_controllers:
+            return None
+        if api is None:
+            is_write = request.method in ("PUT", "POST")
+            return Refusal(403, "AccessDenied") if self.is_store_read_only and is_write else None
+        return api.EXPIRED if self.has_expired else None
+
+    def happen(self, event, entry):
+        api = self.apis.get(getattr(entry, "cloud", None))
+        if event == "creating" and entry.kind == "Instance":
+            if not self.may_create:
+                raise api.DENIED
+            if entry.machine["gpus"] and not self.quota:
+                raise api.OVER_QUOTA
+        super().happen(event, entry)
 
     def answer_for_store(self, request):
         if request.path.endswith("/b/bucket/iam"):
@@ -117,6 +144,7 @@ class World(Ledger):
             return api.target(**fields)
         machine = api.MACHINE if gpu else api.CPU_MACHINE
         usual = {"machine": machine, "allow_from": [self.network.address], "price": 1}
+        usual |= {"image": "ubuntu-24.04"} if gpu else {}
         return {"kind": kind, **api.TARGET, **usual, **fields}
 
     @property

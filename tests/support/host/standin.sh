@@ -48,6 +48,7 @@ install_one() {
     nvidia-open | cuda-drivers | cuda-drivers-580) add_driver ;;
     nvidia-fabricmanager[=-]580.95.05*) echo 580.95.05 >fabric-manager ;;
     nvidia-driver-pinning-580 | build-essential | gcc | make | kernel-headers) ;;
+    g++ | gcc-c++ | python3-dev | python3-devel) ;;
     dnf-plugins-core | epel-release | oracle-epel-release-el[89] | nvlsm | infiniband-diags) ;;
     *) fail "Unable to locate package $1" ;;
     esac
@@ -93,7 +94,15 @@ power_on() {
         mkdir -p /sys/module/nvidia && cp driver /sys/module/nvidia/version
     fi
     if [ -e instance-store ]; then add_instance_store; fi
-    for unit in enabled-*; do [ ! -e "$unit" ] || start_unit "${unit#enabled-}"; done
+    if [ -e rdma-seconds ]; then
+        mkdir -p /run/oci-hpc
+        detached "sleep $(cat rdma-seconds); echo '{\"state\": \"COMPLETED\"}' |
+            tee /run/oci-hpc/oci-hpc-rdma-configure.json >/run/oci-hpc/oci-rdma-authentication.json"
+    fi
+    if [ -e enabled-dlami-nvme.service ] && [ -e instance-store ]; then
+        mkdir -p /opt/dlami/nvme && touch /opt/dlami/nvme/.mounted
+    fi
+    for unit in enabled-gpuflow*; do [ ! -e "$unit" ] || start_unit "${unit#enabled-}"; done
     # A moment after sshd has begun to answer with the image's own key.
     if [ -e boot-script ] && { [ -e boot-script-repeats ] || [ ! -e booted ]; }; then
         touch booted
@@ -161,6 +170,7 @@ nvidia_smi() {
     [ -e driver ] || fail "nvidia-smi: not found" 127
     [ -d /sys/module/nvidia ] || fail "NVIDIA-SMI couldn't communicate with the NVIDIA driver" 9
     cmp -s driver /sys/module/nvidia/version || fail "Driver/library version mismatch" 18
+    if [ "$*" = -q ] && [ -e fabric-outside ]; then printf '    Fabric\n        State : Completed\n'; fi
     for index in $(seq 0 $(($(grep -c 0x0302 pci) - 1))); do
         case $* in
         *uuid*) echo "$index, GPU-$(uname -n)-$index, $(cat driver), NVIDIA Pretend" ;;
@@ -168,6 +178,16 @@ nvidia_smi() {
         *) cat driver ;;
         esac
     done
+}
+
+nccl_log() {
+    if [ -e rdma-seconds ] && [ ! -e /run/oci-hpc/oci-rdma-authentication.json ]; then
+        echo "Using network Socket"
+    elif [ -n "${NCCL_NET_PLUGIN:-}" ] && ! (cd "${LD_LIBRARY_PATH##*:}" && test -e libcudart.so); then
+        echo "Using network Socket"
+    else
+        cat nccl-log
+    fi
 }
 
 # A Python whose torch seems to have the host's GPUs, and trains on the CPU.
@@ -187,7 +207,7 @@ gpu_python() {
         ;;
     train | check | score)
         sed -i 's/"cuda"/"cpu"/; s/"nccl"/"gloo"/' "$3/spec.json"
-        if [ "${NCCL_DEBUG:-}" = INFO ]; then cp nccl-log "${NCCL_DEBUG_FILE%\%p.log}$$.log"; fi
+        if [ "${NCCL_DEBUG:-}" = INFO ]; then nccl_log >"${NCCL_DEBUG_FILE%\%p.log}$$.log"; fi
         ;;
     esac
     cd "$OLDPWD" && exec "$(cat /standin/python)" "$@"
@@ -215,7 +235,12 @@ update-initramfs | dracut)
 modprobe) as_root "$@" ;;
 systemctl) systemctl_for "$@" ;;
 date) echo $(($(/usr/bin/date "$@") + $(cat clock-ahead))) ;;
-iptables | mdadm | mkfs.ext4 | mount) as_root "$@" ;;
+mdadm | mkfs.ext4)
+    [ ! -e /opt/dlami/nvme/.mounted ] || fail "$name: Device or resource busy" 1
+    as_root "$@"
+    ;;
+iptables | mount) as_root "$@" ;;
+mountpoint) test -e "$2/.mounted" ;;
 curl)
     case $* in
     *instance-action | *preempted) cat spot-notice ;;

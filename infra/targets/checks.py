@@ -1,0 +1,37 @@
+"""The result of one check that comes before anything is created."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from gpuflow.core.errors import GpuflowError, TryAgain
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    # What was found and, unless that is ok, the remedy.
+    text: str
+    # For a failure that a fallback or another try may get round.
+    is_capacity: bool = False
+    is_transient: bool = False
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status == "failed"
+
+
+def checked(name: str, work: Callable[[], str | CheckResult]) -> CheckResult:
+    """`work` says what it has found, or raises."""
+    try:
+        found = work()
+    except GpuflowError as error:
+        return failure(name, error)
+    return CheckResult(name, "ok", found) if isinstance(found, str) else found
+
+
+def failure(name: str, error: GpuflowError) -> CheckResult:
+    return CheckResult(name, "failed", str(error), is_transient=isinstance(error, TryAgain))

@@ -1,0 +1,116 @@
+"""The files through which a managed job and its controller talk."""
+
+import json
+import threading
+
+import pytest
+
+from gpuflow.core import GpuflowError
+from gpuflow.core.run.checkpoints import Checkpoints
+from gpuflow.core.store import keys, open_store
+from gpuflow.infra.targets.managed.journals import JournalReader
+from gpuflow.infra.targets.managed.mirror import Mirror
+from gpuflow.training.formats.checkpoints import Checkpoint
+from gpuflow.training.formats.launch import JOURNALS, page_key
+from gpuflow.training.runner import scheduled
+from support.cloud.ledger import Refusal
+from support.waiting import wait_for
+
+JOURNAL = f"attempt/{JOURNALS}/node@1"
+
+
+def test_ten_hours_of_progress_leave_few_files_and_every_event_is_read_once(store, monkeypatch):
+    turns, reader, is_done = 18_000, JournalReader(store, "attempt"), threading.Event()
+    events = ({"kind": "progress", "time": at, "text": "x" * 100} for at in range(turns))
+
+    class Tail:
+        def new_events(self):
+            # Ten at once, to be quick.
+            new = [each for _, each in zip(range(10), events, strict=False)]
+            reader.read_on() if new else is_done.set()
+            return new
+
+    monkeypatch.setattr(scheduled, "_PAGE_SECONDS", 0)
+    monkeypatch.setattr(store, "_durable", False)
+    scheduled._publish(Tail(), store, JOURNAL, is_done)
+    reader.read_on()
+    assert [event["time"] for _, event in reader.take_events()] == list(range(turns))
+    assert len(store.sizes("attempt")) <= 21
+
+
+def test_a_page_that_is_seen_half_written_loses_nothing(store):
+    page = b"".join(b'{"kind": "note", "time": %d}\n' % at for at in range(3))
+    reader = JournalReader(store, "attempt")
+    for length in (40, 0, 10, len(page)):
+        store.write(page_key(JOURNAL, 0), page[:length])
+        reader.read_on()
+    assert [event["time"] for _, event in reader.take_events()] == [0, 1, 2]
+
+
+def test_a_manifest_or_a_description_that_is_seen_half_written_is_waited_for(store, tmp_path):
+    volume = open_store(str(tmp_path / "volume"))
+    mirror, saved = (
+        Mirror(store, volume, "run"),
+        Checkpoints(volume, "run").begin(Checkpoint([], 7)),
+    )
+    files = {f"{saved.folder}/manifest.json": saved.manifest()}
+    files[keys.model_description("run")] = json.dumps({"run_id": "run"}).encode()
+    for length in (9, None):
+        for key, content in files.items():
+            volume.write(key, content[:length])
+        mirror.fetch_checkpoint()
+        mirror.fetch_model(has_succeeded=False)
+        assert all(map(volume.read, files))
+        assert [store.read(key) for key in files] == [None if length else c for c in files.values()]
+
+
+@pytest.mark.slow
+def test_the_users_code_descends_from_the_platforms_process(databricks, said):
+    """Databricks lets a process into /Volumes by its ancestors."""
+    command = """
+    at=$$; while [ "$at" -gt 1 ]; do
+        tr '\\0' ' ' </proc/$at/cmdline | grep -o 'python /Volumes/.*/start[.]py'
+        at=$(sed -n 's/^PPid:.//p' /proc/$at/status)
+    done; true
+    """
+    databricks.run(command)
+    assert said.has("/start.py")
+
+
+@pytest.mark.slow
+def test_a_run_that_has_made_no_job_is_not_in_doubt_whatever_fails_later(platform, cloud):
+    def lock_out(_):
+        for event in ("listing", "browsing"):
+            cloud.on(event, refusal, times=999)
+        raise refusal
+
+    refusal = Refusal(403, "PERMISSION_DENIED", "No")
+    cloud.on("submitting", lock_out)
+    with pytest.raises(GpuflowError, match="refused access") as end:
+        platform.run()
+    assert (end.value.exit_code, end.value.result.torn_down, end.value.result.cost) == (1, True, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.chaos
+def test_with_no_controller_vertexs_restarts_train_no_more_and_keep_the_error(vertex, cloud, said):
+    from gpuflow.core.job.schema import job_from
+    from gpuflow.flows.training import attach, train
+
+    command = """
+    [ "$GPUFLOW_NODE_RANK" = 1 ] || exec sleep 600
+    echo >>/shared/starts; until [ -e /shared/go ]; do sleep 0.1; done; echo last words; exit 7
+    """
+    run_id = train(job_from(vertex.document(command, nodes=2)), detach=True).run_id
+    (vertex.shared / "go").touch()
+    wait_for(lambda: cloud.jobs[0].phase == "failed", seconds=120)
+    with pytest.raises(GpuflowError, match="last words"):
+        attach(run_id, vertex.store.location)
+    assert ((vertex.shared / "starts").read_text(), len(cloud.jobs)) == ("\n", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.chaos
+def test_a_workers_last_line_is_kept_though_the_first_nodes_exit_ends_it(vertex, said):
+    vertex.run('[ "$GPUFLOW_NODE_RANK" = 0 ] || { sleep 3; echo last words; }', nodes=2)
+    assert said.has("last words")
