@@ -6,7 +6,7 @@ TOOLS := pulumi-core=3.125 pulumi-sdk-python=3.125 opentofu=1.11 \
 # Compiling only what is imported, when it is, takes a quarter of the time of compiling it all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install system-packages tools image run test chaos test-fast test-gpu test-oldest bench bench-gpu .links lint format constraints
+.PHONY: install system-packages tools image run smoke test chaos test-fast test-gpu test-oldest bench bench-gpu .links lint format constraints
 
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python \
 	--constraint constraints.txt --editable
@@ -63,6 +63,12 @@ image: install tools
 
 chaos: install system-packages tools image
 	$(BIN)/pytest -n 3 --dist worksteal -m ""
+
+# On a real account, for at most $2. For example: TARGET=aws SET='target.allow_from=203.0.113.7'
+smoke: .venv/runs
+	@test -n "$(TARGET)" || { echo 'Name one: make smoke TARGET=gcp, aws, oci, vertex or databricks'; exit 2; }
+	@$(INSTALL) '.[$(TARGET)]'
+	@$(BIN)/python tests/smoke.py $(TARGET) $(SET)
 
 test-fast: install
 	$(BIN)/pytest -n 2 -m "not slow"

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from gpuflow.cli import check, deploying, models, plan, predict, runs, teardown, training
+from gpuflow.cli import check, deploying, models, plan, predict, runs, teardown, training, workspace
 from gpuflow.cli.terminal import fail
 
 app = typer.Typer(
@@ -42,6 +42,7 @@ for command in (
 ):
     app.command()(command)
 app.command("exec")(runs.execute)
+app.add_typer(workspace.app, name="workspace")
 
 
 def _print_version(asked: bool) -> None:

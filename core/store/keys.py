@@ -73,5 +73,9 @@ def code_bundle(sha256: str) -> str:
     return f"shipments/{sha256}"
 
 
+def of_workspace(name: str, file: str) -> str:
+    return f"workspaces/{name}/{file}"
+
+
 def probe(name: str) -> str:
     return f"probes/{name}"

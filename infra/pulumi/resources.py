@@ -12,10 +12,12 @@ class Ref:
     """An output of another resource."""
 
     resource: str
+    # It may be a path, with dots.
     attribute: str = "id"
+    prefix: str = ""
 
     def __str__(self) -> str:
-        return f"${{{self.resource}.{self.attribute}}}"
+        return f"{self.prefix}${{{self.resource}.{self.attribute}}}"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,21 @@ class Resource:
     # Whether a later `up` may change it. A working machine must never be replaced over drift.
     follows_changes: bool = False
     secret_outputs: tuple[str, ...] = ()
+    # The name of its provider, if that is not the first.
+    provider: str | None = None
+    # Whether it stays when the stack is destroyed, or no longer has it.
+    is_kept: bool = False
+
+    @property
+    def is_function(self) -> bool:
+        """Of a provider. It creates nothing, and others refer to its result."""
+        return self.type.endswith("_output")
+
+
+def shown(resource: Resource) -> dict[str, Any]:
+    """For `plan`."""
+    inputs = filled_in(resource.inputs, str, str)
+    return {"type": resource.type, "name": resource.name, "inputs": inputs}
 
 
 def filled_in(value: Any, ref: Callable[[Ref], Any], secret: Callable[[str], Any]) -> Any:

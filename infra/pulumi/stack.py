@@ -7,6 +7,7 @@ store will do, teardown goes on through an outage, and Pulumi's own lock is not 
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import pickle
 import shutil
@@ -15,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from gpuflow.core.concurrency import alongside, to_the_end
 from gpuflow.core.errors import GpuflowError
@@ -69,6 +70,20 @@ class Stack:
     async def exists(self) -> bool:
         await to_the_end(self._lay_out)
         return self._state.exists()
+
+    def deployment(self) -> dict[str, Any]:
+        """What the state holds, as the last operation has left it."""
+        state = json.loads(self._state.read_bytes()) if self._state.exists() else {}
+        return dict(state.get("checkpoint", {}).get("latest") or {})
+
+    def require_stored(self) -> None:
+        """For a stack whose resources no tag would find again."""
+        self._copy_to_store()
+        if self._state.exists() and self._state.read_bytes() != self._stored:
+            raise GpuflowError(
+                f"Pulumi's state could not be stored. Before you go on, copy {self._state} to "
+                f"{self._store.url(self._key)}."
+            )
 
     async def end_processes(self) -> None:
         """Plugins outlive a killed CLI, in process groups of their own."""

@@ -12,13 +12,14 @@ import pickle
 import sys
 import threading
 from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import pulumi
 from pulumi import automation
 
-from gpuflow.infra.pulumi.resources import Resource, filled_in
+from gpuflow.infra.pulumi.resources import Ref, Resource, filled_in
 from gpuflow.infra.pulumi.stack import PROJECT, Request
 from gpuflow.infra.remote.node import MARKER
 from gpuflow.infra.remote.processes import end_marked
@@ -35,22 +36,31 @@ def main() -> None:
 
 def declare(resources: list[Resource]) -> None:
     made: dict[str, Any] = {}
-    provider = None
+
+    def output_of(ref: Ref) -> Any:
+        output = attrgetter(ref.attribute)(made[ref.resource])
+        return pulumi.Output.concat(ref.prefix, output) if ref.prefix else output
+
     for resource in resources:
-        inputs = filled_in(
-            resource.inputs,
-            lambda ref: getattr(made[ref.resource], ref.attribute),
-            pulumi.Output.secret,
+        make, inputs = (
+            class_of(resource.type),
+            filled_in(resource.inputs, output_of, pulumi.Output.secret),
         )
-        is_frozen = provider and not resource.follows_changes
+        if resource.type.startswith("pulumi:"):
+            made[resource.name] = make(resource.name, **inputs)
+            continue
+        provider = made[resource.provider or resources[0].name]
+        if resource.is_function:
+            made[resource.name] = make(opts=pulumi.InvokeOptions(provider=provider), **inputs)
+            continue
         options = pulumi.ResourceOptions(
             provider=provider,
             depends_on=[made[name] for name in resource.after],
-            ignore_changes=_input_names(resource.type) if is_frozen else None,
+            ignore_changes=None if resource.follows_changes else _input_names(resource.type),
             additional_secret_outputs=list(resource.secret_outputs),
+            retain_on_delete=resource.is_kept or None,
         )
-        made[resource.name] = class_of(resource.type)(resource.name, opts=options, **inputs)
-        provider = provider or made[resource.name]
+        made[resource.name] = make(resource.name, opts=options, **inputs)
 
 
 def class_of(token: str) -> Any:

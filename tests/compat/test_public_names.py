@@ -51,7 +51,10 @@ def test_a_command_has_its_flags(name):
 
 
 def test_every_command_is_pinned():
-    assert typer.main.get_command(app).commands.keys() == COMMANDS.keys()
+    assert typer.main.get_command(app).commands.keys() == {*COMMANDS, "workspace"}
+    workspace = typer.main.get_command(app).commands["workspace"].commands
+    flags = {name: {p.opts[0] for p in each.params[1:]} for name, each in workspace.items()}
+    assert flags == {"plan": {"--json"}, "create": {"--json"}, "delete": {"--yes"}}
 
 
 def test_a_result_has_its_keys():

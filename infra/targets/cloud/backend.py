@@ -15,7 +15,7 @@ from gpuflow.core.run.cluster import ClusterRecord
 from gpuflow.core.store import Store
 from gpuflow.core.units import duration
 from gpuflow.infra.pulumi.install import providers_of
-from gpuflow.infra.pulumi.resources import Resource, filled_in
+from gpuflow.infra.pulumi.resources import Resource, shown
 from gpuflow.infra.targets.base import Backend, GroupPlan, Owner, Target, TargetPlan, Unsupported
 from gpuflow.infra.targets.checks import CheckResult
 from gpuflow.infra.targets.cloud.accounts import require_sdk
@@ -66,10 +66,7 @@ class RentedBackend(Backend):
             config.node_count,
             self.hourly_cost(config),
             config.zones_to_try,
-            resources=[
-                {"type": each.type, "name": each.name, "inputs": filled_in(each.inputs, str, str)}
-                for each in resources
-            ],
+            resources=list(map(shown, resources)),
             deadline=f"After {duration(seconds)}, {self.vendor.deadline_terms}",
             notes=[f"Prices: {self.vendor.price_terms} {_LEFT_OUT}", *notes],
             **rest,

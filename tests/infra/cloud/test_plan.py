@@ -54,7 +54,7 @@ def test_own_machines_cost_nothing():
 
 def test_the_most_that_a_run_can_cost_covers_fallbacks_and_both_limits():
     target, dearer = AWS | {"nodes": 2, "price": 1, "disk_gb": 730}, OCI | {"price": 10}
-    hourly = 2 * (1 + 0.08 + 0.005)
+    hourly = 2 * (1 + 0.08 * (730 + 60) / 730 + 0.005)
     assert plan_for(job_on(target)).max_cost == round(24 * hourly, 2)
     assert (
         plan_for(job_on(target, fallbacks=[dearer], limits={"max_duration": "2h"})).max_cost

@@ -76,6 +76,9 @@ class Gcp:
             return 200, {"access_token": "token", "expires_in": 3600}
         if request.host.startswith("sts"):
             return ledger.apis["iam"].narrow(request)
+        if request.host.startswith("iamcredentials"):
+            token = "e30.eyJleHAiOjQwMDAwMDAwMDB9.AA"
+            return 200, {"token": token, "accessToken": token, "expireTime": "2099-01-01T00:00:00Z"}
         if request.host.startswith("cloudresourcemanager"):
             asked = json.loads(request.body)["permissions"]
             held = [

@@ -98,9 +98,12 @@ class Ledger:
 
     def create(self, token, inputs, settings):
         cloud, _, kind = token.split(":")
-        entry = self._clouds[cloud].entry_for(self, kind, inputs, settings)
+        entry = self.entry_for(cloud, kind, inputs, settings)
         self.add(entry)
         return {"id": entry.id, "outputs": entry.outputs}
+
+    def entry_for(self, cloud, kind, inputs, settings):
+        return self._clouds[cloud].entry_for(self, kind, inputs, settings)
 
     def add(self, entry):
         self.happen("creating", entry)

@@ -45,6 +45,12 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         request.properties.update(made["outputs"])
         return provider_pb2.CreateResponse(id=made["id"], properties=request.properties)
 
+    def Invoke(self, request, context):
+        """The functions that write policies. This one only repeats what it is given."""
+        answer = provider_pb2.InvokeResponse()
+        getattr(answer, "return").update({"json": json_format.MessageToJson(request.args)})
+        return answer
+
     def Read(self, request, context):
         if not self._call(context, "exists", id=request.id):
             return provider_pb2.ReadResponse()

@@ -45,8 +45,8 @@ class Terraform:
 
     def _type(self, resource):
         _, module, name = resource["type"].split(":")
-        name = re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
-        if self._name == "aws":
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=IAM)", "_", name).lower()
+        if self._name == "aws" and module.startswith("ec2"):
             return f"aws_{_AWS_TYPES.get(name, name)}"
         return f"{self._name}_{module.partition('/')[0].lower()}_{name}"
 
@@ -85,6 +85,9 @@ def _value(value, kind, names):
         return {key: _value(each, None, names) for key, each in value.items()}
     if not isinstance(value, str):
         return value
-    if reference := re.fullmatch(r"\$\{([\w-]+)\.(\w+)\}", value):
+    if reference := re.search(r"\$\{([\w-]+)\.([\w.]+)\}$", value):
+        if reference[1] not in names:
+            # From Databricks' provider: a policy, or an address.
+            return value.replace(reference[0], "{}" if reference[2] == "json" else "a@example.com")
         return "${" + ".".join((*names[reference[1]], reference[2])) + "}"
     return _LOOKED_UP.get(value, value).replace("${", "$${").replace("%{", "%%{")

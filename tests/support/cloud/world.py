@@ -11,6 +11,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from support.cloud import workspaces
 from support.cloud.aws import Aws
 from support.cloud.databricks import HOST, Databricks
 from support.cloud.gcp import Gcp
@@ -33,6 +34,8 @@ class World(Ledger):
         self.apis = {"gcp": Gcp(), "aws": Aws(), "oci": Oci()}
         self.apis |= {"vertex": Vertex(), "databricks": Databricks(), "oci buckets": OciBuckets()}
         self.apis["iam"], self.sts = GoogleIam(), Sts()
+        for domain in ("accounts.cloud.databricks.com", "accounts.gcp.databricks.com"):
+            self.apis[domain] = workspaces.DatabricksAccount(domain)
         super().__init__(network, self.apis)
         self.buckets = {
             "s3-bucket": FolderBucket(network.folder / "s3"),
@@ -96,6 +99,11 @@ class World(Ledger):
         ):
             raise ConnectionResetError
         self.stored_bytes[request.is_controllers] += len(request.body) * is_store
+
+    def entry_for(self, cloud, kind, inputs, settings):
+        if kind in workspaces.KINDS:
+            return workspaces.entry_for(self, cloud, kind, inputs, settings)
+        return super().entry_for(cloud, kind, inputs, settings)
 
     def refusal_for(self, request, api):
         """For the state of the user's account. `api` is None for a store."""
