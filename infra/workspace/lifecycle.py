@@ -21,6 +21,7 @@ from gpuflow.infra.pulumi.resources import Resource
 from gpuflow.infra.pulumi.stack import PulumiFailed, Stack
 from gpuflow.infra.targets import aws, databricks, gcp
 from gpuflow.infra.targets.cloud.accounts import Session, require_sdk
+from gpuflow.infra.targets.cloud.contract import Vendor
 from gpuflow.infra.targets.cloud.errors import diagnostics
 from gpuflow.infra.targets.cloud.keys import passphrase
 from gpuflow.infra.workspace.program import (
@@ -35,7 +36,7 @@ from gpuflow.training.formats.files import dump_versioned, load_versioned
 
 _FORMAT = 1
 _SECONDS = 3600
-_CLOUDS = {"aws": aws.CLOUD, "gcp": gcp.CLOUD}
+_CLOUDS: dict[str, Vendor] = {"aws": aws.CLOUD, "gcp": gcp.CLOUD}
 _MACHINES = {"aws": "g4dn.xlarge", "gcp": "g2-standard-4"}
 # What Databricks says while a new role, binding or assignment has yet to reach it.
 _TOO_SOON = re.compile(
