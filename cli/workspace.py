@@ -30,10 +30,10 @@ def plan(file: _File, as_json: JsonOption = False) -> None:
     """Show what would be created. Needs no credentials and no network."""
     from gpuflow.cli.report import table
     from gpuflow.infra.pulumi.resources import shown
-    from gpuflow.infra.workspace.lifecycle import planned_resources
+    from gpuflow.infra.workspace.program import Program
 
     workspace = Workspace.load(file)
-    resources = planned_resources(workspace)
+    resources = Program(workspace, {"aws account": "<aws account>"}).resources
     if as_json:
         print_json({"resources": list(map(shown, resources))})
         return

@@ -89,3 +89,8 @@ def test_prefect_is_held_to_the_minor_release_whose_inner_parts_are_tested():
     tested = Version(version("prefect"))
     assert tested in wanted.specifier
     assert f"{tested.major}.{tested.minor + 1}" not in wanted.specifier
+
+
+def test_the_aws_extra_has_what_aws_login_needs():
+    extra = [each for each in map(Requirement, requires("gpuflow")) if '"aws"' in str(each.marker)]
+    assert any(each.name == "botocore" and "crt" in each.extras for each in extra)

@@ -58,8 +58,10 @@ main() {
     echo "smi_output=$(echo "$listed" | head -n 1)"
     echo "fabric_manager=$(nv-fabricmanager --version 2>/dev/null | grep -Eo '[0-9]+(\.[0-9]+)+' | head -n 1)"
     systemctl is-active --quiet nvidia-fabricmanager 2>/dev/null && echo "fabric_manager_active=1"
-    timeout 100 nvidia-smi -q 2>/dev/null | grep -A1 '^ *Fabric *$' | grep -q 'State *: Completed' &&
-        echo "fabric_ready=1"
+    # With a fabric that is not up, this fails with 802.
+    starts='import ctypes, sys; sys.exit(ctypes.CDLL("libcuda.so.1").cuInit(0) != 0)'
+    [ "$(echo "$gpus" | wc -w)" -ge 8 ] && timeout 100 python3 -c "$starts" 2>/dev/null &&
+        echo "cuda_starts=1"
     return 0
 }
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -51,10 +50,6 @@ _SIGN_IN = {
     "gcp": "Make service_account an admin of the Databricks account, and see that you have "
     "Service Account Token Creator on it.",
 }
-
-
-def planned_resources(workspace: Workspace) -> list[Resource]:
-    return Program(workspace, defaultdict(str, {"aws account": "<aws account>"})).resources
 
 
 class WorkspaceStack:

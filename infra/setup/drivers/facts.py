@@ -49,8 +49,8 @@ class Facts:
     smi_output: str = ""
     fabric_manager: str = ""
     fabric_manager_active: bool = False
-    # The GPUs have joined their NVLink fabric, which a cloud may manage from outside the machine.
-    fabric_ready: bool = False
+    # Asked only of eight GPUs or more. If so, their fabric is up: a cloud may run it from outside.
+    cuda_starts: bool = False
 
     @property
     def generations(self) -> set[GpuGeneration]:

@@ -115,7 +115,7 @@ def _fabric_plan(facts: Facts) -> DriverPlan:
     if (
         not (facts.nvswitch or needs_subnet_manager)
         or facts.fabric_manager_active
-        or facts.fabric_ready
+        or facts.cuda_starts
     ):
         return DriverPlan(f"the driver {facts.driver} fits")
     steps: list[Step] = []

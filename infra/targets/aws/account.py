@@ -119,8 +119,8 @@ class CloudAccount(MachineAccount):
         known = self._subnet(target.network.subnet, zone) if target.network.subnet else {}
         for group in target.node_groups():
             image = self._image(image_of(group))
-            known[f"image {group.name}"] = image["ImageId"]
-            known[f"root {group.name}"] = image["RootDeviceName"]
+            known[f"image of {group.name}"] = image["ImageId"]
+            known[f"root of {group.name}"] = image["RootDeviceName"]
             known |= self._machine(group.machine)
             if isinstance(group.reservation, str):
                 known[f"type {group.reservation}"] = self._reservation_type(group.reservation)

@@ -29,10 +29,10 @@ def dry_runs(ec2: Any, target: AwsTarget, known: Mapping[str, str]) -> dict[str,
 
     disk = {"VolumeType": "gp3", "VolumeSize": max(group.disk_gb, 100), "Encrypted": True}
     launch = {
-        "ImageId": known[f"image {group.name}"],
+        "ImageId": known[f"image of {group.name}"],
         "InstanceType": group.machine,
         "MetadataOptions": {"HttpTokens": "required"},
-        "BlockDeviceMappings": [{"DeviceName": known[f"root {group.name}"], "Ebs": disk}],
+        "BlockDeviceMappings": [{"DeviceName": known[f"root of {group.name}"], "Ebs": disk}],
     }
     where = {"SubnetId": known["subnet"]} if target.network.subnet else {}
     instance = tagged("instance", "volume", "network-interface") | {"MinCount": 1, "MaxCount": 1}

@@ -145,7 +145,7 @@ class Program:
     def _known(self, what: str, group: NodeGroup) -> str:
         # Release 210f0af has stored these by the image's name.
         known = self._spec.known
-        return known.get(f"{what} {group.image}") or known[f"{what} {group.name}"]
+        return known.get(f"{what} {group.image}") or known[f"{what} of {group.name}"]
 
     def _efa_cards(self, group: NodeGroup) -> range:
         """The numbers of its network cards that have EFA. EC2's own count goes before ours."""

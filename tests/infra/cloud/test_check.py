@@ -1,12 +1,10 @@
 """`gpuflow check`, and the same checks at the start of a run."""
 
 import base64
-import http.server
 import io
 import json
 import os
 import tarfile
-import threading
 import time
 from pathlib import Path
 
@@ -140,23 +138,20 @@ def test_a_slow_download_of_the_provider_is_part_of_prepare(cloud, run_on, tmp_p
         archive.add(program, program.name)
     program.unlink()
 
-    class Releases(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            if is_down:
-                return self.send_error(404)
-            time.sleep(25)
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(packed.getvalue())
+    class Releases:
+        DOMAIN, is_down = "get.pulumi.com", True
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Releases) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        override = f".*=http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("PULUMI_PLUGIN_DOWNLOAD_URL_OVERRIDES", override)
-        is_down = True
-        with pytest.raises(BadInput, match="aws provider could not be downloaded"):
-            run_on(cloud.target("aws"))
-        is_down = False
-        result = run_on(cloud.target("aws", create_timeout="24s"))
-        server.shutdown()
+        def answer(self, ledger, request):
+            if self.is_down:
+                return 404, ""
+            time.sleep(25)
+            return 200, packed.getvalue()
+
+    cloud.apis["pulumi"], cloud.apis["github"] = Releases(), Releases()
+    cloud.apis["github"].DOMAIN = "github.com"
+    monkeypatch.setenv("SSL_CERT_FILE", os.environ["REQUESTS_CA_BUNDLE"])
+    with pytest.raises(BadInput, match="aws provider could not be downloaded"):
+        run_on(cloud.target("aws"))
+    cloud.apis["pulumi"].is_down = False
+    result = run_on(cloud.target("aws", create_timeout="24s"))
     assert (result.zone, result.stages["prepare"] > 25) == ("us-east-1a", True)

@@ -271,3 +271,10 @@ def test_the_first_card_of_a_b300_has_no_efa():
 def test_only_a_gpu_that_it_suits_gets_the_image_with_a_driver(fields, family):
     instance = plan_for(job_on(GCP | fields)).targets[0].resources[-1]["inputs"]
     assert instance["boot_disk"]["initialize_params"]["image"].endswith(f"/{family}")
+
+
+@pytest.mark.parametrize(
+    ("target", "date"), [(GCP, "July 2026"), (AWS, "July 2026"), (OCI, "no date")]
+)
+def test_prices_are_dated_by_their_sources(target, date):
+    assert date in plan_for(job_on(target)).targets[0].notes[0]

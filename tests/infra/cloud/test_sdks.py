@@ -58,7 +58,7 @@ def test_a_sweep_empties_moto(s3_endpoint, monkeypatch):
 
     target = job_on(AWS | {"image": image, "network": {"subnet": subnet}}).target
     known = session.call_now(lambda account: account.look_up(target, "us-east-1a"))
-    assert (known["vpc"], known["root main"][:5]) == (vpc, "/dev/")
+    assert (known["vpc"], known["root of main"][:5]) == (vpc, "/dev/")
     assert {each.kind for each in asyncio.run(session.find("s", "r"))} == set(_KINDS)
     asyncio.run(sweep(session, "s", "r"))
     assert vpc not in [each["VpcId"] for each in ec2.describe_vpcs()["Vpcs"]]

@@ -159,8 +159,9 @@ def test_a_recipe_comes_from_a_url_and_has_a_deadline(network, on_hosts, tmp_pat
 def test_b200s_get_the_subnet_manager_unless_the_cloud_runs_their_fabric(
     network, on_hosts, is_managed_outside
 ):
-    faults = {"fabric-outside": ""} if is_managed_outside else {}
-    (host,) = network.add(gpus=[B200] * 8, driver="580.95.05", faults=faults)
+    (host,) = network.add(gpus=[B200] * 8, driver="580.95.05")
+    source = f"int cuInit(int flags) {{ return {0 if is_managed_outside else 802}; }}"
+    host.run(f"echo '{source}' | sudo gcc -shared -x c -o /usr/lib/libcuda.so.1 -")
     on_hosts(allow_install=True)
     assert ("modprobe ib_umad" in host.calls) != is_managed_outside
     assert any("fabricmanager" in call for call in host.calls) != is_managed_outside

@@ -125,9 +125,11 @@ def test_the_programs_own_error_ends_the_run_and_a_resume_finds_its_checkpoint(p
 
 
 @pytest.mark.chaos
-def test_a_killed_rank_leads_to_another_job_and_the_same_bits(
-    vertex, cloud, impatient, undisturbed
+@pytest.mark.parametrize(("restarts", "jobs"), [(3, 1), (0, 2)])
+def test_a_killed_rank_leads_to_a_restart_or_another_job_and_the_same_bits(
+    vertex, cloud, impatient, undisturbed, restarts, jobs
 ):
+    cloud.on("starting", lambda entry: setattr(entry.outputs["job"], "retries", restarts), "Job")
     environment = {"env": {"FAULTS": "/shared", "OMP_NUM_THREADS": 1}}
     sections = {"store": vertex.store.location, "environment": environment}
     job = FaultyJob(impatient, "average", vertex.shared, **sections)
@@ -135,7 +137,7 @@ def test_a_killed_rank_leads_to_another_job_and_the_same_bits(
     run = impatient("run", job.plan("kill").path, "--set", f"target={target}", "--json")
     assert "Continuing from the checkpoint of step 28" in run.stderr
     weights = vertex.store.read(f"runs/{run.json['run_id']}/model/model.safetensors")
-    assert (weights, len(cloud.jobs)) == (undisturbed("average"), 2)
+    assert (weights, len(cloud.jobs)) == (undisturbed("average"), jobs)
 
 
 @pytest.mark.chaos

@@ -20,7 +20,7 @@ class Gcp:
     MACHINE, CPU_MACHINE = "g2-standard-8", "e2-standard-2"
     NO_CAPACITY, DENIED = NO_CAPACITY, DENIED
     OVER_QUOTA = Refusal(403, "QUOTA_EXCEEDED", "Quota 'GPUS_ALL_REGIONS' exceeded. Limit: 0.0")
-    EXPIRED = Refusal(400, "invalid_grant", "Token has been expired or revoked.")
+    EXPIRED = Refusal(401, "invalid_grant", "Token has been expired or revoked.")
 
     def credentials(self, folder, key_pem):
         account = {
@@ -152,7 +152,9 @@ class Gcp:
         return {"error": {"code": refusal.status, "message": refusal.message, "errors": errors}}
 
     def expired_body(self, request):
-        return {"error": self.EXPIRED.code, "error_description": self.EXPIRED.message}
+        if request.host.startswith("oauth2"):
+            return {"error": self.EXPIRED.code, "error_description": self.EXPIRED.message}
+        return self.error_body(self.EXPIRED)
 
     def _shown(self, entry):
         shown = {

@@ -57,6 +57,8 @@ class DatabricksAccount:
         return {"error_code": refusal.code, "message": refusal.message}
 
     def answer(self, ledger, request):
+        if request.path.endswith("/databricks-config"):
+            return 200, {"oidc_endpoint": f"https://{self.DOMAIN}/oidc/accounts/{{account_id}}"}
         if "oauth-authorization-server" in request.path:
             return 200, dict.fromkeys(
                 ("token_endpoint", "authorization_endpoint"), f"https://{self.DOMAIN}/token"

@@ -170,7 +170,6 @@ nvidia_smi() {
     [ -e driver ] || fail "nvidia-smi: not found" 127
     [ -d /sys/module/nvidia ] || fail "NVIDIA-SMI couldn't communicate with the NVIDIA driver" 9
     cmp -s driver /sys/module/nvidia/version || fail "Driver/library version mismatch" 18
-    if [ "$*" = -q ] && [ -e fabric-outside ]; then printf '    Fabric\n        State : Completed\n'; fi
     for index in $(seq 0 $(($(grep -c 0x0302 pci) - 1))); do
         case $* in
         *uuid*) echo "$index, GPU-$(uname -n)-$index, $(cat driver), NVIDIA Pretend" ;;
