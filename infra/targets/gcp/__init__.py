@@ -32,6 +32,7 @@ CLOUD = Cloud(
     spot_notice=_SPOT_NOTICE,
     bindable_stores=("gs://", "gcs://"),
     deadline_terms="GCP itself deletes the machines, even hung ones. One that was powered off "
-    "stays, and its disk bills until it is reaped. A reservation may outlast them by two hours.",
+    "stays, and its disk bills until it is reaped. A reservation may outlast them by two hours. "
+    "GCP deletes a flex-start or reservation-bound machine later, so its own timer ends it first.",
     price_terms=catalog.PRICE_TERMS,
 )
