@@ -39,4 +39,4 @@ def write_fickle_source(folder, mark):
     (source / "backend.py").write_text(_FICKLE_BACKEND.format(mark=mark))
     system = 'requires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
     (source / "pyproject.toml").write_text(f"[build-system]\n{system}\n")
-    shutil.make_archive(folder / "fickle-1", "gztar", source.parent)
+    shutil.make_archive(folder / "fickle-1", "gztar", source.parent, source.name)
