@@ -42,7 +42,9 @@ def test_runs_models_and_logs_are_shown_as_the_release_showed_them(old, home, tm
         assert holds(gpuflow("show", old.finished["run_id"], *where, "--json").json, old.finished)
         assert holds(gpuflow("models", "pumps", *where, "--json").json, old.models)
         assert "[teardown] done" in gpuflow("logs", old.finished["run_id"], *where).stdout
-        plan = gpuflow("plan", EXAMPLES / "aws.yaml", "--json").json
+        # The release's default. Today's has a driver, and a larger disk for it.
+        image = "--set", "target.image=ubuntu-24.04"
+        plan = gpuflow("plan", EXAMPLES / "aws.yaml", *image, "--json").json
     # The docs leave a resource's contents, and the words, free to change.
     free = {"resources", "deadline", "notes"}
     assert holds(plan, {key: old.plan[key] for key in old.plan.keys() - free})

@@ -150,7 +150,9 @@ def test_a_bad_override_is_named(load, assignment):
         load(BASE, assignment)
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted([*EXAMPLES.glob("*.yaml"), *EXAMPLES.glob("*/job.yaml")]), ids=lambda p: p.stem
+)
 def test_the_examples_survive_the_trip_through_json(path):
     job = Job.load(path)
     assert Job.model_validate_json(job.model_dump_json()) == job

@@ -42,6 +42,8 @@ class Aws:
         ledger.add(vpc := self.entry_for(ledger, "Vpc", {}, region))
         inputs = {"vpcId": vpc.id, "availabilityZone": "us-east-1a"}
         ledger.add(subnet := self.entry_for(ledger, "Subnet", inputs, region))
+        # It has been there for long, so listings have it.
+        vpc.since = subnet.since = 0
         return subnet.id
 
     def entry_for(self, ledger, kind, inputs, settings):
