@@ -6,7 +6,7 @@ TOOLS := pulumi-core=3.125 pulumi-sdk-python=3.125 opentofu=1.11 \
 # Compiling only what is imported, when it is, takes a quarter of the time of compiling it all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install system-packages tools image run smoke test chaos test-fast test-gpu test-oldest bench bench-gpu .links lint format constraints
+.PHONY: install system-packages tools container-image keras image run smoke test chaos test-fast test-gpu test-oldest bench bench-gpu .links lint format constraints
 
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python \
 	--constraint constraints.txt --editable
@@ -33,13 +33,13 @@ install: .venv/installed
 # The programs that test hosts are made of. Without root they stay missing, and those tests skip.
 system-packages:
 	@PATH="$$PATH:/usr/sbin:/sbin"; missing=; \
-	for program in sshd ssh ip nft sudo shellcheck git openssl systemd-analyze java g++ python3-config; do \
+	for program in sshd ssh ip nft sudo shellcheck git openssl systemd-analyze java g++ python3-config podman runc mmdebstrap; do \
 		command -v $$program >/dev/null || missing="$$missing $$program"; \
 	done; \
 	if [ -n "$$missing" ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes \
 			--no-install-recommends openssh-server openssh-client iproute2 nftables sudo shellcheck git \
-			openssl systemd g++ python3-dev default-jre-headless; \
+			openssl systemd g++ python3-dev default-jre-headless podman runc mmdebstrap debian-archive-keyring; \
 	fi
 
 # Pulumi, and the vendors' Terraform providers that judge our resources. 2 GB, from conda-forge.
@@ -49,19 +49,32 @@ tools:
 			$(TOOLS) && touch .tools/installed; \
 	fi
 
-test: install system-packages tools
+# A Debian with Python, for the tests of containers.
+container-image: system-packages tools
+	@if [ ! -e .tools/container.tar ] && [ "$$(id -u)" = 0 ] && command -v mmdebstrap >/dev/null; then \
+		mkdir -p .tools && \
+		mmdebstrap --quiet --variant=essential --include=python3,python3-pip bookworm .tools/new.tar && \
+		mv .tools/new.tar .tools/container.tar; \
+	fi
+
+# TensorFlow is kept out of gpuflow's own environment, where other libraries would import it.
+keras: $(BIN)/uv tools
+	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .tools/keras
+	$(BIN)/uv pip install --quiet --python .tools/keras --requirements examples/keras/requirements.txt
+
+test: install system-packages tools container-image
 	$(BIN)/pytest -n 3 --dist worksteal
 	@echo 'Left out for their length: the tests that only `make chaos` runs.'
 
 # A bare Debian for the test hosts that really boot, with the wheels of torch. 4 GB.
-image: install tools
+image: install system-packages tools
 	@if [ ! -e .tools/image/built ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 		DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends \
-			mmdebstrap systemd-container debian-archive-keyring && \
+			systemd-container && \
 		sh tests/support/host/build_image.sh .tools/image $(BIN)/python; \
 	fi
 
-chaos: install system-packages tools image
+chaos: install system-packages tools container-image image keras
 	$(BIN)/pytest -n 3 --dist worksteal -m ""
 
 # On a real account, for at most $2. For example: TARGET=aws SET='target.allow_from=203.0.113.7'
@@ -89,6 +102,7 @@ bench: install system-packages tools
 	$(BIN)/python benchmarks/trainers.py
 	$(BIN)/python benchmarks/slow_link.py
 	$(BIN)/python benchmarks/overlap.py
+	$(BIN)/python benchmarks/warm.py
 	$(BIN)/python benchmarks/checkpoints.py
 
 bench-gpu: .links

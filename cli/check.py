@@ -46,6 +46,7 @@ def check(
 
 def _results(job: Job | None) -> Iterator[CheckResult]:
     from gpuflow.infra.targets.checks import checked
+    from gpuflow.infra.targets.offers import with_machines
     from gpuflow.infra.targets.preflight import installed_targets, target_results
 
     yield checked("prefect", _prefect)
@@ -55,8 +56,9 @@ def _results(job: Job | None) -> Iterator[CheckResult]:
         yield checked("targets", lambda: f"{kinds}. Name a JOB to check its target's account")
         return
     yield (own := checked("job", lambda: _job(job)))
-    for path, config in () if own.has_failed else job.targets().items():
-        for each in target_results(job, config, is_thorough=True):
+    chosen = job if own.has_failed else with_machines(job)
+    for path, config in () if own.has_failed else chosen.targets().items():
+        for each in target_results(chosen, config, is_thorough=True):
             yield replace(each, name=f"{path} {each.name}")
 
 

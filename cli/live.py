@@ -61,6 +61,8 @@ class _Live:
                 self._print(Text("  " + printable(text).replace("\n", "\n  ")))
             case Output(source, text):
                 self._print(Text.assemble((f"  {source} | ", "dim"), printable(text)))
+            case Advance(None, text):
+                self.progress.update(self._task, detail=printable(text))
             case Advance(fraction, text):
                 # Short of the total, at which the clock would stop.
                 self.progress.update(self._task, total=1.001, completed=fraction, detail=text)

@@ -11,7 +11,21 @@ from typing import Annotated
 
 import typer
 
-from gpuflow.cli import check, deploying, models, plan, predict, runs, teardown, training, workspace
+from gpuflow.cli import (
+    check,
+    clusters,
+    deploying,
+    download,
+    models,
+    offers,
+    plan,
+    predict,
+    runs,
+    sweep,
+    teardown,
+    training,
+    workspace,
+)
 from gpuflow.cli.terminal import fail
 
 app = typer.Typer(
@@ -24,20 +38,26 @@ app = typer.Typer(
 )
 for command in (
     training.run,
+    sweep.sweep,
     plan.plan,
+    offers.offers,
     check.check,
     plan.init,
     runs.runs,
     runs.show,
+    sweep.compare,
     runs.logs,
     training.attach,
     training.resume,
+    clusters.clusters,
+    clusters.shell,
     teardown.down,
     teardown.reap,
     deploying.serve,
     deploying.deploy,
     models.models,
     models.promote,
+    download.download,
     predict.predict,
 ):
     app.command()(command)

@@ -25,6 +25,8 @@ def print_result(result: RunResult, status: str | None = None) -> None:
         "job id": result.job_id,
         **result.links,
         "nodes": ", ".join(map(_describe, result.nodes)),
+        "warm": result.warm_until
+        and f"{result.cluster}, until {result.warm_until.astimezone():%H:%M}",
         "device": result.device and f"{result.device}, over {result.backend}",
         "stages": ", ".join(f"{name} {duration(time)}" for name, time in result.stages.items()),
         "speed": result.samples_per_second and f"{result.samples_per_second:,.0f} samples/s",

@@ -10,7 +10,7 @@ import typer
 
 from gpuflow.cli.terminal import JsonOption, RunId, StoreOption, print_json, printable, tell
 from gpuflow.core.progress import listening
-from gpuflow.core.run.cluster import find_cluster
+from gpuflow.core.run.cluster import cluster_of
 from gpuflow.core.run.lease import has_live_owner, is_being_worked_on
 from gpuflow.core.run.log import LineWriter, LogReader
 from gpuflow.core.run.record import RunRecord, find_record, load_record, run_ids
@@ -75,7 +75,9 @@ def logs(
 
 
 def _print_detached(store: Store, run_id: str, follow: bool) -> None:
-    if (cluster := find_cluster(store, run_id)) is None or cluster.attempt is None:
+    if (
+        cluster := cluster_of(store, load_record(store, run_id))
+    ) is None or cluster.attempt is None:
         return
     from gpuflow.infra.attempts.printer import StoredEvents
 

@@ -6,20 +6,20 @@ from typing import Annotated
 
 import typer
 
-from gpuflow.cli.terminal import RunId, StoreOption, tell
+from gpuflow.cli.terminal import StoreOption, tell
 from gpuflow.core.errors import MayBeRunning, describe
 from gpuflow.core.run.record import find_record
 from gpuflow.core.store import open_store
 
 
 def down(
-    run_id: RunId,
+    run_id: Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a cluster's.")],
     store: StoreOption = None,
     forget: Annotated[
         bool, typer.Option("--forget", help="Give up on hosts of yours that are gone for good.")
     ] = False,
 ) -> None:
-    """End a run now, and remove all that it has created. Its checkpoints stay."""
+    """End a run or a cluster now, and remove all that it has created. Its checkpoints stay."""
     from gpuflow.cli.live import showing_progress
     from gpuflow.infra.lifecycle import reaper
 

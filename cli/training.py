@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from gpuflow.cli import terminal
-from gpuflow.core.errors import GpuflowError, MayBeRunning, Rejected
+from gpuflow.core.errors import BadInput, GpuflowError, MayBeRunning, Rejected
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.rehearsal import rehearsal_job
 from gpuflow.core.job.schema import Job, job_from, with_new_limits
@@ -20,8 +20,8 @@ from gpuflow.core.result import RunResult
 from gpuflow.core.run.lease import has_live_owner, is_being_worked_on
 from gpuflow.core.run.log import LogReader
 from gpuflow.core.run.record import load_record, require_resumable
+from gpuflow.core.run.run import Options
 from gpuflow.core.store import open_store
-from gpuflow.core.units import seconds_of
 
 DIGITS_JOB = {
     "name": "digits",
@@ -53,11 +53,15 @@ def run(
     detach: Annotated[
         bool, typer.Option("--detach", help="Return once training is under way.")
     ] = False,
+    warm: Annotated[
+        str | None,
+        typer.Option("--warm", metavar="DURATION", help="Keep the machines for the next run."),
+    ] = None,
     as_json: terminal.JsonOption = False,
 ) -> None:
     """Run a job, from provisioning to teardown."""
     from gpuflow.data.checks import check_inputs
-    from gpuflow.infra.targets.preflight import check_installed, check_targets
+    from gpuflow.infra.targets.preflight import check_installed, check_targets, why_not_warm
 
     overrides = parse_assignments(assignments or [])
     job = Job.load(job_file, overrides) if job_file else job_from(DIGITS_JOB, overrides)
@@ -65,13 +69,20 @@ def run(
     check_targets(job)
     if not rehearse:
         check_installed(job)
-    if keep is not None:
-        seconds_of(keep, "--keep")
+    if Options.parse(keep, warm, detach, flag="--").warm_seconds and (why := why_not_warm(job)):
+        raise BadInput(f"--warm: {why}")
 
     def start() -> None:
         from gpuflow.flows import train
 
-        train(job, rehearse=rehearse, keep=keep, skip_unchanged=skip_unchanged, detach=detach)
+        train(
+            job,
+            rehearse=rehearse,
+            keep=keep,
+            skip_unchanged=skip_unchanged,
+            detach=detach,
+            warm=None if rehearse else warm,
+        )
 
     _carry_out(start, as_json, job.store)
 

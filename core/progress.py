@@ -11,13 +11,20 @@ from typing import TYPE_CHECKING
 from gpuflow.core.errors import describe
 
 if TYPE_CHECKING:
-    from gpuflow.core.result import RunResult
+    from gpuflow.core.result import RunResult, SweepResult
 
 
 @dataclass(frozen=True)
 class RunBegan:
     # Returns the result as it is when called.
     result: Callable[[], RunResult]
+
+
+@dataclass(frozen=True)
+class SweepEnded:
+    result: SweepResult
+    # Why machines may still be running.
+    doubts: list[str]
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,8 @@ class Output:
 class Advance:
     """Progress within a stage. Each replaces the one before."""
 
-    fraction: float
+    # None where the end is not known.
+    fraction: float | None
     text: str
 
 
@@ -62,13 +70,33 @@ class StepsTaken:
 
 
 @dataclass(frozen=True)
+class MetricsLogged:
+    """By the user's own program: for each name, new steps and values."""
+
+    curves: dict[str, list[tuple[int, float]]]
+
+
+@dataclass(frozen=True)
 class GpusSampled:
     node: str
     # For each: percent busy, and MiB used and in all.
     gpus: list[list[float]]
+    # In seconds since 1970.
+    at: float
 
 
-Update = RunBegan | StageBegan | StageEnded | Note | Output | Advance | StepsTaken | GpusSampled
+Update = (
+    RunBegan
+    | SweepEnded
+    | StageBegan
+    | StageEnded
+    | Note
+    | Output
+    | Advance
+    | StepsTaken
+    | MetricsLogged
+    | GpusSampled
+)
 
 
 # Updates may arrive from any thread.
@@ -79,8 +107,9 @@ _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("gpuflow_listeners", d
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    token = _listeners.set((*_listeners.get(), listener))
+def listening(listener: Listener, alone: bool = False) -> Iterator[None]:
+    """With `alone`, those who have listened so far hear nothing of the block."""
+    token = _listeners.set((*(() if alone else _listeners.get()), listener))
     try:
         yield
     finally:

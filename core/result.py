@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -59,6 +59,9 @@ class RunResult(BaseModel):
     device: str | None = None
     backend: str | None = None
     torn_down: bool = False
+    # The warm cluster that it has had, and until when it has left that idle.
+    cluster: str | None = None
+    warm_until: datetime | None = None
     recoveries: int = 0
     cost: float | None = None
     data_version: str | None = None
@@ -70,8 +73,24 @@ class RunResult(BaseModel):
     verdict: Verdict | None = None
     # For a skipped run: the run that it would have repeated.
     same_as: str | None = None
+    # For a trial: the id of its sweep.
+    sweep: str | None = None
     report: str | None = None
     mlflow_run_id: str | None = None
     samples_per_second: float | None = None
     training_share: float | None = None
     stages: dict[str, float] = Field(default_factory=dict)
+    curves: dict[str, list[tuple[int, float]]] = Field(default_factory=dict)
+
+
+class SweepResult(BaseModel):
+    """What `gpuflow sweep --json` prints."""
+
+    sweep_id: str
+    runs: list[RunResult]
+    # The grid's values for each trial that has no run.
+    not_started: list[dict[str, Any]]
+    best: str | None = None
+    cost: float | None
+    report: str | None = None
+    summary: str

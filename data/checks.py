@@ -50,7 +50,7 @@ def check_surroundings(job: Job) -> None:
         require_extra(job.store, "store")
     for field, location in outside_locations(job).items():
         _check_location(field, location)
-    python = job.environment.python
+    python = None if job.environment.image else job.environment.python
     if python and job.target.is_this_machine and not shutil.which(Path(python).expanduser()):
         raise BadInput(f"environment.python: there is no program {python}")
     references = {f"environment.secrets.{k}": v for k, v in job.environment.secrets.items()}
@@ -91,7 +91,7 @@ def _check_code(field: str, file: Path, job: Job) -> None:
         raise BadInput(f"{field}: {file} cannot be read: {error.strerror}") from None
     except (SyntaxError, ValueError) as error:
         # The nodes' own Python may be newer than this one, and know more syntax.
-        if job.environment.python:
+        if job.environment.python or job.environment.image:
             return
         remedy = "" if file.suffix == ".py" else " For other programs, use train.command."
         raise BadInput(f"{field}: {file} is not valid Python: {error}.{remedy}") from None

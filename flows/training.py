@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow.core import Job, RunResult
+from gpuflow.core.run.run import Options
 from gpuflow.core.store import open_store
-from gpuflow.core.units import seconds_of
 from gpuflow.flows.api import final_state, flow_with_api
 from gpuflow.tasks import RunContext
 from gpuflow.tasks.evaluate import evaluate
@@ -36,6 +36,7 @@ def train(
     skip_unchanged: bool | None = None,
     shipment: str | None = None,
     detach: bool = False,
+    warm: str | None = None,
 ) -> RunResult:
     """Train a model as the job describes, and leave nothing running.
 
@@ -48,14 +49,15 @@ def train(
             only scheduled runs do.
         shipment: Where `gpuflow deploy` has put the job's code, in the store.
         detach: Return once training is under way. `gpuflow attach` or the reaper finishes the run.
+        warm: Keep the machines so long after the run, for the next one with the same target.
     """
-    keep_seconds = seconds_of(keep, "keep") if keep else 0
+    options = Options.parse(keep or None, warm or None, detach)
     with logged() as log:
         if earlier := take_earlier_run(job, overrides):
-            owned = joined_run(earlier, log, keep_seconds, detach)
+            owned = joined_run(earlier, log, options)
         else:
-            prepared = prepare(job, overrides, rehearse, skip_unchanged, shipment, detach)
-            owned = new_run(prepared, log, keep_seconds, detach)
+            prepared = prepare(job, overrides, rehearse, skip_unchanged, shipment, options)
+            owned = new_run(prepared, log, options)
         # However this block is left, teardown runs and the outcome is recorded.
         with owned as context:
             if context.run.record.status == "running":

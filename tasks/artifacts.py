@@ -56,7 +56,7 @@ class _ProgressBar:
                 self._stage = stage
                 self._advance(0, stage)
             case Advance(fraction, text):
-                self._advance(fraction, f"{self._stage}: {text}")
+                self._advance(fraction or 0, f"{self._stage}: {text}")
 
     def end(self) -> None:
         is_done = self._record.status in ("completed", "rejected", "skipped")

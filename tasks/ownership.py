@@ -18,7 +18,7 @@ from gpuflow.core.report.words import headline
 from gpuflow.core.run.lease import Lease
 from gpuflow.core.run.log import LineWriter, RunLog, Throttled
 from gpuflow.core.run.record import require_resumable
-from gpuflow.core.run.run import Run
+from gpuflow.core.run.run import Options, Run
 from gpuflow.core.store import Store
 from gpuflow.core.units import dollars, duration
 from gpuflow.infra.lifecycle.context import RunContext
@@ -47,13 +47,11 @@ def logged() -> Iterator[RunLog]:
 
 
 @contextmanager
-def new_run(
-    prepared: Prepared, log: RunLog, keep_seconds: float, detach: bool
-) -> Iterator[RunContext]:
+def new_run(prepared: Prepared, log: RunLog, options: Options) -> Iterator[RunContext]:
     store, record = prepared.store, prepared.record
     record.started_at, record.began_in = datetime.now(UTC), flow_run.id
     run = Run(store, record, Lease.take(store, record.run_id, "run"))
-    run.keep_seconds, run.detaches = keep_seconds, detach
+    options.apply_to(run)
     if record.same_as:
         run.conclude("skipped")
         record.torn_down = True
@@ -77,9 +75,9 @@ def resumed_run(
 
 
 @contextmanager
-def joined_run(run: Run, log: RunLog, keep_seconds: float, detach: bool) -> Iterator[RunContext]:
+def joined_run(run: Run, log: RunLog, options: Options) -> Iterator[RunContext]:
     """For a flow run that is started again. Of a run that is over, only teardown may be left."""
-    run.keep_seconds, run.detaches = keep_seconds, detach
+    options.apply_to(run)
     is_over = run.record.status in ("completed", "rejected", "skipped")
     with _released(run), _owning(run, dict, log) if is_over else _going_on(run, log) as context:
         yield context
@@ -91,7 +89,7 @@ def _going_on(run: Run, log: RunLog) -> Iterator[RunContext]:
     secrets = resolve_secrets(run.job)
     run.record.job = run.job.model_dump(mode="json")
     run.record.status, run.record.error, run.record.finished_at = "running", None, None
-    run.record.detached = False
+    run.record.detached, run.record.warm_until = False, None
     with _owning(run, lambda: secrets, log) as context:
         yield context
 
@@ -152,6 +150,8 @@ def _owning(
             if is_left and is_training and not isinstance(error, Exception):
                 _leave(context)
                 raise
+            if run.is_interrupted.is_set():
+                run.warm_seconds = 0
             has_nodes = context.borrowed and context.cluster.nodes
             if has_nodes and isinstance(error, Exception) and not isinstance(error, MustEnd):
                 run.kept_seconds = run.keep_seconds

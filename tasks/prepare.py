@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,24 @@ from gpuflow.core.progress import listening, note
 from gpuflow.core.registry.unchanged import earlier_run, fingerprint
 from gpuflow.core.registry.versions import Versions
 from gpuflow.core.run.record import RunRecord, new_record
+from gpuflow.core.run.run import Options
 from gpuflow.core.store import Store, keys, open_store, require_writable
 from gpuflow.data.bundle import CodeBundle, packed_inputs
 from gpuflow.data.checks import check_code, check_model_args, check_surroundings
 from gpuflow.data.pretrained import check_model_name, store_pretrained
 from gpuflow.data.sharding import shard_dataset
-from gpuflow.infra.targets.preflight import check_access, check_detaching, check_targets
+from gpuflow.infra.lifecycle.warm import warm_clusters_for
+from gpuflow.infra.targets.offers import with_machines
+from gpuflow.infra.targets.preflight import (
+    check_access,
+    check_detaching,
+    check_targets,
+    why_not_warm,
+)
 from gpuflow.tasks.reporting import check_notify, notifying_failure
 from gpuflow.tasks.secrets import resolve_secrets, tracking_uri
 from gpuflow.tasks.stage import run_as_task
+from gpuflow.training.formats.files import digest_of
 from gpuflow.training.formats.shards import Dataset
 
 _FOR_OWN_PROGRAMS = {*OWN_PROGRAMS, "args", "workdir", "warm_start"}
@@ -48,19 +58,22 @@ def prepare(
     rehearse: bool,
     skip_unchanged: bool | None,
     bundle: str | None,
-    detach: bool,
+    options: Options,
 ) -> Prepared:
     given = job if isinstance(job, Job) else Job.load(job)
     with notifying_failure(None if rehearse else given):
         job = overridden(given, overrides)
         job = rehearsal_job(job) if rehearse else job
-        record = new_record(job, rehearse)
+        record, asked = new_record(job, rehearse), job
         prepared = Prepared(job, open_store(job.store), record)
 
         def work() -> None:
-            if detach:
+            prepared.job = with_machines(asked, fetches=True)
+            if options.warm_seconds and (problem := why_not_warm(prepared.job)):
+                raise BadInput(problem)
+            if options.detaches:
                 check_detaching(prepared.job, prepared.store)
-            _fill(prepared, bundle)
+            _fill(prepared, asked, bundle)
             if not rehearse and (_is_scheduled() if skip_unchanged is None else skip_unchanged):
                 _skip_if_unchanged(prepared)
             if not record.same_as:
@@ -78,7 +91,8 @@ def dataset_for(job: Job, store: Store, rehearsal: bool) -> Dataset:
     return rehearsal_dataset(dataset) if rehearsal else dataset
 
 
-def _fill(prepared: Prepared, bundle_key: str | None) -> None:
+def _fill(prepared: Prepared, asked: Job, bundle_key: str | None) -> None:
+    """`asked` is the job before machines were chosen for it, which new prices do not change."""
     job, store, record = prepared.job, prepared.store, prepared.record
     bundle = CodeBundle.load(store, bundle_key) if bundle_key else CodeBundle()
     (check_model_args if bundle_key else check_code)(job)
@@ -88,9 +102,14 @@ def _fill(prepared: Prepared, bundle_key: str | None) -> None:
     prepared.secrets = resolve_secrets(job)
     tracking_uri(job)
     check_notify(job)
-    check_access(job)
+    # Warm machines have passed these checks, which take seconds.
+    if not any(warm_clusters_for(store, job)):
+        check_access(job)
     prepared.inputs = packed_inputs(job, store, bundle)
     files = list(prepared.inputs.values())
+    record.code_version = (
+        digest_of(sorted(sha256(each).hexdigest() for each in files)) if files else None
+    )
     if runs_own_program(job):
         _note_unused_settings(job)
     else:
@@ -103,7 +122,7 @@ def _fill(prepared: Prepared, bundle_key: str | None) -> None:
         dataset = dataset_for(job, store, record.rehearsal)
         _check_fit(prepared.job, dataset)
         prepared.inputs[keys.DATASET], record.data_version = dataset.dump(), dataset.version
-    record.fingerprint = fingerprint(job, record.data_version, record.pretrained, files)
+    record.fingerprint = fingerprint(asked, record.data_version, record.pretrained, files)
 
 
 def _is_scheduled() -> bool:

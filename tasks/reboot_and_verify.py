@@ -7,7 +7,8 @@ from gpuflow.core.run.record import RunRecord
 from gpuflow.core.units import count
 from gpuflow.infra.lifecycle.context import RunContext
 from gpuflow.infra.setup.install import Installer
-from gpuflow.infra.setup.verify import verify
+from gpuflow.infra.setup.reuse import mark_set_up
+from gpuflow.infra.setup.verify import take_findings, verify
 from gpuflow.tasks.stage import UNDERWAY, stage
 from gpuflow.tasks.train import follow_training
 
@@ -23,9 +24,13 @@ def reboot_and_verify(context: RunContext) -> None:
         _take_reports(run.record, next(checked, {"nodes": []})["nodes"])
     elif follower.is_following:
         note(UNDERWAY)
+    elif all(node.name in setups and setups[node.name].made_from for node in nodes):
+        note(f"Verified by an earlier run. {take_findings(run.record, nodes, setups)}")
     else:
         context.wait(Installer(run, nodes, setups, context.secrets).reboot())
         context.wait(verify(run, nodes, setups, follower, context.secrets))
+        if cluster.record.warmth:
+            mark_set_up(run, nodes, setups)
 
 
 def _take_reports(record: RunRecord, reports: list[dict[str, Any]]) -> None:

@@ -47,7 +47,7 @@ def notify_outcome(record: RunRecord, notify: Notify | None, unconfirmed: str | 
     footer = f"\nRun {record.run_id}" + (f"\nReport: {record.report}" if record.report else "")
     if record.status == "failed":
         tell("failed", record.name, f"{record.error}{footer}", facts, notify)
-    elif record.status in ("completed", "rejected"):
+    elif record.status in ("completed", "rejected") and record.verdict:
         occasion: Occasion = "promoted" if record.status == "completed" else "rejected"
         tell(occasion, record.name, in_full(record) + footer, facts, notify)
 
@@ -113,6 +113,8 @@ def publish(run: Run, unconfirmed: str | None) -> None:
     notify_outcome(record, job.notify, unconfirmed)
     attach_summary(record)
     log_to_mlflow(run)
-    if job.retention and record.status in ("completed", "rejected"):
+    # A trial may still turn out the best, and need its data for the gate.
+    is_settled = record.verdict or not record.sweep
+    if job.retention and record.status in ("completed", "rejected") and is_settled:
         with tolerated("Retention has stopped, and the next run will try again"):
             apply_retention(run.store, job.name, job.retention.runs)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from gpuflow.core.progress import note
 from gpuflow.infra.lifecycle.context import RunContext
 from gpuflow.infra.lifecycle.teardown import teardown_run
+from gpuflow.infra.lifecycle.watchdog import watch_idle_cluster
 from gpuflow.tasks.stage import run_as_task
 
 # Not limits.retries: teardown is retried even for a job that sets that to 0.
@@ -24,7 +25,10 @@ def teardown(context: RunContext) -> Exception | None:
         nonlocal attempted
         attempted = True
         context.wait_regardless(teardown_run(context.run, context.borrowed))
-        note("Nothing of the run is left on its nodes")
+        if context.run.record.warm_until:
+            watch_idle_cluster(context.run)
+        else:
+            note("Nothing of the run is left on its nodes")
 
     try:
         run_as_task("teardown", work, _RETRIES, context.run.record.stages)

@@ -37,6 +37,8 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION="true",
     CHECKPOINT_DISABLE="1",
+    # Nothing listens there.
+    GPUHUNT_CATALOG_URL="http://127.0.0.1:9",
     UV_OFFLINE="1",
     UV_NO_CACHE="1",
 )

@@ -146,7 +146,7 @@ class CloudTarget(RentedTarget):
     wait_for_node: Seconds = 600
     # The first group.
     nodes: Count = 1
-    machine: Name
+    machine: Name | None = None
     gpu: Name | None = None
     gpus: Whole | None = None
     disk_gb: Count = 100
@@ -165,11 +165,19 @@ class CloudTarget(RentedTarget):
     def zones_to_try(self) -> list[str]:
         return self.zones
 
+    @property
+    def lacks_machine(self) -> bool:
+        return self.machine is None
+
     def node_groups(self) -> list[NodeGroup]:
         return inheriting(dict(self), self.groups)
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
+        if self.machine is None and (self.gpu is None or self.gpus == 0):
+            raise ValueError("machine is required, or else a gpu for which to choose the cheapest")
+        if self.machine is None and (self.price or isinstance(self.reservation, str)):
+            raise ValueError("a price or an existing reservation is for one machine. Name that.")
         if self.network.private and not self.network.subnet:
             raise ValueError(
                 "network.private needs network.subnet: an existing one that this machine reaches"

@@ -54,6 +54,11 @@ class TargetSection(Section):
         return [None]
 
     @property
+    def lacks_machine(self) -> bool:
+        """Whether one is still to be chosen for its GPU."""
+        return False
+
+    @property
     def files(self) -> dict[str, str | None]:
         """Those that the controller reads to reach it, by their fields."""
         return {}

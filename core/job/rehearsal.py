@@ -31,7 +31,7 @@ def rehearsal_job(job: Job) -> Job:
     changes |= dict.fromkeys(("gate", "retention", "mlflow", "notify"))
     if not runs_own_program(job):
         changes["train.max_steps"] = min(job.train.max_steps or REHEARSAL_STEPS, REHEARSAL_STEPS)
-    python = job.environment.python
+    python = None if job.environment.image else job.environment.python
     if python and not is_local and not shutil.which(Path(python).expanduser()):
         note(f"Rehearsal: {python} is not on this machine, so gpuflow's own Python is used")
         changes["environment.python"] = None

@@ -31,7 +31,7 @@ from gpuflow.core.job.training import Data, Environment, Evaluate, Model, Train
 
 # Within the 120 days for which GCP accepts a deadline.
 _LONGEST_SECONDS = 100 * 86400
-_TRAINERS_METRICS = ("accuracy", "precision", "recall", "f1")
+TRAINERS_METRICS = ("accuracy", "precision", "recall", "f1")
 # The fields of `train` that put the user's own program in the built-in trainer's place.
 OWN_PROGRAMS = ("script", "command", "notebook", "main_class")
 NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
@@ -146,10 +146,10 @@ class Job(Section):
         if runs_own_program(self):
             return self
         for name in self.gate.metrics:
-            if name not in _TRAINERS_METRICS:
+            if name not in TRAINERS_METRICS:
                 raise ValueError(
-                    f"gate: the built-in trainer reports {', '.join(_TRAINERS_METRICS)}, "
-                    f"and no {name}.{suggestion(name, _TRAINERS_METRICS)}"
+                    f"gate: the built-in trainer reports {', '.join(TRAINERS_METRICS)}, "
+                    f"and no {name}.{suggestion(name, TRAINERS_METRICS)}"
                 )
             if self.gate.min.get(name, 0) > 1:
                 raise ValueError(f"gate.min.{name}: scores are from 0 to 1, so no model could pass")

@@ -38,6 +38,7 @@ from gpuflow.core.job.fields import (
 from gpuflow.core.job.retraining import REFERENCE
 
 OWN_MODELS = ("mlp", "cnn")
+REGISTRY_USER, REGISTRY_PASSWORD = "GPUFLOW_REGISTRY_USER", "GPUFLOW_REGISTRY_PASSWORD"
 Augmentation = Literal["crop", "flip", "vflip", "rotate", "color", "trivial", "erase"]
 
 
@@ -189,6 +190,9 @@ def _reference(text: str) -> str:
 class Environment(Section):
     requirements: LocalPath | None = None
     python: str | None = None
+    image: (
+        Annotated[Text, shaped(r"\w[\w.:/@-]*", "an image's name, such as ubuntu:24.04")] | None
+    ) = None
     env: dict[VariableName, Text] = Field(default_factory=dict)
     secrets: dict[VariableName, Annotated[str, AfterValidator(_reference)]] = Field(
         default_factory=dict
@@ -207,7 +211,17 @@ class Environment(Section):
             raise ValueError("python is used as it is, so requirements cannot be given with it")
         if twice := self.env.keys() & self.secrets.keys():
             raise ValueError(f"{min(twice)} is in both env and secrets")
+        if self.image and len({REGISTRY_USER, REGISTRY_PASSWORD} & {*self.env, *self.secrets}) == 1:
+            raise ValueError(f"a registry's login is {REGISTRY_USER} and {REGISTRY_PASSWORD}")
+        if self.image and REGISTRY_PASSWORD in self.env:
+            raise ValueError(f"env is stored in plain text, so put {REGISTRY_PASSWORD} in secrets")
         return self
+
+
+def registry_login(environment: Environment, secrets: dict[str, str]) -> tuple[str, str] | None:
+    if not environment.image or REGISTRY_PASSWORD not in secrets:
+        return None
+    return (environment.env | secrets)[REGISTRY_USER], secrets[REGISTRY_PASSWORD]
 
 
 NAMED_SOURCES = ("sklearn:", "torchvision:")

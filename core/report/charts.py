@@ -8,21 +8,27 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpuflow.core.run.history import History
+from gpuflow.core.run.history import GPU_CURVES, History
 from gpuflow.core.units import duration
+from gpuflow.training.formats.curves import Curve
 
 _TICKS = 4
-# Losses that span more than this are easier to read on a logarithmic scale.
+# Values that span more than this are easier to read on a logarithmic scale.
 _LOG_RATIO = 20
+_LARGEST = 1e100
+_COLOURS = "#2563eb", "#d97706", "#15803d", "#dc2626", "#7c3aed", "#0891b2", "#db2777", "#57534e"
 _MAP_PIXELS = 500
 _RIGHT, _WRONG = (37, 99, 235), (220, 38, 38)
 
 
 @dataclass(frozen=True)
-class Curve:
+class Plot:
     """Places are percentages of the plot's width, and of its height from the top."""
 
-    points: list[tuple[float, float]]
+    title: str
+    x_label: str
+    # Each with its colour.
+    lines: list[tuple[str, list[tuple[float, float]]]]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     is_logarithmic: bool
@@ -36,31 +42,45 @@ class Lane:
     bars: list[tuple[float, float, bool]]
 
 
-def loss_curve(losses: Sequence[tuple[int, float]]) -> Curve | None:
-    if not losses:
-        return None
-    last, values = losses[-1][0], [loss for _, loss in losses]
-    low, high = min(values), max(values)
-    is_logarithmic = low > 0 and high / low > _LOG_RATIO
+def colour(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
+
+
+def plot(name: str, curves: Sequence[Curve]) -> Plot:
+    """One line for each curve that has points, in the colour of its place among them."""
+    steps, values = zip(*(point for curve in curves for point in curve), strict=True)
+    # Beyond these, the arithmetic below would overflow.
+    low, high, last = _bounded(min(values)), _bounded(max(values)), max(*steps, 1)
+    is_logarithmic = low > 0 and high / low > _LOG_RATIO and name not in GPU_CURVES
     if is_logarithmic:
         powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
         marks = [10.0**power for power in powers[:: math.ceil(len(powers) / 8)]]
         bottom, top = float(powers[0]), float(powers[-1])
     else:
-        marks = _round_marks(high or 1)
-        bottom, top = 0, marks[-1]
+        marks = (
+            _round_marks(low, high)
+            if high - low > abs(high) * 1e-6
+            else _round_marks(min(low, 0), max(high, 0) or 1)
+        )
+        bottom, top = marks[0], marks[-1]
 
     def height(value: float) -> float:
-        scaled = math.log10(value) if is_logarithmic else value
+        scaled = math.log10(_bounded(value)) if is_logarithmic else _bounded(value)
         return round(100 * (top - scaled) / (top - bottom), 2)
 
-    steps = [mark for mark in _round_marks(last) if mark <= last and mark == int(mark)]
-    return Curve(
-        [(round(100 * step / last, 2), height(loss)) for step, loss in losses],
-        [(100 * mark / last, f"{mark:,.0f}") for mark in steps],
+    lines = [[(round(100 * step / last, 2), height(value)) for step, value in c] for c in curves]
+    return Plot(
+        name,
+        "second" if name in GPU_CURVES else "step",
+        [(colour(number), line) for number, line in enumerate(lines) if line],
+        [(100 * m / last, f"{m:,.0f}") for m in _round_marks(0, last) if m <= last and m == int(m)],
         [(height(mark), f"{mark:g}") for mark in marks],
         is_logarithmic,
     )
+
+
+def _bounded(value: float) -> float:
+    return math.copysign(min(abs(value), _LARGEST), value) if abs(value) > 1 / _LARGEST else 0
 
 
 def time_line(history: History) -> tuple[list[Lane], list[float], str]:
@@ -97,15 +117,16 @@ def confusion_map(confusion: Sequence[Sequence[int]]) -> str:
         np.maximum.reduceat(np.maximum.reduceat(each, edges, 0), edges, 1)
         for each in (right, wrong)
     )
-    colour = np.where((right >= wrong)[..., None], _RIGHT, _WRONG)
+    tint = np.where((right >= wrong)[..., None], _RIGHT, _WRONG)
     strength = np.sqrt(np.maximum(right, wrong))[..., None]
     buffer = io.BytesIO()
-    Image.fromarray((255 - strength * (255 - colour)).astype(np.uint8)).save(buffer, "PNG")
+    Image.fromarray((255 - strength * (255 - tint)).astype(np.uint8)).save(buffer, "PNG")
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _round_marks(highest: float) -> list[float]:
-    """From 0 to just past `highest`, in steps of 1, 2 or 5 times a power of ten."""
-    unit = 10.0 ** math.floor(math.log10(highest / _TICKS))
-    step = next(unit * each for each in (1, 2, 5, 10) if unit * each * (_TICKS + 1) >= highest)
-    return [index * step for index in range(math.ceil(highest / step) + 1)]
+def _round_marks(lowest: float, highest: float) -> list[float]:
+    """They enclose both, in steps of 1, 2 or 5 times a power of ten."""
+    span = highest - lowest
+    unit = 10.0 ** math.floor(math.log10(span / _TICKS))
+    step = next(unit * each for each in (1, 2, 5, 10) if unit * each * (_TICKS + 1) >= span)
+    return [n * step for n in range(math.floor(lowest / step), math.ceil(highest / step) + 1)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from datetime import UTC, datetime
 from importlib.resources import files
+from typing import Any
 
 from gpuflow.core.progress import tolerated
 from gpuflow.core.report import charts, words
@@ -24,29 +25,39 @@ def store_report(run: Run) -> None:
 
 
 def render(record: RunRecord) -> str:
-    import jinja2
-
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"duration": duration, "dollars": dollars, "clock": _clock}
-    source = files(__package__).joinpath("templates", "report.html").read_text("utf-8")
     classes, confusion = [each.name for each in record.per_class], record.confusion or []
     is_large = len(classes) > MATRIX_CLASSES
     seen = (each for each in record.per_class if each.samples)
-    return environment.from_string(source).render(
+    return filled(
+        "report.html",
+        title=record.run_id,
         run=record,
         cost=record.cost_so_far(),
         headline=words.headline(record),
         basis=words.basis(record.verdict) if record.verdict and record.verdict.champion else None,
         scores=words.score_rows(record),
-        curve=charts.loss_curve(record.history.losses),
+        plots=[charts.plot(name, [curve]) for name, curve in record.history.all_curves().items()],
         time_line=charts.time_line(record.history),
         classes=classes,
         confusion_map=charts.confusion_map(confusion) if is_large else None,
         mistakes=commonest_mistakes(confusion, classes, _LISTED) if is_large else [],
         weakest=sorted(seen, key=lambda each: each.f1)[:_LISTED],
     )
+
+
+def filled(template: str, **values: Any) -> str:
+    import jinja2
+
+    folder = files(__package__) / "templates"
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: (folder / name).read_text("utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"duration": duration, "dollars": dollars, "clock": _clock}
+    return environment.get_template(template).render(**values)
 
 
 def _clock(moment: float) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -29,6 +31,13 @@ class NodeSetup(Lenient):
     has_torch: bool
     # The UUIDs of its GPUs. With none, it runs one process on the CPU.
     gpus: list[str] = Field(default_factory=list)
+    # Of its container's image, if the job runs in one.
+    image_id: str | None = None
+    gpu_names: list[str] = Field(default_factory=list)
+    why_no_gpu: str | None = None
+    # Set once it is verified, for the next run on a warm cluster: a digest of all that has gone
+    # into it, and the node's boot.
+    made_from: str | None = None
 
 
 class Attempt(Lenient):
@@ -44,8 +53,23 @@ class Attempt(Lenient):
     logged: dict[str, int] = Field(default_factory=dict)
 
 
+class Warmth(Lenient):
+    """What a cluster has that runs take in turn."""
+
+    # The run that has it now, or has had it last.
+    run_id: str
+    # For how long it is to stay after that run.
+    seconds: float
+    # While it is idle, its own lease says who may change it. Else the run's does.
+    is_idle: bool = False
+    # No run's deadline can lie beyond this, which the cloud is told when the machines are made.
+    expires_at: float | None = None
+    # The run whose files are still on the nodes, though another has the cluster.
+    left_by: str | None = None
+
+
 class ClusterRecord(Lenient):
-    # That of the run which has created it. Its resources are tagged with this.
+    # That of the run which has created it, unless it is warm. Its resources are tagged with this.
     id: str
     kind: str
     # The job's section for this target, as plain data.
@@ -53,6 +77,8 @@ class ClusterRecord(Lenient):
     # Counts the zones and targets that were tried, and keeps their resources' names apart.
     number: int = 1
     zone: str | None = None
+    began_at: float | None = None
+    # That of its run or, while it is idle, the end of that.
     deadline: float | None = None
     hourly_cost: float | None = 0
     # Everywhere that anything was created, on any cloud, and the store's id in the tags there.
@@ -67,6 +93,26 @@ class ClusterRecord(Lenient):
     # A scheduler's id of the last job, and its pages by their titles.
     job_id: str | None = None
     links: dict[str, str] = Field(default_factory=dict)
+    warmth: Warmth | None = None
+
+    @property
+    def run_id(self) -> str:
+        return self.warmth.run_id if self.warmth else self.id
+
+    @property
+    def is_idle(self) -> bool:
+        return self.warmth is not None and self.warmth.is_idle
+
+    @property
+    def seconds_left(self) -> float:
+        return (math.inf if self.deadline is None else self.deadline) - time.time()
+
+    def cost_so_far(self) -> float | None:
+        """Of all its runs, and of the time between them."""
+        if self.hourly_cost is None or self.began_at is None:
+            return None
+        seconds = time.time() + min(self.seconds_left, 0) - self.began_at
+        return round(self.hourly_cost * max(seconds, 0) / 3600, 4)
 
 
 def save_cluster(store: Store, cluster: ClusterRecord) -> None:
@@ -83,7 +129,14 @@ def cluster_ids(store: Store) -> list[str]:
 
 def cluster_of(store: Store, run: RunRecord) -> ClusterRecord | None:
     """None if the run has nothing to tear down."""
-    return find_cluster(store, run.run_id) or _migrated(run)
+    cluster = last_cluster_of(store, run)
+    return None if cluster is None or cluster.is_idle else cluster
+
+
+def last_cluster_of(store: Store, run: RunRecord) -> ClusterRecord | None:
+    """It may be idle by now, as long as no other run has taken it."""
+    cluster = find_cluster(store, run.cluster or run.run_id) or _migrated(run)
+    return cluster if cluster and cluster.run_id == run.run_id else None
 
 
 def _migrated(run: RunRecord) -> ClusterRecord | None:
@@ -105,6 +158,7 @@ def _migrated(run: RunRecord) -> ClusterRecord | None:
         settings=[run.job["target"], *run.job["fallbacks"]][run.choice],
         number=len(run.rentals),
         zone=run.zone,
+        began_at=run.rentals[-1].began_at,
         deadline=run.rentals[-1].deadline,
         hourly_cost=run.rentals[-1].hourly_cost,
         places=placement.get("tried", []),

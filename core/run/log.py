@@ -38,9 +38,11 @@ class LineWriter:
             case Output(source, text):
                 self._write(f"[{source}] {text}")
             case Advance(fraction, text):
-                if fraction >= 1 or time.monotonic() - self._progress_at >= self._progress_seconds:
+                is_due = time.monotonic() - self._progress_at >= self._progress_seconds
+                if is_due or (fraction or 0) >= 1:
                     self._progress_at = time.monotonic()
-                    self._write(f"[{self._stage}] {fraction:.0%} {text}")
+                    share = "" if fraction is None else f"{fraction:.0%} "
+                    self._write(f"[{self._stage}] {share}{text}")
 
 
 class Throttled:

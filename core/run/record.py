@@ -46,6 +46,8 @@ class RunRecord(RunResult):
     # The key of the pretrained weights in the store.
     pretrained: str | None = None
     fingerprint: str | None = None
+    # Changes with its code, requirements and recipes.
+    code_version: str | None = None
     # The version that was champion when the run began, if the run has a use for its model.
     champion: int | None = None
     # The flow run that has last owned it, and the one that has made it.
@@ -66,7 +68,8 @@ class RunRecord(RunResult):
 
     def result(self) -> RunResult:
         known = {name: getattr(self, name) for name in RunResult.model_fields}
-        return RunResult(**{**known, "cost": self.cost_so_far()})
+        current = {"cost": self.cost_so_far(), "curves": self.history.all_curves()}
+        return RunResult(**known | current)
 
     @property
     def paid_seconds(self) -> float:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 
-from gpuflow.core.errors import describe
+from gpuflow.core.errors import BadInput, describe
 from gpuflow.core.job.schema import OWN_PROGRAMS, Job, job_from
 from gpuflow.core.progress import StageBegan, StageEnded, announce
 from gpuflow.core.result import Status
@@ -16,15 +18,44 @@ from gpuflow.core.run.budget import Budget
 from gpuflow.core.run.lease import Lease
 from gpuflow.core.run.record import RunRecord, load_record, save_record
 from gpuflow.core.store import Store, keys
+from gpuflow.core.units import seconds_of
 from gpuflow.training.formats.shards import Dataset
+
+_LONGEST_WARM_SECONDS = 7 * 86400
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user asks of one run, beside its job."""
+
+    keep_seconds: float = 0
+    warm_seconds: float = 0
+    detaches: bool = False
+    # For a run in another thread, which no signal reaches.
+    is_interrupted: threading.Event = field(default_factory=threading.Event)
+
+    @classmethod
+    def parse(cls, keep: str | None, warm: str | None, detach: bool, flag: str = "") -> Options:
+        keep_seconds = 0 if keep is None else seconds_of(keep, f"{flag}keep")
+        warm_seconds = 0 if warm is None else seconds_of(warm, f"{flag}warm")
+        if keep_seconds and warm_seconds:
+            raise BadInput(f"{flag}warm keeps the nodes after a failure too. Remove {flag}keep.")
+        if warm_seconds > _LONGEST_WARM_SECONDS:
+            raise BadInput(f"{flag}warm: should be at most 7d")
+        return cls(keep_seconds, warm_seconds, detach)
+
+    def apply_to(self, run: Run) -> None:
+        run.keep_seconds, run.warm_seconds = self.keep_seconds, self.warm_seconds
+        run.detaches, run.is_interrupted = self.detaches, self.is_interrupted
 
 
 class Run:
     def __init__(self, store: Store, record: RunRecord, lease: Lease) -> None:
         self.store, self.record, self.lease = store, record, lease
         self.id = record.run_id
-        # What the user has asked for: to hold the nodes after a failure, and to leave them to it.
-        self.keep_seconds, self.detaches = 0.0, False
+        # `keep` holds the nodes after a failure, and `warm` leaves them to the next run.
+        self.keep_seconds, self.warm_seconds, self.detaches = 0.0, 0.0, False
+        self.is_interrupted = threading.Event()
         # How long the nodes are to be left as they are, once this process lets go.
         self.kept_seconds = 0.0
 

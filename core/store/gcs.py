@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _REUSED_SECONDS = 600
 _READER, _WRITER = "roles/storage.objectViewer", "roles/storage.objectUser"
 _TITLE = "gpuflow until "
+_OWN_ACCOUNT = re.compile(r"gpuflow-[0-9a-f]{16}@")
 
 
 def token_url(url: str) -> str:
@@ -60,7 +62,10 @@ def downscoped_grant(path: str, scope: Scope) -> Grant:
 
 
 def bound_grant(path: str, scope: Scope, until: float, account: str) -> Grant:
-    """Adds conditional bindings to the bucket's policy, and drops those of ours that are over."""
+    """Adds conditional bindings to the bucket's policy, and drops those of ours that are over.
+
+    An account that we have made serves one run at a time, and loses what an earlier one had.
+    """
     url = f"{_endpoint()}/storage/v1/b/{path.partition('/')[0]}/iam"
     ends = _timestamp(until)
     wanted = [
@@ -76,6 +81,8 @@ def bound_grant(path: str, scope: Scope, until: float, account: str) -> Grant:
     ]
     policy = google_call("GET", f"{url}?optionsRequestedPolicyVersion=3")
     kept = [each for each in policy.get("bindings", []) if not _is_over(each)]
+    if _OWN_ACCOUNT.match(account):
+        kept = [each for each in kept if each in wanted or each["members"] != wanted[0]["members"]]
     if new := [each for each in wanted if each not in kept]:
         # The policy's etag makes this fail if another has changed it meanwhile.
         google_call("PUT", url, policy | {"version": 3, "bindings": kept + new})

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
+
 from gpuflow.training.formats.files import digest_of
 from gpuflow.training.formats.model import DESCRIPTION
 
 STORE_ID = "store.json"
 CLUSTERS, MODELS, PLACES, RUNS = "clusters", "models", "places", "runs"
 PRETRAINED, SHARDS = "pretrained", "shards"
+WARM_PREFIX = "cluster-"
 
 # In a run's folder.
 RECORD, LEASE, LOG, REPORT = "record.json", "lease", "log", "report.html"
@@ -25,8 +28,18 @@ def record(run_id: str) -> str:
     return of_run(run_id, RECORD)
 
 
-def lease(run_id: str) -> str:
-    return of_run(run_id, LEASE)
+def is_warm_cluster(name: str) -> bool:
+    """Whether that is the id of a cluster that runs take in turn. A run's id has a date in it."""
+    return re.fullmatch(f"{WARM_PREFIX}[0-9a-f]+", name) is not None
+
+
+def of_owner(owner: str, name: str) -> str:
+    """For what either a run or a warm cluster has."""
+    return f"{CLUSTERS if is_warm_cluster(owner) else RUNS}/{owner}/{name}"
+
+
+def lease(owner: str) -> str:
+    return of_owner(owner, LEASE)
 
 
 def attempt(run_id: str, number: int) -> str:
@@ -75,6 +88,10 @@ def code_bundle(sha256: str) -> str:
 
 def of_workspace(name: str, file: str) -> str:
     return f"workspaces/{name}/{file}"
+
+
+def sweep_report(sweep_id: str) -> str:
+    return f"sweeps/{sweep_id}/{REPORT}"
 
 
 def probe(name: str) -> str:

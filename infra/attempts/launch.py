@@ -71,7 +71,7 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
         program=_program(job, job.train.script, job.train.command, job.train.args),
         evaluation=_program(job, job.evaluate.script, None, job.evaluate.args),
         modules=needed_modules(job, dataset),
-        pip_arguments=_pip_arguments(run) if own_keys.requirements else [],
+        pip_arguments=pip_arguments(run) if own_keys.requirements else [],
         description=description.dump().decode(),
         rehearsal=(REHEARSAL_STEPS, REHEARSAL_SECONDS) if record.rehearsal else None,
         stall_seconds=job.limits.stall,
@@ -96,7 +96,7 @@ def _program(job: Job, script: str | None, command: Any, args: list[str]) -> Use
     return UserProgram(in_code, command, args) if script or command else None
 
 
-def _pip_arguments(run: Run) -> list[str]:
+def pip_arguments(run: Run) -> list[str]:
     name, project = read_requirements(run.store.read(run.key(keys.REQUIREMENTS)) or b"")
     if not name.endswith(".toml"):
         return ["--requirement", posixpath.basename(name)]

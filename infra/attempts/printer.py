@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
-from gpuflow.core.progress import Advance, GpusSampled, Output, StepsTaken, announce, note
+from gpuflow.core.progress import (
+    Advance,
+    GpusSampled,
+    MetricsLogged,
+    Output,
+    StepsTaken,
+    announce,
+    note,
+)
 from gpuflow.core.run.cluster import Attempt
+from gpuflow.core.run.history import importance
 from gpuflow.core.store import Store, keys
 from gpuflow.core.units import count, size
 from gpuflow.infra.targets.runners import reports_of
 from gpuflow.training.formats.events import Event, JournalParser
 
 _GPU_REPORT_SECONDS = 60.0
+_SHOWN_CURVES = 3
 
 
 class EventPrinter:
@@ -21,6 +32,9 @@ class EventPrinter:
         # Bytes of shards, done and in all.
         self._fetching: dict[str, tuple[int, int]] = {}
         self._has_fetched = False
+        # For each curve, the node that has logged it first, and its last value.
+        self._curve_nodes: dict[str, str] = {}
+        self._latest: dict[str, float] = {}
 
     def print(self, node: str, event: Event, is_new: bool = True) -> None:
         if not is_new and event["kind"] != "started":
@@ -58,9 +72,24 @@ class EventPrinter:
                 )
                 announce(Advance(event["fraction"], text))
                 announce(StepsTaken(event["step"], event["loss"], event["seconds"]))
+            case "curves":
+                self._print_curves(node, event["curves"])
             case "gpu":
-                announce(GpusSampled(node, event["gpus"]))
+                announce(GpusSampled(node, event["gpus"], event["time"]))
                 self._print_gpus(node, event)
+
+    def _print_curves(self, node: str, curves: dict[str, list[list[Any]]]) -> None:
+        own = {
+            name: [(step, value) for step, value in points]
+            for name, points in curves.items()
+            if self._curve_nodes.setdefault(name, node) == node
+        }
+        if own:
+            announce(MetricsLogged(own))
+            self._latest |= {name: points[-1][1] for name, points in own.items()}
+            shown = sorted(self._latest, key=importance)[:_SHOWN_CURVES]
+            values = ", ".join(f"{name} {self._latest[name]:.4g}" for name in shown)
+            announce(Advance(None, f"step {max(p[-1][0] for p in own.values()):,}, {values}"))
 
     def _print_gpus(self, node: str, event: Event) -> None:
         if event["time"] - self._gpus_reported.get(node, 0) >= _GPU_REPORT_SECONDS:

@@ -35,6 +35,7 @@ class Cluster:
         self.is_joined = False
 
     def save(self) -> None:
+        assert not self.record.is_idle, "another run may have it by now"
         self._lease.confirm()
         save_cluster(self._store, self.record)
         self._on_save()
@@ -55,12 +56,15 @@ class Cluster:
 
         Only machines that hold the sole copy of their work stay.
         """
+        await self.end_attempt()
+        self.nodes = []
+        await self.target.teardown()
+
+    async def end_attempt(self) -> None:
         if not await to_the_end(self._lease.is_surely_ours):
             self._lease.raise_if_lost()
             raise TryAgain("The store cannot be reached, and the run may have another owner by now")
         await self.follower.close()
-        self.nodes = []
-        await self.target.teardown()
 
     async def confirm_gone(self) -> None:
         """After teardown: look again in the places that were left earlier, and drop the record."""
@@ -75,5 +79,7 @@ class Cluster:
     def drop_record(self) -> None:
         # If these stay, a later reap finds nothing to remove, and deletes them.
         with suppress(GpuflowError, OSError):
-            self._store.delete(keys.of_run(self.record.id, keys.ATTEMPTS))
+            # The last run of an idle cluster may have been resumed on another.
+            if not self.record.is_idle:
+                self._store.delete(keys.of_run(self.record.run_id, keys.ATTEMPTS))
             self._store.delete(keys.cluster(self.record.id))

@@ -6,10 +6,11 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
-from gpuflow.core.concurrency import BackgroundLoop, alongside
+from gpuflow.core.concurrency import BackgroundLoop, alongside, to_the_end
 from gpuflow.core.errors import BadInput, MustEnd, TryAgain
 from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import ClusterRecord, cluster_of
@@ -31,6 +32,7 @@ class RunContext:
         self.has_had_nodes = False
         if record := cluster_of(run.store, run.record):
             self.borrow(record)
+            run.warm_seconds = record.warmth.seconds if record.warmth else 0
             _adopt_old_attempt(run, record)
         self._loop = BackgroundLoop()
 
@@ -58,6 +60,8 @@ class RunContext:
         """Do a stage's work, which ends early if a node, the lease or the budget is lost."""
 
         def check() -> None:
+            if self.run.is_interrupted.is_set():
+                raise KeyboardInterrupt
             self.run.lease.raise_if_lost()
             self.run.budget.raise_if_over()
 
@@ -109,6 +113,9 @@ class RunContext:
     async def _watch_nodes(self) -> NoReturn:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
+            # So that `gpuflow show` has the curves so far.
+            with suppress(TryAgain, OSError):
+                await to_the_end(self.run.save)
             if self.borrowed and self.borrowed.nodes:
                 await self.borrowed.target.raise_if_node_lost(after_failure=False)
 

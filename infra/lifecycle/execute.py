@@ -1,48 +1,89 @@
-"""Runs a user's command on the nodes of a run that another process may own."""
+"""Runs a user's command or shell on the nodes of a run that another process may own."""
 
 from __future__ import annotations
 
 import posixpath
+import sys
 from collections.abc import Sequence
+from contextlib import closing
 
 from gpuflow.core.concurrency import on_all
 from gpuflow.core.errors import BadInput, GpuflowError
-from gpuflow.core.run.cluster import cluster_of
+from gpuflow.core.run.cluster import ClusterRecord, last_cluster_of
 from gpuflow.core.run.record import RunRecord
 from gpuflow.core.store import Store
+from gpuflow.infra.remote.commands import enter_path
 from gpuflow.infra.remote.node import Completed, Node
-from gpuflow.infra.targets.base import Owner
+from gpuflow.infra.targets.base import NO_OWNER, NO_SHELL, Target
 from gpuflow.infra.targets.registry import backend_of
+from gpuflow.training.formats.launch import VARIABLES
 
-# In the job's code, with the job's Python first on the path.
-_ENTER = 'cd "$1/code" 2>/dev/null || cd "$1" || exit; PATH=${2:+$2:}$PATH; shift 2; exec "$@"'
+# In the job's code, with its variables. Before its program has started, there is only its Python.
+_ENTER = f"""
+cd "$1/code" 2>/dev/null || cd "$1" || exit
+PATH=${{2:+$2:}}$PATH
+[ ! -e "$1/{VARIABLES}" ] || . "$1/{VARIABLES}"
+shift 2
+exec "$@"
+"""
+_SHELL = ["sh", "-c", 'exec "$(command -v bash || echo sh)" -i']
 
 
 async def execute_on_nodes(
     store: Store, record: RunRecord, argv: Sequence[str], timeout: float
 ) -> dict[str, Completed]:
     """Each node's outcome, by its name. One word is a line for the shell, as with ssh."""
-    if (cluster := cluster_of(store, record)) is None:
-        raise BadInput(
-            f"{record.run_id} is {record.status}, and has no nodes. "
-            "To look at them after a failure, use `gpuflow run --keep 30m`."
-        )
+    cluster = _cluster(store, record)
     command = ["sh", "-c", argv[0]] if len(argv) == 1 else argv
 
     async def run(node: Node) -> Completed:
-        python = cluster.setups[node.name].python if node.name in cluster.setups else ""
-        entering = ["sh", "-c", _ENTER, "sh", node.folder, posixpath.dirname(python)]
         try:
-            return await node.run([*entering, *command], timeout=timeout)
+            return await node.run([*_entering(cluster, node), *command], timeout=timeout)
         except GpuflowError as error:
             return Completed(255, "", str(error))
 
-    # Attaching changes nothing, so it needs no lease.
-    target = backend_of(cluster.kind).open(cluster, store, Owner(lambda: None, lambda: None))
-    try:
+    with closing(_target(store, cluster)) as target:
         nodes = await target.attach()
         outcomes = dict(zip((node.name for node in nodes), await on_all(nodes, run), strict=True))
-    finally:
-        target.close()
     unreached = Completed(255, "", "cannot be reached")
     return {node.name: unreached for node in record.nodes} | outcomes
+
+
+async def open_shell(store: Store, record: RunRecord, name: str | None) -> int:
+    """On this process's terminal. `name` may be a node's number. Returns the exit code."""
+    cluster = _cluster(store, record)
+    with closing(_target(store, cluster)) as target:
+        nodes, names = await target.attach(), [each.name for each in record.nodes]
+        if not names:
+            raise BadInput(f"{record.run_id} has no nodes yet")
+        by_word = {str(rank): each for rank, each in enumerate(names)} | {n: n for n in names}
+        if (wanted := by_word.get("0" if name is None else name)) is None:
+            raise BadInput(f"NODE: {record.run_id} has {', '.join(names)}, and no {name}")
+        if (node := next((each for each in nodes if each.name == wanted), None)) is None:
+            raise GpuflowError(f"{wanted} cannot be reached")
+        if not sys.stdin.isatty():
+            raise BadInput(f"A shell needs a terminal. Use `gpuflow exec {record.run_id} -- CMD`.")
+        return await node.interact([*_entering(cluster, node, "--tty"), *_SHELL])
+
+
+def _cluster(store: Store, record: RunRecord) -> ClusterRecord:
+    if cluster := last_cluster_of(store, record):
+        return cluster
+    if backend_of(record.target).has_no_shell:
+        raise BadInput(NO_SHELL.format(record.target))
+    raise BadInput(
+        f"{record.run_id} is {record.status}, and has no nodes. To look at them after a run, "
+        "use `gpuflow run --warm 30m`, or after only a failure `--keep 30m`."
+    )
+
+
+def _target(store: Store, cluster: ClusterRecord) -> Target:
+    # Attaching changes nothing, so it needs no lease.
+    return backend_of(cluster.kind).open(cluster, store, NO_OWNER)
+
+
+def _entering(cluster: ClusterRecord, node: Node, *options: str) -> list[str]:
+    setup = cluster.setups.get(node.name)
+    container = [enter_path(node), *options] if setup and setup.image_id else []
+    programs = posixpath.dirname(setup.python) if setup else ""
+    return [*container, "sh", "-c", _ENTER, "sh", node.folder, programs]

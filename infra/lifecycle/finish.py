@@ -8,7 +8,7 @@ from typing import Any
 
 from gpuflow.core.errors import BadInput, Displaced, GpuflowError, MustEnd, TryAgain
 from gpuflow.core.job.schema import runs_in_workspace, runs_own_program
-from gpuflow.core.progress import note
+from gpuflow.core.progress import note, tolerated
 from gpuflow.core.registry.gate import CannotScore, pass_through_gate
 from gpuflow.core.registry.versions import Version, Versions
 from gpuflow.core.report.words import in_full
@@ -18,7 +18,7 @@ from gpuflow.core.store import keys
 from gpuflow.infra.attempts.champion import score_champion, score_champion_here
 from gpuflow.infra.attempts.launch import describe_model
 from gpuflow.infra.lifecycle.context import RunContext
-from gpuflow.training.formats.model import METRICS, REPORT
+from gpuflow.training.formats.model import METRICS, REPORT, TRAINERS_SCORES
 
 
 def take_scores(run: Run) -> None:
@@ -37,11 +37,16 @@ def take_scores(run: Run) -> None:
 
 
 def pass_verdict(context: RunContext) -> None:
+    """Of a sweep's trials, only the best will meet the gate."""
+    if context.run.record.rehearsal or context.run.record.sweep:
+        context.run.conclude("completed")
+    else:
+        pass_gate(context)
+
+
+def pass_gate(context: RunContext) -> None:
     """Safe to repeat."""
     run = context.run
-    if run.record.rehearsal:
-        run.conclude("completed")
-        return
     run.record.verdict = verdict = pass_through_gate(run, partial(_champions_scores, context))
     run.conclude("completed" if verdict.passed else "rejected")
     note(in_full(run.record))
@@ -100,7 +105,11 @@ def _score_confusion(run: Run) -> None:
 
 
 def _take_scripts_scores(run: Run) -> None:
-    if (written := run.store.read(_model_key(run, METRICS))) is None:
-        note(f"No scores: there is no evaluate.script, and no {METRICS} in the output folder")
-    else:
+    if (written := run.store.read(_model_key(run, METRICS))) is not None:
         run.record.metrics = parse_metrics(written, f"The script's {METRICS}")
+    elif (written := run.store.read(_model_key(run, TRAINERS_SCORES))) is not None:
+        # It was not written for us, so its faults do not fail the run.
+        with tolerated("No scores"):
+            run.record.metrics = parse_metrics(written, f"The script's {TRAINERS_SCORES}")
+    else:
+        note(f"No scores: there is no evaluate.script, and no {METRICS} in the output folder")

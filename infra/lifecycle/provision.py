@@ -1,8 +1,8 @@
-"""Gets a run its cluster: the one that it has already, else one in the first zone with room."""
+"""Gets a run its cluster: the one that it has, a warm one, or one in the first zone with room."""
 
 from __future__ import annotations
 
-from gpuflow.core.concurrency import on_all
+from gpuflow.core.concurrency import on_all, to_the_end
 from gpuflow.core.errors import NoCapacity
 from gpuflow.core.job.targets import AnyTarget
 from gpuflow.core.progress import note
@@ -13,6 +13,12 @@ from gpuflow.infra.attempts.launch import next_launch
 from gpuflow.infra.lifecycle.cluster import Cluster
 from gpuflow.infra.lifecycle.context import RunContext
 from gpuflow.infra.lifecycle.teardown import release
+from gpuflow.infra.lifecycle.warm import (
+    clear_earlier_run,
+    new_cluster_id,
+    new_warmth,
+    take_warm_cluster,
+)
 from gpuflow.infra.targets.base import Unusable
 from gpuflow.infra.targets.registry import backend_of
 
@@ -36,13 +42,24 @@ async def provision_cluster(context: RunContext, secrets: dict[str, str]) -> Non
 
     if context.borrowed and run.record.open_rental and await succeeds(configs[first]):
         return
+    if not context.borrowed and (warm := await to_the_end(take_warm_cluster, run)):
+        context.borrow(warm)
+        if await succeeds(configs[run.record.choice]):
+            return
     for choice in sorted(range(len(configs)), key=lambda each: each != first):
         if choice != first:
-            note(f"Trying {paths[choice]}, on {configs[choice].kind}")
+            machine = getattr(configs[choice], "machine", None)
+            note(
+                f"Trying {paths[choice]}, on {configs[choice].kind}"
+                + f" ({machine})" * bool(machine)
+            )
         for zone in configs[choice].zones_to_try:
             if context.borrowed:
                 await release(run, context.borrowed)
             earlier = context.borrowed.record if context.borrowed else None
+            if earlier and earlier.warmth and not run.warm_seconds:
+                await context.cluster.confirm_gone()
+                earlier = None
             context.borrow(_new_cluster(run, choice, configs[choice], zone, earlier))
             context.cluster.save()
             if await succeeds(configs[choice]):
@@ -58,15 +75,21 @@ def _new_cluster(
 ) -> ClusterRecord:
     rental = run.budget.begin(backend_of(config.kind).hourly_cost(config))
     run.record.choice, run.record.target, run.record.zone = choice, config.kind, zone
+    warmth = new_warmth(run, rental.deadline) if run.warm_seconds else None
+    # The places that were tried are searched for one id at the end.
+    name = earlier.id if earlier else new_cluster_id() if warmth else run.id
+    run.record.cluster, run.record.warm_until = name if warmth else None, None
     run.save()
     return ClusterRecord(
-        id=run.id,
+        id=name,
         kind=config.kind,
         settings=config.model_dump(mode="json"),
-        number=len(run.record.rentals),
+        number=max(len(run.record.rentals), earlier.number + 1 if earlier else 0),
         zone=zone,
+        began_at=rental.began_at,
         deadline=rental.deadline,
         hourly_cost=rental.hourly_cost,
+        warmth=warmth,
         **(earlier.model_dump(include={"places", "store_id"}) if earlier else {}),
     )
 
@@ -80,8 +103,9 @@ async def _bring_up(run: Run, cluster: Cluster, config: AnyTarget, secrets: dict
         note("Training has carried on meanwhile, and is left to run")
     elif nodes:
         await follower.close()
-        if cluster.record.setups:
+        if cluster.record.setups or cluster.record.warmth:
             await on_all(nodes, lambda node: node.end_processes())
+        await clear_earlier_run(cluster, nodes)
         record.nodes = [NodeSummary.model_validate(node, from_attributes=True) for node in nodes]
         note(f"{record.target}: {', '.join(node.name for node in nodes)}")
     elif cluster.record.attempt is None:

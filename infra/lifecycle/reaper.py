@@ -1,4 +1,4 @@
-"""Ends runs from outside, for `down` and the reaper, and deletes orphans by their tags."""
+"""Ends runs and warm clusters from outside, for `down` and the reaper."""
 
 from __future__ import annotations
 
@@ -11,24 +11,28 @@ from dataclasses import dataclass, replace
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from gpuflow.core.errors import Displaced, GpuflowError, TryAgain, describe
+from gpuflow.core.errors import BadInput, Displaced, GpuflowError, MayBeRunning, TryAgain, describe
 from gpuflow.core.progress import listening, note
 from gpuflow.core.report.page import store_report
 from gpuflow.core.result import Status
-from gpuflow.core.run.cluster import ClusterRecord, cluster_ids, find_cluster
-from gpuflow.core.run.lease import Lease, LeaseHeld
+from gpuflow.core.run.cluster import (
+    ClusterRecord,
+    cluster_ids,
+    find_cluster,
+    last_cluster_of,
+    save_cluster,
+)
+from gpuflow.core.run.lease import Lease, LeaseHeld, current_claim
 from gpuflow.core.run.log import RunLog
 from gpuflow.core.run.record import RunRecord, find_record, load_record, run_ids
 from gpuflow.core.run.run import Run, timed_stage
-from gpuflow.core.store import Store, keys, store_id
+from gpuflow.core.store import Store, keys
 from gpuflow.infra.lifecycle.cluster import Cluster
 from gpuflow.infra.lifecycle.context import RunContext
 from gpuflow.infra.lifecycle.finish import pass_verdict, take_scores
+from gpuflow.infra.lifecycle.orphans import reap_orphans
 from gpuflow.infra.lifecycle.teardown import mark_torn_down, may_be_running, teardown_run
-from gpuflow.infra.targets.cloud.accounts import Session, place_keys, read_place
-from gpuflow.infra.targets.cloud.contract import DEADLINE_TAG, RUN_TAG, STORE_TAG, CloudResource
-from gpuflow.infra.targets.cloud.sweep import sweep
-from gpuflow.infra.targets.registry import session_for
+from gpuflow.infra.lifecycle.warm import leased
 from gpuflow.training.formats.files import FormatError, NewerFormatError
 
 _patiently = retry(
@@ -61,6 +65,7 @@ class _Order:
 
 
 _REAP = _Order("reap", "failed", "Its owner vanished, and it was reaped")
+_DOWN = _Order("down", "cancelled", "Ended by `gpuflow down`", displaces_owner=True)
 # How long `down` gives the nodes to store what they hold.
 _DOWN_SECONDS = 300
 
@@ -73,11 +78,31 @@ class _Lost(Exception):
     """A detached run that another attempt could finish."""
 
 
-def down(store: Store, run_id: str, forget: bool = False) -> None:
-    """End a run, even if it has a live owner."""
-    has_cluster = run_id in cluster_ids(store)
-    if has_cluster or _needs_ending(load_record(store, run_id)):
-        _end(store, run_id, _Order("down", "cancelled", "Ended by `gpuflow down`", True, forget))
+def down(store: Store, name: str, forget: bool = False) -> None:
+    """End a run or a warm cluster, even if it has a live owner."""
+    order = replace(_DOWN, forgets=forget)
+    if keys.is_warm_cluster(name):
+        if name not in cluster_ids(store) and current_claim(store, name)[1] is None:
+            raise BadInput(f"There is no cluster {name} in {store.location}")
+        # It may pass from one run to the next meanwhile.
+        while cluster := find_cluster(store, name):
+            if cluster.is_idle:
+                _end_idle(store, cluster, order)
+            else:
+                _end(store, cluster.run_id, order)
+            if find_cluster(store, name) == cluster:
+                raise TryAgain(f"{name} is torn down, and its record could not be deleted")
+        return
+    if name in _borrowers(store) or _needs_ending(load_record(store, name)):
+        _end(store, name, order)
+    if record := _readable_record(store, name):
+        end_idle_cluster_of(store, record, order)
+
+
+def end_idle_cluster_of(store: Store, run: RunRecord, order: _Order = _REAP) -> None:
+    """Unless another run has taken it."""
+    if cluster := last_cluster_of(store, run):
+        _end_idle(store, cluster, order)
 
 
 def reap(store: Store, leaves_lost: bool = False) -> Iterator[Reaped]:
@@ -85,7 +110,7 @@ def reap(store: Store, leaves_lost: bool = False) -> Iterator[Reaped]:
 
     A failure in one run is reported, and does not stop the others.
     """
-    clusters = cluster_ids(store)
+    clusters = _borrowers(store)
     for run_id in sorted({*run_ids(store), *clusters}):
         was_running = False
         try:
@@ -102,6 +127,12 @@ def reap(store: Store, leaves_lost: bool = False) -> Iterator[Reaped]:
             yield Reaped(run_id, describe(error), was_running)
         else:
             yield Reaped(run_id, None, was_running)
+    for name in filter(keys.is_warm_cluster, cluster_ids(store)):
+        try:
+            if reap_cluster(store, name):
+                yield Reaped(name)
+        except Exception as error:
+            yield Reaped(name, describe(error))
     for name, problem in reap_orphans(store):
         yield Reaped(name, problem)
 
@@ -110,6 +141,51 @@ def reap_run(store: Store, run_id: str) -> None:
     """Raises LeaseHeld if it has a live owner."""
     with suppress(_Spared):
         _end(store, run_id, _REAP)
+
+
+def reap_cluster(store: Store, name: str) -> bool:
+    """Whether that warm cluster has been idle for its time, and is now torn down."""
+    cluster = find_cluster(store, name)
+    return bool(cluster and cluster.seconds_left <= 0 and _end_idle(store, cluster, _REAP))
+
+
+def _borrowers(store: Store) -> dict[str, str]:
+    """The id of each cluster that a run has, by that run's."""
+    found = {}
+    for name in cluster_ids(store):
+        if not keys.is_warm_cluster(name):
+            found[name] = name
+            continue
+        # `reap_cluster` reports a record that cannot be read.
+        with suppress(FormatError, NewerFormatError):
+            if (cluster := find_cluster(store, name)) and not cluster.is_idle:
+                found[cluster.run_id] = name
+    return found
+
+
+def _end_idle(store: Store, seen: ClusterRecord, order: _Order) -> bool:
+    """False if a run has it, or has had it since it was seen."""
+    if not seen.is_idle:
+        return False
+    try:
+        with leased(store, seen.id, order.command, force=order.displaces_owner) as lease:
+            cluster = find_cluster(store, seen.id)
+            if not (cluster and cluster.is_idle and cluster.run_id == seen.run_id):
+                return False
+            # So that no run takes what is half gone. A store that is away must not stop this.
+            cluster.deadline = min(cluster.deadline or math.inf, time.time())
+            with suppress(GpuflowError, OSError):
+                save_cluster(store, cluster)
+            try:
+                _end_cluster(store, cluster, lease)
+            except MayBeRunning as error:
+                if not order.forgets:
+                    raise
+                note(f"Forgetting what could not be removed: {error.__cause__}")
+                store.delete(keys.cluster(cluster.id))
+    except LeaseHeld:
+        return False
+    return True
 
 
 def _readable_record(store: Store, run_id: str) -> RunRecord | None:
@@ -129,9 +205,9 @@ def _end(store: Store, run_id: str, order: _Order) -> None:
         lease.wait_for_displaced_owner()
         # Read only now, because the last owner may have written until a moment ago.
         if record := _readable_record(store, run_id):
-            if _needs_ending(record) or run_id in cluster_ids(store):
+            if _needs_ending(record) or run_id in _borrowers(store):
                 _end_run(Run(store, record, lease), order)
-        elif cluster := find_cluster(store, run_id):
+        elif cluster := find_cluster(store, _borrowers(store).get(run_id, run_id)):
             _end_cluster(store, cluster, lease)
             note(f"The cluster of {run_id} is torn down")
             # Raises why the record cannot be read, unless it is simply gone.
@@ -189,6 +265,9 @@ def _read_outcome(context: RunContext) -> str | None:
 
 def _teardown(context: RunContext, order: _Order) -> None:
     run = context.run
+    # Only a run that was left to end by itself still has somebody who wants its machines.
+    if order.displaces_owner or not run.record.detached:
+        run.warm_seconds = 0
     if context.borrowed and order.displaces_owner:
         context.cluster.follower.salvage_seconds = _DOWN_SECONDS
     try:
@@ -201,7 +280,7 @@ def _teardown(context: RunContext, order: _Order) -> None:
             note(f"Teardown has failed: {describe(error)}")
             raise may_be_running(run.id, run.store.location, run.record.is_billed, error) from error
         note(f"Forgetting what could not be removed: {describe(error)}")
-        run.store.delete(keys.cluster(run.id))
+        run.store.delete(keys.cluster(context.cluster.record.id if context.borrowed else run.id))
         mark_torn_down(run)
 
 
@@ -225,7 +304,7 @@ def _finish_if_trained(context: RunContext) -> None:
 
 
 def _end_cluster(store: Store, record: ClusterRecord, lease: Lease) -> None:
-    """For one whose run has no record that can be read."""
+    """For one that is idle, or whose run has no record that can be read."""
 
     @_patiently
     async def teardown(cluster: Cluster) -> None:
@@ -239,55 +318,3 @@ def _end_cluster(store: Store, record: ClusterRecord, lease: Lease) -> None:
         raise
     except Exception as error:
         raise may_be_running(record.id, store.location, record.hourly_cost != 0, error) from error
-
-
-def reap_orphans(store: Store) -> Iterator[tuple[str, str | None]]:
-    """Yields each run whose leftovers it has deleted, or with an error what it could not."""
-    for key in place_keys(store):
-        try:
-            session, own_id = session_for(read_place(store, key)), store_id(store)
-            found = _tagged(session, own_id)
-        except Exception as error:
-            remedy = f"If that account is gone for good, delete {store.url(key)}."
-            yield key, f"{describe(error)}\n{remedy}"
-            continue
-        for run_id in sorted({each.tags.get(RUN_TAG, "") for each in found} - {""}):
-            try:
-                theirs = [each for each in found if each.tags.get(RUN_TAG) == run_id]
-                if _reap_orphan(store, session, own_id, run_id, theirs):
-                    yield run_id, None
-            except LeaseHeld:
-                continue
-            except Exception as error:
-                yield run_id, describe(error)
-
-
-def _tagged(session: Session, own_id: str) -> list[CloudResource]:
-    return list(session.call_now(lambda account: account.find(STORE_TAG, own_id)))
-
-
-def _reap_orphan(
-    store: Store, session: Session, own_id: str, run_id: str, found: list[CloudResource]
-) -> bool:
-    record = find_record(store, run_id)
-    if record is None:
-        # It may belong to a live run in a copy of this store.
-        if not all(map(_is_past_deadline, found)):
-            return False
-        asyncio.run(sweep(session, own_id, run_id, only=_is_past_deadline))
-        return True
-    if not record.torn_down:
-        return False
-    run = Run.take(store, run_id, "reap")
-    try:
-        # It may have been resumed since, and its new owner have died.
-        if run.record.torn_down:
-            asyncio.run(sweep(session, own_id, run_id))
-        return run.record.torn_down
-    finally:
-        run.lease.release()
-
-
-def _is_past_deadline(found: CloudResource) -> bool:
-    deadline = found.tags.get(DEADLINE_TAG, "")
-    return time.time() > (int(deadline) if deadline.isdigit() else math.inf)

@@ -1,4 +1,4 @@
-"""Tears down a run's cluster, and records that."""
+"""Tears down a run's cluster or leaves it warm, and records that."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ from gpuflow.core.run.cluster import drop_old_cluster
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
 from gpuflow.infra.lifecycle.cluster import Cluster
+from gpuflow.infra.lifecycle.warm import leave_idle
 
 
 async def teardown_run(run: Run, cluster: Cluster | None) -> None:
     if cluster:
-        await release(run, cluster)
-        await cluster.confirm_gone()
+        if not (run.warm_seconds and await leave_idle(run, cluster)):
+            await release(run, cluster)
+            await cluster.confirm_gone()
         # A run that has failed may have stored its model first.
         with suppress(GpuflowError, OSError):
             if not run.record.model and await to_the_end(run.has_model):

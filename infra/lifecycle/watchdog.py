@@ -1,4 +1,7 @@
-"""A detached process that ends a run once its lease has lapsed. Arguments: store, run, time."""
+"""A detached process that ends a run once its lease has lapsed, or its idle cluster at its time.
+
+Arguments: the store, the run, when to give up, and any such cluster.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from gpuflow.core.errors import GpuflowError
+from gpuflow.core.progress import tolerated
+from gpuflow.core.run.cluster import find_cluster
 from gpuflow.core.run.lease import has_live_owner
 from gpuflow.core.run.run import Run
-from gpuflow.core.store import open_store
+from gpuflow.core.store import Store, open_store
 
 _RETRY_SECONDS = 60
+# This machine may sleep through the time.
+_ASLEEP_SECONDS = 4 * 86400
 
 
 def start_watchdog(run: Run) -> subprocess.Popen[bytes]:
@@ -21,7 +28,19 @@ def start_watchdog(run: Run) -> subprocess.Popen[bytes]:
     # A store that is away is waited for, for as long as the machines may hold what it lacks.
     deadline = max((each.deadline or 0 for each in run.record.rentals), default=0)
     until = max(deadline or time.time() + run.kept_seconds, time.time()) + 3 * _RETRY_SECONDS
-    argv = [sys.executable, "-P", "-m", __name__, run.store.location, run.id, str(until)]
+    return _start(run, until)
+
+
+def watch_idle_cluster(run: Run) -> None:
+    """Rented machines end by themselves. This removes the rest, such as their network."""
+    if run.record.cluster and run.record.warm_until:
+        until = run.record.warm_until.timestamp() + _ASLEEP_SECONDS
+        with tolerated("`gpuflow reap` has to remove what the idle machines leave"):
+            _start(run, until, run.record.cluster)
+
+
+def _start(run: Run, until: float, *cluster: str) -> subprocess.Popen[bytes]:
+    argv = [sys.executable, "-P", "-m", __name__, run.store.location, run.id, str(until), *cluster]
     nothing = subprocess.DEVNULL
     return subprocess.Popen(
         argv, stdin=nothing, stdout=nothing, stderr=nothing, start_new_session=True
@@ -38,18 +57,31 @@ def watchdog_standing_by(run: Run) -> Iterator[None]:
         yield
 
 
-def main(location: str, run_id: str, give_up_at: str) -> None:
+def main(location: str, run_id: str, give_up_at: str, cluster_id: str | None = None) -> None:
     store = open_store(location)
     while time.time() < float(give_up_at):
         # What goes wrong is in the run's log, and the next try may do better.
         with suppress(GpuflowError, OSError):
-            while has_live_owner(store, run_id):
-                time.sleep(2 * store.poll_seconds)
-            from gpuflow.infra.lifecycle.reaper import reap_run
-
-            reap_run(store, run_id)
-            return
+            return _end_idle(store, run_id, cluster_id) if cluster_id else _end_run(store, run_id)
         time.sleep(_RETRY_SECONDS)
+
+
+def _end_run(store: Store, run_id: str) -> None:
+    while has_live_owner(store, run_id):
+        time.sleep(2 * store.poll_seconds)
+    from gpuflow.infra.lifecycle.reaper import reap_run
+
+    reap_run(store, run_id)
+
+
+def _end_idle(store: Store, run_id: str, name: str) -> None:
+    while (cluster := find_cluster(store, name)) and cluster.is_idle and cluster.run_id == run_id:
+        if cluster.seconds_left <= 0:
+            from gpuflow.infra.lifecycle.reaper import reap_cluster
+
+            if reap_cluster(store, name):
+                return
+        time.sleep(store.poll_seconds)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import shlex
 import tempfile
 import zipfile
 from collections.abc import Sequence
@@ -68,6 +69,11 @@ def disk_full(node: Node, holding: str | None = None) -> GpuflowError:
 
 def script(name: str) -> bytes:
     return files("gpuflow.infra").joinpath("scripts", name).read_bytes()
+
+
+def with_variables(name: str, **variables: str) -> str:
+    settings = "".join(f"{key}={shlex.quote(value)}\n" for key, value in variables.items())
+    return settings + script(name).decode().partition("\n")[2]
 
 
 def parse_facts(printed: str) -> dict[str, str]:
@@ -135,6 +141,11 @@ def runner_archive() -> bytes:
 
 def runner_path(node: Node) -> str:
     return f"{node.folder}/{ARCHIVE}"
+
+
+def enter_path(node: Node) -> str:
+    """The script that runs a command in the node's container, if the job has an image."""
+    return f"{node.folder}/container/enter"
 
 
 async def put_runner(node: Node) -> None:

@@ -16,6 +16,7 @@ from gpuflow.core.home import gpuflow_home
 from gpuflow.core.units import duration
 from gpuflow.infra.remote.node import COMMAND_SECONDS, MARKER, Completed, Node, Reader, Role, Writer
 from gpuflow.infra.remote.processes import end_marked
+from gpuflow.infra.remote.terminal import shell_code
 from gpuflow.training.formats.files import copy_file
 
 
@@ -64,6 +65,12 @@ class LocalNode(Node):
         finally:
             process.stdin.close()
             await _kill(process)
+
+    async def interact(self, argv: Sequence[str]) -> int:
+        # The terminal sends Ctrl-C to this process too, until the shell has a group of its own.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, lambda: None)
+        variables = {**os.environ, MARKER: self.folder}
+        return shell_code(await (await asyncio.create_subprocess_exec(*argv, env=variables)).wait())
 
     async def end_processes(self) -> None:
         await to_the_end(end_marked, Path(self.folder))

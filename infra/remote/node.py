@@ -91,6 +91,9 @@ class Node(Protocol):
     def stream(self, argv: Sequence[str]) -> AbstractAsyncContextManager[tuple[Reader, Writer]]:
         """Run a program for the length of the block, with its output and its input."""
 
+    async def interact(self, argv: Sequence[str]) -> int:
+        """Run a program on this process's own terminal. Returns its exit code, as a shell would."""
+
     async def end_processes(self) -> None:
         """End all that the run has started there. Returns only once none is left."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +33,9 @@ def end_marked(folder: Path, grace_seconds: float = _GRACE_SECONDS) -> None:
                     process.kill()
                 elif process not in asked:
                     process.terminate()
+                    # A shell on a terminal ignores that.
+                    if process.terminal():
+                        process.send_signal(signal.SIGHUP)
         asked |= alive
         time.sleep(0.05)
 

@@ -28,6 +28,7 @@ from gpuflow.infra.remote.node import (
     Role,
     Writer,
 )
+from gpuflow.infra.remote.terminal import on_own_terminal, shell_code
 from gpuflow.training.formats.files import PARTIAL_SUFFIX
 
 REBOOT_SECONDS = 1200
@@ -118,6 +119,13 @@ class SshNode(Node):
                 yield process.stdout, process.stdin
             if connection.is_closed():
                 raise self._broken(None)
+
+    async def interact(self, argv: Sequence[str]) -> int:
+        command = f"exec {shlex.join(['env', f'{MARKER}={self.folder}', *argv])}"
+        async with self._link() as connection:
+            if (code := await on_own_terminal(connection, command)) is None:
+                raise self._broken(None)
+        return shell_code(code)
 
     async def end_processes(self) -> None:
         argv = commands.unmarked(["sh", "-s", "--", f"{MARKER}={self.folder}"])

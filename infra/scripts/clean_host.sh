@@ -1,5 +1,6 @@
 #!/bin/sh
-# Removes a run's folder, then trims the caches. Arguments: our folder, the run, kilobytes to keep.
+# Removes a run's container and folder, then trims the caches.
+# Arguments: our folder, the run, kilobytes to keep.
 set -eu
 
 remove() {
@@ -9,14 +10,15 @@ remove() {
 main() {
     [ -d "$1" ] || return 0
     cd "$1"
-    remove "runs/${2:?}"
+    [ ! -e "runs/${2:?}/container/enter" ] || "runs/$2/container/enter" --remove
+    remove "runs/$2"
     [ -d cache ] || return 0
     find cache/shards -name '*.gpuflow-partial' -mmin +60 -delete 2>/dev/null || true
     # A run touches what it uses, so all that was touched since another run began is spared.
     spared_since=$(find runs -maxdepth 2 -name began -printf '%T@\n' 2>/dev/null | sort -n | head -n 1)
     {
         find cache/shards -type f -printf '%T@ %k %p\n' 2>/dev/null || true
-        for folder in cache/envs/* cache/uv cache/torchinductor; do
+        for folder in cache/envs/* cache/uv cache/home cache/torchinductor; do
             if [ -d "$folder" ]; then
                 echo "$(find "$folder" -maxdepth 0 -printf '%T@') $(du -sk "$folder" | cut -f1) $folder"
             fi

@@ -31,6 +31,22 @@ install_compiler() {
     apt_get install --no-install-recommends g++ python3-dev
 }
 
+install_container_engine() {
+    apt_get update || true
+    apt_get install docker.io
+}
+
+install_container_toolkit() {
+    key=/usr/share/keyrings/gpuflow-nvidia-container.asc
+    /usr/lib/apt/apt-helper download-file "${TOOLKIT:?}/gpgkey" "$key" || return 1
+    # A second entry for the same repository, with another key, would make apt refuse them both.
+    grep -rqs "$TOOLKIT/stable/deb" /etc/apt/sources.list.d ||
+        echo "deb [signed-by=$key] $TOOLKIT/stable/deb/\$(ARCH) /" \
+            >/etc/apt/sources.list.d/gpuflow-nvidia-container.list
+    apt_get update || true
+    apt_get install nvidia-container-toolkit
+}
+
 install_headers() {
     # Another of the host's sources may be broken. What we need will fail by itself, if it must.
     apt_get update || true

@@ -65,6 +65,16 @@ install_compiler() {
     run_dnf install gcc-c++ python3-devel
 }
 
+install_container_engine() {
+    run_dnf install podman
+}
+
+install_container_toolkit() {
+    run_dnf install dnf-plugins-core &&
+        run_dnf config-manager --add-repo "${TOOLKIT:?}/stable/rpm/nvidia-container-toolkit.repo" &&
+        run_dnf install nvidia-container-toolkit
+}
+
 install_packages() {
     run_dnf install "$@"
 }

@@ -5,7 +5,8 @@ set -u
 PATH=$PATH:/usr/sbin:/sbin
 REPOSITORY=https://developer.download.nvidia.com/compute/cuda/repos
 ARCH=$(uname -m | sed 's/aarch64/sbsa/')
-export REPOSITORY ARCH
+TOOLKIT=https://nvidia.github.io/libnvidia-container
+export REPOSITORY ARCH TOOLKIT
 kernel=$(cat /proc/sys/kernel/osrelease)
 
 has_module() {
@@ -52,6 +53,19 @@ add_subnet_manager() {
         modprobe ib_umad
 }
 
+add_container_toolkit() {
+    command -v nvidia-ctk >/dev/null || install_container_toolkit || return 1
+    if [ "$1" = podman ]; then
+        nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml
+    elif [ -z "$(docker ps --quiet)" ]; then
+        # Docker looks for the toolkit only as it starts.
+        systemctl restart docker.service
+    else
+        echo "Docker has to be restarted to use the GPUs, which would stop its containers."
+        return 1
+    fi
+}
+
 run_step() {
     step=$1
     shift
@@ -62,6 +76,8 @@ run_step() {
     use_kernels_compiler
     case $step in
     compiler) install_compiler ;;
+    container-engine) install_container_engine ;;
+    container-toolkit) add_container_toolkit "$@" ;;
     headers) install_headers "$kernel" ;;
     repository) add_repository "$@" ;;
     remove-driver) remove_driver ;;

@@ -7,6 +7,8 @@ home=$(getent passwd gpuflow | cut -d: -f6)
 mkdir -p "$home/.ssh" /etc/sudoers.d
 echo "${LOGIN_KEY:?}" >"$home/.ssh/authorized_keys"
 chown -R gpuflow: "$home/.ssh"
+# So that a runner can end the machine with no sudo, as from inside a container.
+[ ! -d /etc/gpuflow/signals ] || chown gpuflow: /etc/gpuflow/signals
 echo 'gpuflow ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/gpuflow
 chmod 440 /etc/sudoers.d/gpuflow
 if command -v restorecon >/dev/null; then restorecon -R "$home" || true; fi

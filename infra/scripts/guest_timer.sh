@@ -5,13 +5,14 @@
 set -eu
 # GCP runs this at every boot.
 [ ! -e /etc/systemd/system/gpuflow-deadline.service ] || exit 0
-mkdir -p /etc/gpuflow
+mkdir -p /etc/gpuflow/signals
 printf '%s' "${ENDER:?}" >/etc/gpuflow/end
 echo "${DEADLINE:?}" >/etc/gpuflow/deadline
 cat >/etc/gpuflow/timer <<'END'
 #!/bin/sh
-deadline=$(cat /etc/gpuflow/deadline)
-while [ "$(date +%s)" -lt "$deadline" ] && [ ! -e /etc/gpuflow/done ]; do sleep 1; done
+while [ "$(date +%s)" -lt "$(cat /etc/gpuflow/deadline)" ] && [ ! -e /etc/gpuflow/signals/done ]; do
+    sleep 1
+done
 while :; do
     timeout 300 /etc/gpuflow/end now
     sleep 30

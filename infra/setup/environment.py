@@ -22,6 +22,7 @@ from gpuflow.core.store import keys
 from gpuflow.infra.attempts.launch import needed_modules, read_requirements
 from gpuflow.infra.remote.commands import ask, disk_full, put_bytes, put_runner, remove, script
 from gpuflow.infra.remote.node import Node
+from gpuflow.infra.setup.container import find_engine, pull, start_container
 from gpuflow.training.formats.events import redactor
 from gpuflow.training.formats.files import digest_of, is_out_of_space
 
@@ -33,24 +34,28 @@ found=$(command -v "$1") && [ -x "$found" ] && echo "$found"
 
 
 async def install_software(
-    run: Run, node: Node, secrets: dict[str, str], torch_backend: str | None, sharing: int
+    run: Run, nodes: list[Node], node: Node, secrets: dict[str, str], torch_backend: str | None
 ) -> NodeSetup:
-    """`sharing` is the number of nodes on its machine."""
-    job = run.job
+    job, image_id = run.job, None
     modules = needed_modules(job, run.dataset())
     await put_runner(node)
     # A node that has outlived an attempt starts from the same code as one that is new.
     await remove(node, f"{node.folder}/code")
-    if job.environment.python:
+    if job.environment.image:
+        image_id = await pull(run, node, engine := await find_engine(node), secrets)
+        python = await start_container(run, node, nodes.index(node), engine, image_id, secrets)
+    elif job.environment.python:
         python = await _given_python(node, job.environment.python)
     elif node.is_controller and not job.environment.requirements:
         python = sys.executable
     else:
         python = await build_environment(run, node, secrets, modules, torch_backend)
-    facts = await _describe(node, python, modules)
-    note(f"{node.name}: Python is {python}")
-    cores = max(1, facts["cores"] // sharing)
-    return NodeSetup(python=python, cores=cores, has_torch="torch" not in facts["missing"])
+    facts = await _describe(node, python, modules, job.environment.image)
+    where = f"{facts['python']}, in {job.environment.image}" if image_id else python
+    note(f"{node.name}: Python is {where}")
+    cores = max(1, facts["cores"] // sum(other.machine == node.machine for other in nodes))
+    has_torch = "torch" not in facts["missing"]
+    return NodeSetup(python=python, cores=cores, has_torch=has_torch, image_id=image_id)
 
 
 async def _given_python(node: Node, python: str) -> str:
@@ -60,16 +65,19 @@ async def _given_python(node: Node, python: str) -> str:
     return found.stdout.strip()
 
 
-async def _describe(node: Node, python: str, modules: list[str]) -> dict[str, Any]:
+async def _describe(
+    node: Node, python: str, modules: list[str], image: str | None
+) -> dict[str, Any]:
     request = {"folder": node.folder, "modules": ["torch", *modules]}
     facts: dict[str, Any] = await ask(node, python, "describe", **request)
+    remedy = "Install that there, or leave environment.python out to have an environment built."
+    if image:
+        python = f"the Python of {image}"
+        remedy = "Choose an image that has that, or list it in environment.requirements."
     if facts["version"] < _OLDEST_PYTHON:
         raise GpuflowError(f"{node.name}: {python} is older than Python 3.10. Choose a newer one.")
     if missing := [name for name in modules if name in facts["missing"]]:
-        raise GpuflowError(
-            f"{node.name}: {python} lacks {', '.join(missing)}. Install that there, or leave "
-            "environment.python out to have an environment built."
-        )
+        raise GpuflowError(f"{node.name}: {python} lacks {', '.join(missing)}. {remedy}")
     return facts
 
 

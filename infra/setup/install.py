@@ -14,6 +14,7 @@ from gpuflow.core.units import size
 from gpuflow.infra.attempts.launch import launch_for
 from gpuflow.infra.remote.node import Node
 from gpuflow.infra.setup.compiler import install_compiler
+from gpuflow.infra.setup.container import find_engine, pull
 from gpuflow.infra.setup.drivers.facts import Facts, read_facts
 from gpuflow.infra.setup.drivers.install import install, reboot_as_needed
 from gpuflow.infra.setup.drivers.plan import torch_backend
@@ -35,6 +36,8 @@ class Installer:
 
     async def install(self) -> None:
         """All that can be done before a reboot."""
+        for setup in self._setups.values():
+            setup.made_from = None
         self._note_if_no_drivers("drivers left alone")
         await on_all(self._nodes, self._install)
 
@@ -45,8 +48,9 @@ class Installer:
     async def _install(self, node: Node) -> None:
         await run_recipes(self._run, node, "before_driver")
         facts, installed = await self._facts(node), asyncio.Event()
+        engine = self._run.job.environment.image and await find_engine(node)
         # First, as a requirement may have to be built with it.
-        if self._run.job.train.compile or (facts and facts.gpus):
+        if not engine and (self._run.job.train.compile or (facts and facts.gpus)):
             await install_compiler(node, is_required=self._run.job.train.compile)
 
         async def drivers() -> None:
@@ -56,10 +60,12 @@ class Installer:
             installed.set()
 
         async def all_else() -> None:
-            # A later recipe may be what installs the job's Python, or a library to build against.
-            if not recipes_for(node, "after_driver"):
+            if not self._waits_for_driver(node):
                 await self._install_software(node, facts)
                 await prefetch(self._run, self._nodes, node, self._setups[node.name], installed)
+            elif engine and not recipes_for(node, "after_driver"):
+                note(f"{node.name}: pulling {self._run.job.environment.image}")
+                await pull(self._run, node, engine, self._secrets)
 
         await on_all([drivers, all_else], lambda work: work())
 
@@ -68,18 +74,24 @@ class Installer:
             await reboot_as_needed(node)
             await activate_efa(node)
             await wait_for_rdma(node)
-        if recipes_for(node, "after_driver"):
+        if self._waits_for_driver(node):
             await run_recipes(self._run, node, "after_driver")
             await self._install_software(node, await self._facts(node))
+
+    def _waits_for_driver(self, node: Node) -> bool:
+        """A later recipe may be what installs the job's Python, or a library to build against.
+
+        A container gets the GPUs that work when it starts.
+        """
+        return bool(recipes_for(node, "after_driver") or self._run.job.environment.image)
 
     async def _facts(self, node: Node) -> Facts | None:
         return await read_facts(node) if node in self._with_drivers else None
 
     async def _install_software(self, node: Node, facts: Facts | None) -> None:
-        sharing = sum(other.machine == node.machine for other in self._nodes)
         backend = torch_backend(facts) if facts else None
         self._setups[node.name] = await install_software(
-            self._run, node, self._secrets, backend, sharing
+            self._run, self._nodes, node, self._secrets, backend
         )
 
     def _note_if_no_drivers(self, outcome: str) -> None:

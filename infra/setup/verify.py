@@ -10,6 +10,7 @@ from gpuflow.core.concurrency import on_all
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import NodeSetup
+from gpuflow.core.run.record import RunRecord
 from gpuflow.core.run.run import Run
 from gpuflow.core.units import count, size
 from gpuflow.infra.attempts.follow import Follower
@@ -52,16 +53,11 @@ async def verify(
     findings = dict(zip(nodes, found, strict=True))
     _divide_gpus(findings)
     for node, finding in findings.items():
-        setups[node.name].gpus = [gpu["uuid"] for gpu in finding.gpus]
+        setup = setups[node.name]
+        setup.gpus, setup.why_no_gpu = [gpu["uuid"] for gpu in finding.gpus], finding.why_no_gpu
+        setup.gpu_names = [gpu["name"] for gpu in finding.gpus]
     gpus = {node.name: len(findings[node].gpus) for node in nodes}
-    ranks = sum(each or 1 for each in gpus.values())
-
-    in_use = [(node.machine, gpu["uuid"]) for node in nodes for gpu in findings[node].gpus]
-    # NCCL refuses two ranks on one GPU.
-    record.backend = "nccl" if in_use and len(set(in_use)) == len(in_use) else "gloo"
-    record.device = "cuda" if in_use else "cpu"
-    for summary, finding in zip(record.nodes, findings.values(), strict=True):
-        summary.gpus = [gpu["name"] for gpu in finding.gpus]
+    what_trains, in_use = take_findings(record, nodes, setups), any(gpus.values())
     try:
         if all(setups[node.name].has_torch for node in nodes):
             if in_use or len({node.machine for node in nodes}) > 1:
@@ -79,7 +75,24 @@ async def verify(
     by_name = {node.name: finding for node, finding in findings.items()}
     for warning in _stragglers(by_name, gpus_are_shared=record.backend != "nccl"):
         note(warning)
-    note(_what_trains(ranks, record.backend, findings[nodes[0]], len(set(in_use))))
+    note(what_trains)
+
+
+def take_findings(record: RunRecord, nodes: list[Node], setups: dict[str, NodeSetup]) -> str:
+    """Note in the record what trains, and say it."""
+    in_use = [(node.machine, gpu) for node in nodes for gpu in setups[node.name].gpus]
+    # NCCL refuses two ranks on one GPU.
+    record.backend = "nccl" if in_use and len(set(in_use)) == len(in_use) else "gloo"
+    record.device = "cuda" if in_use else "cpu"
+    for summary, node in zip(record.nodes, nodes, strict=True):
+        summary.gpus = setups[node.name].gpu_names
+    processes = count(sum(len(setups[node.name].gpus) or 1 for node in nodes), "process")
+    if not in_use:
+        return f"Training on the CPU over gloo, in {processes} ({setups[nodes[0].name].why_no_gpu})"
+    gpus = count(len(set(in_use)), "GPU")
+    if record.backend == "nccl":
+        return f"Training on {gpus} over NCCL"
+    return f"Training on {gpus} over gloo, because {processes} have to share"
 
 
 async def _look(node: Node, python: str) -> Finding:
@@ -183,12 +196,3 @@ def _table(findings: dict[Node, Finding]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n  ".join(["Nodes:", *lines])
-
-
-def _what_trains(ranks: int, backend: str, first: Finding, gpus: int) -> str:
-    processes = count(ranks, "process")
-    if not gpus:
-        return f"Training on the CPU over gloo, in {processes} ({first.why_no_gpu})"
-    if backend == "nccl":
-        return f"Training on {count(gpus, 'GPU')} over NCCL"
-    return f"Training on {count(gpus, 'GPU')} over gloo, because {processes} have to share"

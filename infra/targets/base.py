@@ -6,6 +6,7 @@ which acts on one cluster.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from gpuflow.training.formats.launch import Launch
 Phase = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
 # Each with the name of its node.
 Events = list[tuple[str, Event]]
+NO_SHELL = "{} gives no shell on its machines. See `gpuflow logs`."
 
 
 class Unsupported(Exception):
@@ -64,6 +66,10 @@ class Owner:
     # Writes the cluster's record to the store.
     save: Callable[[], None]
     confirm: Callable[[], None]
+
+
+# For a process that only looks.
+NO_OWNER = Owner(lambda: None, lambda: None)
 
 
 class Target(ABC):
@@ -111,7 +117,15 @@ class Target(ABC):
 
     async def attach(self) -> list[Node]:
         """The machines that exist and answer. It creates nothing."""
-        raise BadInput(f"{self._cluster.kind} gives no shell on its machines. See `gpuflow logs`.")
+        raise BadInput(NO_SHELL.format(self._cluster.kind))
+
+    def can_be_taken(self) -> bool:
+        """Whether this process could use the machines of a warm cluster. It changes nothing."""
+        return True
+
+    async def keep_until(self, nodes: list[Node], deadline: float) -> None:
+        """Have the machines of a warm cluster end by themselves then, once its run has left."""
+        return
 
     async def raise_if_node_lost(self, after_failure: bool) -> None:
         """Ask whoever supplies the machines. Most have nobody to ask."""
@@ -151,9 +165,23 @@ class TargetPlan:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class GpuMachine:
+    name: str
+    # The model's short name, and how many it has.
+    gpu: str
+    gpus: int
+    price: float | None
+    price_terms: str
+    # Whether the same machine can be had with other models.
+    is_attached: bool = False
+
+
 class Backend(ABC):
     """The defaults suit machines that cost nothing. Only the checks of access and of
     detaching may use the network."""
+
+    has_no_shell = False
 
     @abstractmethod
     def open(self, cluster: ClusterRecord, store: Store, owner: Owner) -> Target: ...
@@ -173,6 +201,22 @@ class Backend(ABC):
     def check_detaching(self, job: Job, config: Any, store: Store, seconds: float) -> None:
         """Raise BadInput unless the nodes could work for so long with no controller."""
         check_lasting_grant(store, seconds)
+
+    def check_warm(self, config: Any) -> None:
+        """Raise Unsupported unless its machines can be kept for another run."""
+        return
+
+    def longest_seconds(self, config: Any) -> float:
+        """For how long its machines can be had at most."""
+        return math.inf
+
+    def gpu_machines(self) -> list[GpuMachine]:
+        """Those among which it can choose for a job that names only a GPU."""
+        return []
+
+    def price_places(self, config: Any) -> list[str]:
+        """The target's zones and regions, by either of which a price list may go."""
+        return []
 
     def store_terms(self, job: Job) -> str:
         """For `plan`: how the nodes reach the store."""

@@ -129,7 +129,7 @@ class Machines(Target):
 
     def _outlook_in_store(self) -> Outlook:
         attempt = self._attempt
-        key = keys.attempt(self._cluster.id, attempt.number)
+        key = keys.attempt(self._cluster.run_id, attempt.number)
         beats = [
             each.heartbeat() for each in reports_of(self._store, key, attempt.addresses).values()
         ]
@@ -143,7 +143,7 @@ class Machines(Target):
         return Outlook("running" if is_current and attempt.is_unattended else "unknown")
 
     async def _stored_launch(self) -> Launch:
-        key = f"{keys.attempt(self._cluster.id, self._attempt.number)}/{LAUNCH}"
+        key = f"{keys.attempt(self._cluster.run_id, self._attempt.number)}/{LAUNCH}"
         if (data := await to_the_end(self._store.read, key)) is None:
             raise GpuflowError(f"{self._store.url(key)} is missing from the store")
         return Launch.load(data)

@@ -6,8 +6,10 @@ import math
 from dataclasses import dataclass, replace
 
 from gpuflow.core.job.schema import Job
+from gpuflow.core.progress import Note, listening
 from gpuflow.core.run.budget import longest_seconds, seconds_left
 from gpuflow.infra.targets.base import TargetPlan
+from gpuflow.infra.targets.offers import with_machines
 from gpuflow.infra.targets.preflight import check_targets
 from gpuflow.infra.targets.registry import backend_of
 
@@ -20,12 +22,16 @@ class Plan:
 
 
 def plan_for(job: Job) -> Plan:
+    chosen: list[str] = []
+    with listening(lambda update: chosen.append(update.text) if isinstance(update, Note) else None):
+        job = with_machines(job)
     check_targets(job)
-    targets, longest = [], longest_seconds(job)
+    targets, longest = list[TargetPlan](), longest_seconds(job)
     for config in job.targets().values():
         backend = backend_of(config.kind)
         planned = backend.plan(job, config, seconds_left(job, backend.hourly_cost(config))[0])
-        targets.append(replace(planned, notes=[*planned.notes, backend.store_terms(job)]))
+        notes = [*(() if targets else chosen), *planned.notes, backend.store_terms(job)]
+        targets.append(replace(planned, notes=notes))
     dearest = max(math.inf if each.hourly_cost is None else each.hourly_cost for each in targets)
     most = min(job.limits.max_cost or math.inf, dearest and dearest * longest / 3600)
     return Plan(targets, _finite(round(most, 2)), _finite(longest))

@@ -12,12 +12,15 @@ from gpuflow.core.progress import note
 from gpuflow.core.run.budget import SHORTEST_RENTAL_SECONDS, seconds_left
 from gpuflow.core.store import Store, require_writable
 from gpuflow.core.units import duration
+from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.checks import CheckResult
+from gpuflow.infra.targets.offers import with_machines
 from gpuflow.infra.targets.registry import BACKENDS, backend_of
 
 
 def check_targets(job: Job) -> None:
     """Refuse what no zone could give, and limits that could not be kept. It needs no network."""
+    job = with_machines(job)
     for path, config in job.targets().items():
         backend = backend_of(config.kind)
         backend.check(path, job, config)
@@ -27,6 +30,15 @@ def check_targets(job: Job) -> None:
                 f"limits.{limit} leaves {duration(seconds)} for {path}, which is too short for "
                 "a machine to boot in. Raise it."
             )
+
+
+def why_not_warm(job: Job) -> str | None:
+    for path, config in job.targets().items():
+        try:
+            backend_of(config.kind).check_warm(config)
+        except Unsupported as error:
+            return f"{path} cannot be kept warm, as {error}"
+    return None
 
 
 def check_installed(job: Job) -> None:

@@ -17,6 +17,7 @@ from gpuflow.training.formats.events import redactor
 # MLflow's own retries last minutes.
 _PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
 PROGRAM = [sys.executable, "-P", str(Path(__file__).with_name("program.py"))]
+TRAINERS_LOSS = "train_loss"
 _LEAST_SECONDS = 300
 _SLOWEST_BYTES_PER_SECOND = 1e6
 

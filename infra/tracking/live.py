@@ -1,4 +1,4 @@
-"""Sends a run's curve to MLflow while it trains."""
+"""Sends a run's curves to MLflow while it trains."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from gpuflow.core.progress import StepsTaken, Update, listening
+from gpuflow.core.progress import GpusSampled, MetricsLogged, StepsTaken, Update, listening
 from gpuflow.core.run.run import Run
-from gpuflow.infra.tracking.export import PROGRAM, program_variables
+from gpuflow.infra.tracking.export import PROGRAM, TRAINERS_LOSS, program_variables
 
 _CLOSING_SECONDS = 5
 
@@ -32,8 +32,15 @@ def live_curves(run: Run, uri: str) -> Iterator[None]:
     lines.put({"uri": uri, "store": run.store.location, "run_id": run.id, "is_live": True})
 
     def hear(update: Update) -> None:
-        if isinstance(update, StepsTaken) and process.poll() is None:
-            lines.put([update.step, update.loss])
+        match update:
+            case _ if process.poll() is not None:
+                return
+            case StepsTaken(step, loss):
+                lines.put({TRAINERS_LOSS: [(step, loss)]})
+            case MetricsLogged(curves):
+                lines.put(curves)
+            case GpusSampled():
+                lines.put({name: c[-1:] for name, c in run.record.history.gpu_curves.items()})
 
     def send() -> None:
         assert process.stdin

@@ -1,6 +1,6 @@
 """Logs one run to MLflow. Takes its request on standard input, and answers in JSON lines.
 
-A live request is followed by the points of the curve, a line each.
+A live request is followed by lines with new points of the curves.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from gpuflow.core.job.schema import job_from
 from gpuflow.core.run.record import RunRecord, load_record
 from gpuflow.core.run.scores import dotted
 from gpuflow.core.store import Store, keys, open_store
+from gpuflow.infra.tracking.export import TRAINERS_LOSS
 from gpuflow.training.formats.model import DESCRIPTION, ModelDescription
 from gpuflow.training.formats.storage import download_all
 
 _PARAMETER_SECTIONS = ("target", "data", "model", "train", "evaluate", "gate")
 _LONGEST_KEY, _LONGEST_VALUE = 250, 500
-_LOSS = "train_loss"
 _ENDINGS = {"failed": "FAILED", "cancelled": "KILLED"}
 _LIVE_SECONDS = 1.0
 
@@ -45,17 +45,23 @@ def main(uri: str, store: str, run_id: str, is_live: bool = False) -> None:
     client.log_batch(own_id, params=parameters)
     if is_live:
         return _follow(client, own_id)
-    sent = {each.step for each in client.get_metric_history(own_id, _LOSS)}
-    unsent = [(step, loss) for step, loss in record.history.losses if step not in sent]
+    history, metrics, last_steps = record.history, [], {}
+    for name, curve in (
+        {TRAINERS_LOSS: history.losses} | history.logged | history.gpu_curves
+    ).items():
+        sent = {each.step for each in client.get_metric_history(own_id, _key(name))}
+        metrics += [Metric(_key(name), v, now - 1, step) for step, v in curve if step not in sent]
+        last_steps[name] = max([0, *sent, *(step for step, _ in curve)])
     figures = ("samples_per_second", "training_share", "cost")
     scores = {name: getattr(record, name) for name in figures} | record.metrics
     tags = {name: getattr(record, name) for name in ("run_id", "status", "version", "data_version")}
+    # MLflow shows a metric's last value, so a score comes after the curve of its name.
+    metrics += [
+        Metric(_key(k), v, now, last_steps.get(k, 0)) for k, v in scores.items() if v is not None
+    ]
     client.log_batch(
         own_id,
-        metrics=[
-            *(Metric(_LOSS, loss, now, step) for step, loss in unsent),
-            *(Metric(_key(k), v, now, 0) for k, v in scores.items() if v is not None),
-        ],
+        metrics=metrics,
         tags=[RunTag(f"gpuflow.{k}", str(v)) for k, v in tags.items() if v is not None],
     )
     end = int(record.finished_at.timestamp() * 1000) if record.finished_at else now
@@ -68,8 +74,9 @@ def _follow(client: Any, own_id: str) -> None:
 
     client.update_run(own_id, "RUNNING")
     waiting, sent_at = [], 0.0
-    for step, loss in map(json.loads, sys.stdin):
-        waiting.append(Metric(_LOSS, loss, int(time.time() * 1000), step))
+    for curves in map(json.loads, sys.stdin):
+        now = int(time.time() * 1000)
+        waiting += [Metric(_key(name), v, now, step) for name in curves for step, v in curves[name]]
         if time.monotonic() - sent_at > _LIVE_SECONDS:
             # After an outage, the export fills the gap.
             with suppress(Exception):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gpuflow.core.progress import GpusSampled, StageEnded, StepsTaken
-from gpuflow.core.report.charts import loss_curve
+from gpuflow.core.progress import GpusSampled, MetricsLogged, StageEnded, StepsTaken
+from gpuflow.core.report.charts import plot
 from gpuflow.core.report.page import render
 from gpuflow.core.result import Check, NodeSummary, Verdict
 from gpuflow.core.run.history import History
@@ -42,8 +42,9 @@ def page_of(confusion, classes):
     for update in (
         StageEnded("train", 3, succeeded=False),
         StepsTaken(10, 0.5, 1),
-        GpusSampled("a", [[50, 100, 900]]),
-        GpusSampled("a", [[100, 300, 900]]),
+        GpusSampled("a", [[50, 100, 900]], 1000),
+        GpusSampled("a", [[100, 300, 900]], 1010),
+        MetricsLogged({HOSTILE: [(0, -1.5)]}),
     ):
         record.history.hear(update)
     record.history.add_recovery(f"a is gone {HOSTILE}")
@@ -68,11 +69,29 @@ def test_with_1000_classes_a_lone_mistake_is_named_and_can_be_seen():
     assert picture.getpixel((450, 3)) == (220, 38, 38)
 
 
-@pytest.mark.parametrize("losses", [[0.0], [2.0], [2.3, 1e-9], [1e30, 1, 0], [0.5, 0.5]])
-def test_any_losses_fit_their_plot(losses):
-    curve = loss_curve(list(enumerate(losses, 1)))
-    assert all(0 <= place <= 100 for point in curve.points for place in point)
-    assert 2 <= len(curve.y_ticks) <= 9
+@pytest.mark.parametrize(
+    "values",
+    [[0.0], [2.0], [2.3, 1e-9], [1e30, 1, 0], [0.5, 0.5], [-3, -3], [-1e308, 1e308], [5e-324, 1]],
+)
+def test_any_values_fit_their_plot(values):
+    drawn = plot("reward", [[], list(enumerate(values))])
+    ((_, points),) = drawn.lines
+    assert all(0 <= place <= 100 for point in points for place in point)
+    assert 2 <= len(drawn.y_ticks) <= 9
+
+
+def test_gpu_curves_join_all_nodes_by_the_second():
+    history = History()
+    for node, gpus, at in [
+        ("a", [[100, 10, 99], [80, 30, 99]], 500.0),
+        ("b", [[10, 20, 99]], 500.2),
+        ("a", [[30, 5, 99]], 510.0),
+    ]:
+        history.hear(GpusSampled(node, gpus, at))
+    assert history.all_curves() == {
+        "gpu/busy_percent": [(0, 50), (10, 20)],
+        "gpu/memory_mib": [(0, 30), (10, 20)],
+    }
 
 
 def test_the_curve_stays_small_and_follows_a_resume():

@@ -28,6 +28,7 @@ EventKind = Literal[
     "progress",  # step, epoch, epochs, fraction, loss, samples_per_second, seconds
     "saving",  # a script's checkpoint folder is changing
     "saved",  # folder, files, and from the built-in trainer rank and step
+    "curves",  # curves: by each metric's name, its new steps and values
     "gpu",  # gpus: utilisation and memory of each
     "measured",  # by the check: flops of each GPU, and bytes per second of all_reduce and link
     "scoring",  # the trainer is still at work on the held-out samples

@@ -16,6 +16,8 @@ LAUNCH = "launch.json"
 ARCHIVE = "runner.pyz"
 JOURNALS = "journals"
 SECRETS = "secrets"
+# In a node's folder: the program's variables, for a shell to read.
+VARIABLES = "variables.sh"
 # For a run with no limits.
 LONGEST_OUTAGE_SECONDS = 24 * 3600
 

@@ -20,6 +20,8 @@ CODE = "code"
 # Written beside the model by the built-in trainer, and by a script that scores itself.
 REPORT = "report.json"
 METRICS = "metrics.json"
+# What Hugging Face's Trainer writes in its place.
+TRAINERS_SCORES = "eval_results.json"
 
 
 def join_outputs(

@@ -19,6 +19,12 @@ ours() {
         }'
 }
 
+ask_to_end() {
+    kill -TERM "$1" 2>/dev/null
+    # A shell on a terminal ignores that.
+    case $(readlink "/proc/$1/fd/0" 2>/dev/null) in /dev/pts/*) kill -HUP "$1" 2>/dev/null ;; esac
+}
+
 main() {
     alive=""
     began=$(date +%s)
@@ -34,7 +40,7 @@ main() {
             else
                 case " $before" in
                 *" $entry "*) ;;
-                *) kill -TERM "${entry%:*}" 2>/dev/null ;;
+                *) ask_to_end "${entry%:*}" ;;
                 esac
             fi
         done

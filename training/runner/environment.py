@@ -1,7 +1,8 @@
-"""Checks a node's GPUs and, where no controller can reach the node, builds its Python."""
+"""Checks a node's GPUs, and builds an environment on top of an image's or a platform's."""
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import posixpath
@@ -28,6 +29,7 @@ _CUDA_REMEDIES = {
     "not compiled with CUDA": "This torch is a CPU build. Install one with CUDA.",
 }
 _CHECK_SECONDS = 600
+_PYTHON = "venv/bin/python"
 _TORCH_VERSION = "from importlib.metadata import version; print(version('torch'))"
 
 
@@ -35,20 +37,40 @@ def build_python(store: Storage, launch: Launch, folder: Path, env: dict[str, st
     """The platform's own or, for requirements, an environment on top of that."""
     if not launch.keys.requirements or not launch.pip_arguments:
         return sys.executable
-    venv.create(folder / "venv", symlinks=True)
+    store.download(launch.keys.requirements, archive := folder / "requirements.zip")
+    return _build_on_top(archive, folder, launch.pip_arguments, env)
+
+
+def build_once(
+    archive: str, folder: str, arguments: list[str], env: dict[str, str]
+) -> dict[str, str]:
+    """For a container. The folder outlives it, and other nodes may want the same one."""
+    (top := Path(folder)).mkdir(parents=True, exist_ok=True)
+    with (top / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        top.touch()
+        try:
+            if not (top / "installed").exists():
+                _build_on_top(Path(archive), top, arguments, env)
+                (top / "installed").touch()
+        except Failure as failure:
+            return {"problem": str(failure)}
+    return {"python": str(top / _PYTHON)}
+
+
+def _build_on_top(archive: Path, folder: Path, arguments: list[str], env: dict[str, str]) -> str:
+    venv.create(folder / "venv", symlinks=True, clear=True)
     (packages,) = (folder / "venv" / "lib").glob("python*/site-packages")
     theirs = [path for path in sys.path if path.endswith("-packages")] or site.getsitepackages()
     (packages / "platform.pth").write_text("\n".join(theirs) + "\n")
-    store.download(launch.keys.requirements, folder / "requirements.zip")
-    with zipfile.ZipFile(folder / "requirements.zip") as archive:
-        archive.extractall(folder / "requirements")
-        beside = posixpath.dirname(archive.read(REQUIREMENTS_POINTER).decode())
-    python = str(folder / "venv" / "bin" / "python")
-    argv = [python, "-m", "pip", "install", "--quiet", "--no-input", *launch.pip_arguments]
-    _run(
-        argv, "The Python environment could not be built", env, cwd=folder / "requirements" / beside
-    )
-    return python
+    with zipfile.ZipFile(archive) as members:
+        members.extractall(folder / "requirements")
+        beside = posixpath.dirname(members.read(REQUIREMENTS_POINTER).decode())
+    argv = [str(folder / _PYTHON), "-m", "pip", "install", "--quiet", "--no-input", *arguments]
+    if arguments:
+        problem = "The Python environment could not be built"
+        _run(argv, problem, env, cwd=folder / "requirements" / beside)
+    return argv[0]
 
 
 def check_node(launch: Launch, runner: list[str], wanted: int) -> list[dict[str, str]]:

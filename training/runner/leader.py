@@ -160,7 +160,8 @@ class Leader:
         self._hear()
         self._programs = {rank: NodeJournal() for rank in ranks}
         port, failed_at = free_port(), math.inf
-        self._wait([self._peers.call(at, "start", port=port, evaluates=evaluates) for at in ranks])
+        ports = {"port": port, "node_ports": self._wait(self._peers.call_all("free_port"))}
+        self._wait([self._peers.call(at, "start", **ports, evaluates=evaluates) for at in ranks])
         self._active_at = time.monotonic()
         while True:
             self._hear()

@@ -36,6 +36,12 @@ def describe(folder: str, modules: list[str]) -> dict[str, Any]:
     }
 
 
+def recheck(modules: list[str], gpus: list[str]) -> bool:
+    """Whether a warm node still has what its last run has found."""
+    visible = {gpu["uuid"] for gpu in visible_gpus()["gpus"]} if gpus else set()
+    return all(map(find_spec, modules)) and visible >= set(gpus)
+
+
 def usable_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1

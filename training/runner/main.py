@@ -13,7 +13,7 @@ from typing import Any
 
 # These read their arguments as JSON from standard input, which keeps secrets off command lines
 # and disks, and print their answer as JSON.
-_REQUESTS = ("start", "describe", "gpus", "check-gpus", "survey", "end")
+_REQUESTS = ("start", "describe", "recheck", "build", "gpus", "check-gpus", "survey", "end")
 # These run on each rank. After the attempt's folder come the libraries that the ranks will need.
 _ON_RANKS = ("check", "train", "score")
 
@@ -54,6 +54,10 @@ def _function(command: str) -> Callable[..., Any]:
             from .rented import end_machine as function
         case "describe":
             from .machine import describe as function
+        case "recheck":
+            from .machine import recheck as function
+        case "build":
+            from .environment import build_once as function
         case "gpus":
             from .machine import visible_gpus as function
         case "survey":

@@ -14,7 +14,7 @@ from ..formats.commits import Commit, ScriptSaves, TrainerSaves
 from ..formats.events import Event, Journal
 from ..formats.files import FormatError
 from ..formats.launch import Launch
-from ..formats.model import DESCRIPTION, join_outputs
+from ..formats.model import DESCRIPTION, METRICS, TRAINERS_SCORES, join_outputs
 from ..formats.storage import Storage
 from .diagnosis import Failure
 from .machine import Host
@@ -148,6 +148,9 @@ class ModelUploader(_Uploader):
             rank = self._names.index(node)
             source = f"{outputs[rank]['folder']}/{path}"
             uploads[rank].append([source, listings[node][path], self._key(node, name)])
+        lacks_scores = self._launch.program and not files.keys() & {METRICS, TRAINERS_SCORES}
+        if lacks_scores and (found := self._peers.call(0, "find_scores").result()):
+            uploads[0].append([*found, self._key(self._names[0], TRAINERS_SCORES)])
         self._patiently(lambda: self._store.delete(self._launch.keys.model))
         self._store.expect({key: 0 for own in uploads.values() for *_, key in own})
         self._patiently(lambda: self._send(uploads))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ..formats.launch import Launch, UserProgram
 from ..formats.spec import CHAMPION, SPEC
+from .curves import METRICS_FILE
 from .machine import Host, interface_with, link_cuda_runtime, usable_cores
 from .ranks import FIRST_RANK
 
@@ -30,9 +31,9 @@ class Command:
 
 
 class Programs:
-    def __init__(self, launch: Launch, host: Host, port: int) -> None:
-        """`port` is a free one on the first node."""
-        self._launch, self._host, self._port = launch, host, port
+    def __init__(self, launch: Launch, host: Host, port: int, node_ports: list[int]) -> None:
+        """`port` is a free one on the first node, and `node_ports` has another on each."""
+        self._launch, self._host, self._port, self._node_ports = launch, host, port, node_ports
         self._share, self._attempt = launch.nodes[host.rank], host.attempt(launch.number)
         self._code = str(host.path(CODE))
 
@@ -65,11 +66,14 @@ class Programs:
         # A script that joins a process group finds itself the only member.
         alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
         env = self._variables(self._host.addresses[:1]) | self._users_variables() | alone
+        # It may share code with the training script, which appends to that.
+        env["GPUFLOW_METRICS_FILE"] = os.devnull
         argv = [self._host.python, f"./{program.script}", *self._expanded(program.args, env)]
         return Command(argv, self._code, self._defaults() | env)
 
     def _users(self, program: UserProgram, env: dict[str, str]) -> Command:
-        env = env | self._users_variables()
+        env = env | self._users_variables() | self._tf_config()
+        env["GPUFLOW_METRICS_FILE"] = str(self._attempt / METRICS_FILE)
         if self._launch.keys.champion:
             env["GPUFLOW_CHAMPION_DIR"] = str(self._host.path(CHAMPION))
         args, script = self._expanded(program.args, env), f"./{program.script}"
@@ -161,6 +165,16 @@ class Programs:
             "PYTHONPATH": os.pathsep.join(search),
             **({"GPUFLOW_REHEARSAL": "1"} if self._launch.rehearsal else {}),
         }
+
+    def _tf_config(self) -> dict[str, str]:
+        """A TensorFlow worker for each node, unless the job has its own idea."""
+        addresses = (f"[{each}]" if ":" in each else each for each in self._host.addresses)
+        workers = [f"{at}:{port}" for at, port in zip(addresses, self._node_ports, strict=True)]
+        config = {
+            "cluster": {"worker": workers},
+            "task": {"type": "worker", "index": self._host.rank},
+        }
+        return {"TF_CONFIG": self._launch.env.get("TF_CONFIG", json.dumps(config))}
 
     def _expanded(self, args: list[str], variables: dict[str, str]) -> list[str]:
         """Secrets are not among the variables, since anyone on a node can read a command line."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import shutil
 import subprocess
 import threading
 import time
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ..formats.events import Journal
@@ -16,10 +18,12 @@ from .signing import aws_headers
 
 _NOTICE_SECONDS = 2.0
 # The machine's timer looks for this. It keeps trying until the machine has gone.
-_DONE = "/etc/gpuflow/done"
+_DONE = Path("/etc/gpuflow/signals/done")
 
 
 def watch_for_notice(journal: Journal, line: str, is_halted: threading.Event) -> None:
+    if not shutil.which("curl"):
+        return journal.note("It has no curl, with which to hear that the cloud is about to take it")
     while not is_halted.wait(_NOTICE_SECONDS):
         if not subprocess.run(line, shell=True, capture_output=True).returncode:
             journal.tell("preempted")
@@ -47,4 +51,4 @@ def end_machine(seconds: float, release: dict[str, Any] | None) -> None:
             ):
                 break
             time.sleep(pause)
-    subprocess.run(["sudo", "-n", "touch", _DONE], check=True)
+    _DONE.touch()

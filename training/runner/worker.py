@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
 import threading
 from concurrent.futures import Future
@@ -13,15 +14,16 @@ from typing import Any
 from ..formats.checkpoints import CLAIM, Checkpoint, SavedFile, StoredCheckpoint
 from ..formats.commits import files_for_ranks, files_for_script, heir_of
 from ..formats.events import Journal, JournalTail
-from ..formats.files import has_checksum
-from ..formats.launch import Launch
-from ..formats.model import DESCRIPTION, METRICS, written_since
+from ..formats.files import has_checksum, sha256_of
+from ..formats.launch import VARIABLES, Launch
+from ..formats.model import DESCRIPTION, METRICS, TRAINERS_SCORES, written_since
 from ..formats.spec import CHAMPION, DATASET, RESTORE, SAVE_REQUEST
 from ..formats.storage import Storage, download_all, in_parallel
 from . import environment, inputs, saves
+from .curves import CurveWatcher
 from .diagnosis import Failure, as_failure
 from .inputs import list_files, unpack_files
-from .machine import Host, sample_gpus
+from .machine import Host, free_port, sample_gpus
 from .peers import SILENCE_SECONDS, Channel, in_thread
 from .process import SECRET_NAMES, Process, end_marked
 from .programs import CHECKPOINT, CODE, DATA, OUTPUT, PRETRAINED, Programs
@@ -48,6 +50,8 @@ class Worker:
         self._helpers: list[Future[Any]] = []
         self._process: Process | None = None
         self._restored_ranks = 0
+        # Those that came with the code or a checkpoint. Known once the program has started.
+        self._old_scores: set[tuple[int, Path]] | None = None
         self._env = {
             _MARKER: str(self._attempt),
             SECRET_NAMES: " ".join(host.secrets),
@@ -140,19 +144,29 @@ class Worker:
         for name in (DESCRIPTION, METRICS):
             (output / name).unlink(missing_ok=True)
 
-    def start(self, port: int, evaluates: bool) -> None:
-        launch, programs = self._launch, Programs(self._launch, self._host, port)
+    def free_port(self) -> int:
+        return free_port()
+
+    def start(self, port: int, node_ports: list[int], evaluates: bool) -> None:
+        launch, programs = self._launch, Programs(self._launch, self._host, port, node_ports)
         evaluation = launch.evaluation if evaluates else None
         command = (
             programs.evaluation(evaluation) if evaluation else programs.main(self._restored_ranks)
         )
         env = {**os.environ, **command.env, **self._env}
         self._is_halted = is_halted = threading.Event()
-        process = self._process = Process(command.argv, command.cwd, env, self._journal, rank=None)
-        self._helpers = [in_thread(process.wait)]
+        watchers: list[saves.SaveWatcher | CurveWatcher] = []
         if launch.purpose == "train" and launch.program and not evaluates:
-            watcher = saves.SaveWatcher(self._attempt, self._host.path(CHECKPOINT))
-            self._helpers.append(in_thread(watcher.run, is_halted))
+            self._old_scores, path = self._trainers_scores(), self._host.path
+            curves = CurveWatcher(self._attempt, [path(CODE), path(CHECKPOINT), path(OUTPUT)])
+            watchers = [saves.SaveWatcher(self._attempt, path(CHECKPOINT)), curves]
+        if launch.purpose == "train":
+            # For `gpuflow shell`. It has no secrets.
+            exports = (f"export {key}={shlex.quote(value)}\n" for key, value in command.env.items())
+            with suppress(OSError):
+                self._host.path(VARIABLES).write_text("".join(exports))
+        process = self._process = Process(command.argv, command.cwd, env, self._journal, rank=None)
+        self._helpers = [in_thread(process.wait), *(in_thread(w.run, is_halted) for w in watchers)]
         if self._host.gpus:
             in_thread(sample_gpus, self._journal, self._host.gpus, is_halted)
         if self._host.spot_notice and launch.purpose == "train":
@@ -186,6 +200,11 @@ class Worker:
         self._store.download(self._launch.keys.code or "", archive)
         return {"folder": folder, "files": written_since(archive.read_bytes(), list_files(folder))}
 
+    def find_scores(self) -> list[str] | None:
+        """The path and checksum of the last that Hugging Face's Trainer has written, if any."""
+        new = () if self._old_scores is None else self._trainers_scores() - self._old_scores
+        return [str(path := max(new)[1]), sha256_of(path)] if new else None
+
     def claim(self, folder: str, is_held: bool) -> bool:
         """A claimed save is not pruned. False if it has made way for a newer one already."""
         # On a full disk it is uploaded without a claim.
@@ -210,6 +229,10 @@ class Worker:
     def sync(self) -> None:
         """Like every call, it returns once the leader has all events so far."""
 
+    def _trainers_scores(self) -> set[tuple[int, Path]]:
+        folders = map(self._host.path, (CODE, CHECKPOINT, OUTPUT))
+        return {(p.stat().st_mtime_ns, p) for top in folders for p in top.rglob(TRAINERS_SCORES)}
+
     def _answer(self, call: dict[str, Any]) -> None:
         try:
             reply = {"result": getattr(self, call["method"])(**call["arguments"])}
@@ -225,7 +248,7 @@ class Worker:
     def _forward(self) -> None:
         with self._forwarding:
             events = self._tail.new_events()
-            if any(event["kind"] in ("log", "scoring") for event in events):
+            if any(event["kind"] in ("log", "scoring", "curves") for event in events):
                 self._leader.send({"kind": "active"})
             for event in events:
                 if event["kind"] in _FOR_LEADER:

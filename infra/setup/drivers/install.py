@@ -76,7 +76,7 @@ def _require_permission(node: Node, plan: DriverPlan, facts: Facts) -> None:
 
 async def run_step(node: Node, facts: Facts, step: Step) -> None:
     argv = ["env", f"LOCK_SECONDS={LOCK_SECONDS}", "sh", "-s", "--", *step]
-    what = "compiler" if step == ("compiler",) else "driver"
+    what = step[0].replace("-", " ") if step[0].startswith(("compiler", "container-")) else "driver"
     note(f"{node.name}: step {' '.join(step)}")
     stdin = script(f"driver_{package_manager(facts)}.sh") + script("driver_steps.sh")
     result = await run_as_root(node, argv, f"install a {what}", stdin=stdin, timeout=_STEP_SECONDS)

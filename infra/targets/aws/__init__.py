@@ -23,6 +23,7 @@ CLOUD = Cloud(
     kind="aws",
     check=catalog.check,
     offer=catalog.offer,
+    gpu_machines=catalog.gpu_machines,
     program=lambda target, spec: Program(target, spec).resources,
     errors=ERRORS,
     place=lambda _target, zone: {"kind": "aws", "region": catalog.region_of(zone)},

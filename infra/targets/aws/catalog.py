@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from gpuflow.core.job.clouds import AUTO_IMAGE, AwsTarget, NodeGroup
-from gpuflow.infra.targets.base import Unsupported
+from gpuflow.infra.targets.base import GpuMachine, Unsupported
 from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH, Offer, built_in_gpus
 
 
@@ -129,6 +129,10 @@ def offer(target: AwsTarget, group: NodeGroup) -> Offer:
         has_scratch=target.instance_store,
         fabric_env={"NCCL_NET_PLUGIN": "ofi"} if efa_cards(target, group) else {},
     )
+
+
+def gpu_machines() -> list[GpuMachine]:
+    return [GpuMachine(name, *each[:3], PRICE_TERMS) for name, each in _TYPES.items()]
 
 
 def image_of(group: NodeGroup) -> str:

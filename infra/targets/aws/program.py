@@ -7,10 +7,10 @@ from typing import Any
 
 from gpuflow.core.job.clouds import AwsTarget, NodeGroup
 from gpuflow.infra.pulumi.resources import Ref, Resource, Secret
-from gpuflow.infra.remote.commands import script
+from gpuflow.infra.remote.commands import script, with_variables
 from gpuflow.infra.targets.aws import catalog
 from gpuflow.infra.targets.cloud import contract
-from gpuflow.infra.targets.cloud.guest import SCRATCH, with_variables
+from gpuflow.infra.targets.cloud.guest import SCRATCH
 
 # By default the provider retries a lack of capacity for most of an hour, and says nothing.
 _MAX_RETRIES = 5

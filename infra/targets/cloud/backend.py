@@ -16,7 +16,15 @@ from gpuflow.core.store import Store
 from gpuflow.core.units import duration
 from gpuflow.infra.pulumi.install import providers_of
 from gpuflow.infra.pulumi.resources import Resource, shown
-from gpuflow.infra.targets.base import Backend, GroupPlan, Owner, Target, TargetPlan, Unsupported
+from gpuflow.infra.targets.base import (
+    Backend,
+    GpuMachine,
+    GroupPlan,
+    Owner,
+    Target,
+    TargetPlan,
+    Unsupported,
+)
 from gpuflow.infra.targets.checks import CheckResult
 from gpuflow.infra.targets.cloud.accounts import require_sdk
 from gpuflow.infra.targets.cloud.contract import Cloud, Vendor, ZoneState
@@ -101,6 +109,20 @@ class CloudBackend(RentedBackend):
         if not store.location.startswith(self.vendor.bindable_stores):
             super().check_detaching(job, config, store, seconds)
 
+    def check_warm(self, config: CloudTarget) -> None:
+        if any(group.reservation is True for group in config.node_groups()):
+            raise Unsupported("a reservation that the run makes would bill on after idle machines")
+
+    def longest_seconds(self, config: CloudTarget) -> float:
+        return self.vendor.longest_seconds(config)
+
+    def gpu_machines(self) -> list[GpuMachine]:
+        return self.vendor.gpu_machines()
+
+    def price_places(self, config: CloudTarget) -> list[str]:
+        regions = (self.vendor.place(config, zone).get("region") for zone in config.zones)
+        return [*config.zones, *filter(None, regions)]
+
     def hourly_cost(self, config: CloudTarget) -> float | None:
         prices = [node_price(self.vendor, config, group) for group in nodes_of(config).values()]
         return None if None in prices else round(sum(filter(None, prices)), 4)
@@ -108,7 +130,8 @@ class CloudBackend(RentedBackend):
     def plan(self, job: Job, config: CloudTarget, seconds: float) -> TargetPlan:
         state = self._planned_state(config, seconds)
         state.nodes = dict.fromkeys(nodes_of(config))
-        resources = resources_for(self.vendor, config, state, ("store", "run"), "<host key>")
+        ids = "store", "run"
+        resources = resources_for(self.vendor, config, state, ids, "<host key>", state.deadline)
         groups = [self._group_plan(config, group) for group in config.node_groups()]
         return self._plan(config, seconds, resources, self._warnings(config), groups=groups)
 

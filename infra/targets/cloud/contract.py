@@ -14,7 +14,7 @@ from gpuflow.core.job.clouds import OWN_TAG_PREFIX, CloudTarget, NodeGroup
 from gpuflow.core.run.cluster import Lenient, Place
 from gpuflow.infra.pulumi.resources import Resource
 from gpuflow.infra.remote.node import Fabric
-from gpuflow.infra.targets.base import Unsupported
+from gpuflow.infra.targets.base import GpuMachine, Unsupported
 from gpuflow.infra.targets.cloud.errors import ErrorTable
 from gpuflow.training.formats.grant import Grant, Scope
 
@@ -205,6 +205,7 @@ class Cloud(Vendor, Generic[_Target]):
     check: Callable[[_Target], None]
     offer: Callable[[_Target, NodeGroup], Offer]
     program: Callable[[_Target, StackSpec], list[Resource]]
+    gpu_machines: Callable[[], list[GpuMachine]]
     # Whether the cloud itself ends a machine at its deadline. Else a timer on the machine does.
     keeps_deadline: bool
     # A shell line that succeeds on a spot machine that is about to be taken.

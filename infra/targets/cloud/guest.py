@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import shlex
 from importlib.resources.abc import Traversable
 
 from gpuflow.core.errors import MustEnd
-from gpuflow.infra.remote.commands import failure_of, run_as_root, script
+from gpuflow.infra.remote.commands import failure_of, run_as_root, script, with_variables
 from gpuflow.infra.remote.node import Node
 
 USER = "gpuflow"
@@ -37,11 +36,6 @@ def python_ender(source: Traversable, *arguments: str) -> str:
     return f"#!/bin/sh\n{find}\n{start} <<'PYTHON'\n{source.read_text()}PYTHON\n"
 
 
-def with_variables(name: str, **variables: str) -> str:
-    settings = "".join(f"{key}={shlex.quote(value)}\n" for key, value in variables.items())
-    return settings + script(name).decode().partition("\n")[2]
-
-
 async def prove_timer(node: Node) -> None:
     if node.role.timer is None:
         return
@@ -54,8 +48,16 @@ async def prove_timer(node: Node) -> None:
         )
 
 
+async def move_timer(node: Node) -> None:
+    """To the time that its role has."""
+    argv, stdin = ["sh", "-s", "--", str(node.role.timer)], script("guest_timer_move.sh")
+    result = await run_as_root(node, argv, "move its timer", stdin=stdin)
+    if result.code:
+        raise failure_of(node, "moving its timer", result)
+
+
 async def end_now(node: Node) -> None:
     """Its timer does the rest, with the machine's own rights."""
-    result = await run_as_root(node, ["touch", "/etc/gpuflow/done"], "end the machine")
+    result = await run_as_root(node, ["touch", "/etc/gpuflow/signals/done"], "end the machine")
     if result.code:
         raise failure_of(node, "ending the machine", result)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 from gpuflow.core.concurrency import on_all, try_on_all
 from gpuflow.core.errors import GpuflowError, NoCapacity, NodeLost, TryAgain
-from gpuflow.core.job.clouds import CloudTarget
+from gpuflow.core.job.clouds import CloudTarget, NodeGroup
 from gpuflow.core.job.schema import Job
 from gpuflow.core.job.targets import Host
 from gpuflow.core.progress import note
@@ -29,7 +30,7 @@ from gpuflow.infra.targets.cloud.contract import (
     own_tags,
 )
 from gpuflow.infra.targets.cloud.errors import Denied
-from gpuflow.infra.targets.cloud.guest import SCRATCH, USER, end_now, prove_timer
+from gpuflow.infra.targets.cloud.guest import SCRATCH, USER, end_now, move_timer, prove_timer
 from gpuflow.infra.targets.cloud.health import HealthCheck, is_alive
 from gpuflow.infra.targets.cloud.rented import Rented
 from gpuflow.infra.targets.cloud.request import nodes_of, resources_for
@@ -48,6 +49,7 @@ class CloudMachines(Rented, Machines):
     _vendor: Cloud[Any]
     # Set by `provision`.
     _config: CloudTarget
+    _groups: Mapping[str, NodeGroup] = MappingProxyType({})
 
     @property
     def _lingers(self) -> float:
@@ -67,12 +69,14 @@ class CloudMachines(Rented, Machines):
             raise Unusable(
                 "This machine lacks the run's passphrase, so new machines replace the run's"
             )
+        elif self._cluster.warmth and self._cluster.warmth.left_by:
+            await self._wake()
         nodes = await self._wait_for_nodes(replacements=job.limits.recoveries)
         for node in nodes:
             own = Host(host=node.name, address=self._machine(node.name).private_address)
             node.address, node.interface = peer_address(own, node.facts, len(self._groups) == 1)
         # Here already, before the driver's install is paid for.
-        await on_all(nodes, prove_timer)
+        await on_all(nodes, self._set_timer)
         await on_all(nodes, SshNode.make_folder)
         return self._use(nodes)
 
@@ -87,6 +91,17 @@ class CloudMachines(Rented, Machines):
         nodes = [self._connection(name, each, Role(), _FOLDER) for name, each in known.items()]
         unreached = await try_on_all(nodes, SshNode.reach)
         return [node for node in nodes if node not in unreached]
+
+    def can_be_taken(self) -> bool:
+        return self._has_begun and self._has_keys()
+
+    async def keep_until(self, nodes: list[Node], deadline: float) -> None:
+        if self._state.is_creating or len(nodes) < len(self._state.nodes):
+            raise GpuflowError("not all of them answer")
+        await self._allow_ending()
+        for node in nodes:
+            node.role = replace(node.role, timer=int(deadline))
+        await on_all(nodes, self._set_timer)
 
     async def raise_if_node_lost(self, after_failure: bool) -> None:
         # A cloud that does not answer says nothing about the nodes, which train on.
@@ -111,9 +126,25 @@ class CloudMachines(Rented, Machines):
                 )
         self.close()
 
+    @property
+    def _timer(self) -> int:
+        """A warm cluster's is that of its run, and comes before the one that the cloud knows."""
+        return min(self._state.deadline, int(self._cluster.deadline or self._state.deadline))
+
+    async def _set_timer(self, node: Node) -> None:
+        if self._cluster.warmth:
+            await move_timer(node)
+        await prove_timer(node)
+
+    async def _wake(self) -> None:
+        """First of all, as the machines of an idle cluster may be about to end."""
+        nodes = [self._node(name, each) for name, each in self._state.nodes.items() if each]
+        if errors := await try_on_all(nodes, _reach_and_move_timer):
+            raise Unusable(f"The warm machines cannot be used: {next(iter(errors.values()))}")
+
     async def _make_identity(self) -> None:
-        """Only nodes that use the store themselves can know that their work is stored."""
-        if self._store.is_folder:
+        """Only idle nodes, and those that use the store themselves, know when they are done."""
+        if self._store.is_folder and not self._cluster.warmth:
             return
         tags = own_tags(*self._ids, self._state.deadline)
         with self._optional("A machine whose work is stored can only power off"):
@@ -122,20 +153,24 @@ class CloudMachines(Rented, Machines):
 
     async def _ending(self) -> dict[str, Any]:
         if self._store.is_folder:
+            if self._cluster.warmth:
+                # Its timer, and not the cloud, keeps the run's deadline.
+                await self._allow_ending()
             return {}
+        # With no controller to leave it idle, a warm cluster still stays for its time.
+        stays = ENDS_AFTER_SECONDS + (self._cluster.warmth.seconds if self._cluster.warmth else 0)
+        return {"ends_after": stays, "release": await self._allow_ending()}
+
+    async def _allow_ending(self) -> dict[str, Any] | None:
         who, until, release = self._state.known.get(IDENTITY), self._state.deadline, None
         with self._optional("Not all that bills can end itself once the work is stored"):
             if who or any(group.reservation is True for group in self._groups.values()):
                 found = await self._session.find(*self._ids)
                 release = await self._session.call(lambda a: a.allow_ending(who, found, until))
-        return {"ends_after": ENDS_AFTER_SECONDS, "release": release}
+        return release
 
     def _grant(self, scope: Scope) -> Grant:
-        who, location, until = (
-            self._state.known.get(IDENTITY),
-            self._store.location,
-            self._state.deadline,
-        )
+        who, location, until = self._state.known.get(IDENTITY), self._store.location, self._timer
         if who and location.startswith(self._vendor.bindable_stores):
             with self._optional("The nodes' access to the store has to be renewed"):
                 grant: Grant = self._session.call_now(lambda a: a.bind(who, location, scope, until))
@@ -161,7 +196,9 @@ class CloudMachines(Rented, Machines):
     async def _create(self) -> None:
         """Whatever of the cluster does not exist."""
         state, host_private = self._state, self._keys.host_private
-        resources = resources_for(self._vendor, self._config, state, self._ids, host_private)
+        resources = resources_for(
+            self._vendor, self._config, state, self._ids, host_private, self._timer
+        )
         state.is_creating = True
         self._save()
         await self._up(resources, self._config.create_timeout, host_private)
@@ -206,7 +243,7 @@ class CloudMachines(Rented, Machines):
 
     def _node(self, name: str, machine: Machine) -> SshNode:
         offer = self._vendor.offer(self._config, group := self._groups[name])
-        timer = None if self._vendor.keeps_deadline else self._state.deadline
+        timer = None if self._vendor.keeps_deadline and not self._cluster.warmth else self._timer
         role = Role(offer.gpus, group.recipes, True, True, offer.fabric, offer.needs_fabric, timer)
         notice = self._vendor.spot_notice if group.spot else None
         role = replace(role, spot_notice=notice, fabric_env=offer.fabric_env)
@@ -253,3 +290,8 @@ class CloudMachines(Rented, Machines):
             return found.kind == "instance" and (is_named or found.id in ids)
 
         await sweep(self._session, *self._ids, not_before, only=is_theirs)
+
+
+async def _reach_and_move_timer(node: SshNode) -> None:
+    await node.reach()
+    await move_timer(node)

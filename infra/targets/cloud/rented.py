@@ -40,7 +40,7 @@ class Rented(Target):
     def __init__(self, cluster: ClusterRecord, store: Store, owner: Owner, vendor: Vendor) -> None:
         super().__init__(cluster, store, Owner(self._save, owner.confirm))
         self._vendor, self._save_record = vendor, owner.save
-        state_key = keys.of_run(cluster.id, keys.PULUMI_STATE)
+        state_key = keys.of_owner(cluster.id, keys.PULUMI_STATE)
         self._stack = Stack(store, cluster.id, state_key, vendor.provider_env)
         self._where = f"{cluster.kind} {cluster.zone}"
         self._has_begun = self._has_billed = False
@@ -112,7 +112,7 @@ class Rented(Target):
             number=cluster.number,
             place=place,
             zone=zone,
-            deadline=int(cluster.deadline),
+            deadline=int((cluster.warmth and cluster.warmth.expires_at) or cluster.deadline),
             known=known,
             salt=salt,
             login_public=self._derived_keys.login_public,

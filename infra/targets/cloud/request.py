@@ -30,11 +30,12 @@ def resources_for(
     state: ZoneState,
     ids: tuple[str, str],
     host_private: str,
+    timer: int,
 ) -> list[Resource]:
-    """`ids` are the store's and the cluster's."""
+    """`ids` are the store's and the cluster's. `timer` is when a new machine ends itself."""
     prefix, groups = f"gpuflow-{ids[1][-_ID_CHARACTERS:]}-{state.number}", nodes_of(config)
     tags, nodes = own_tags(*ids, state.deadline), {name: groups[name] for name in state.nodes}
-    boot = partial(boot_script, state.login_public, host_private, state.deadline)
+    boot = partial(boot_script, state.login_public, host_private, timer)
     return cloud.program(
         config, StackSpec(prefix, state.zone, state.deadline, tags, nodes, state.known, boot)
     )

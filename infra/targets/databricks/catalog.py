@@ -6,12 +6,15 @@ import re
 
 from gpuflow.core.job.managed import DatabricksTarget
 from gpuflow.core.job.schema import Job, runs_in_workspace
+from gpuflow.core.job.training import REGISTRY_PASSWORD
 from gpuflow.infra.targets.aws.catalog import gpus_of as aws_gpus
 from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.gcp.catalog import own_gpus as gcp_gpus
 
 TASK_GPUS = "spark.task.resource.gpu.amount"
 _RUNTIME = "17.3.x-{}-ml-scala2.13"
+# Container Services takes no ML runtime, even on GPUs.
+_IMAGE_RUNTIME = "17.3.x-scala2.13"
 # The first with torch 2.6.
 _OLDEST_RUNTIME = 16, 4
 _AZURE_GPUS = {
@@ -39,9 +42,12 @@ def check(job: Job, target: DatabricksTarget) -> None:
     elif has_gpu_tasks(target) and (amount := target.spark_conf.get(TASK_GPUS, "1")) != "1":
         # TorchDistributor would raise, or start fewer tasks than there are nodes.
         raise Unsupported(f"{TASK_GPUS} is {amount}, and each GPU needs a task. Set it to 1.")
+    if job.environment.image:
+        _check_image(job, target)
     if target.has_own_cluster:
         _check_machines(target)
-        _check_runtime(target, needs_torch=not runs_in_workspace(job))
+        if not job.environment.image:
+            _check_runtime(target, needs_torch=not runs_in_workspace(job))
         _check_size(target)
     elif unused := [name for name in _CLUSTER_SETTINGS if getattr(target, name)]:
         raise Unsupported(
@@ -73,7 +79,9 @@ def has_gpu_tasks(target: DatabricksTarget) -> bool:
     return not target.single_node and gpus_per_machine(target) > 0
 
 
-def runtime_of(target: DatabricksTarget) -> str:
+def runtime_of(target: DatabricksTarget, has_image: bool = False) -> str:
+    if has_image:
+        return target.runtime or _IMAGE_RUNTIME
     return target.runtime or _RUNTIME.format(
         "gpu" if _gpus_of(target.machine or "") != 0 else "cpu"
     )
@@ -131,6 +139,17 @@ def _check_runtime(target: DatabricksTarget, needs_torch: bool) -> None:
             f"the runtime {runtime} has no torch, or one that is older than 2.6. Choose an ML "
             "runtime of 16.4 or later."
         )
+
+
+def _check_image(job: Job, target: DatabricksTarget) -> None:
+    if not target.has_own_cluster:
+        raise Unsupported(
+            f"the cluster {target.cluster} is used as it is. Remove environment.image."
+        )
+    if "-ml-" in (target.runtime or ""):
+        raise Unsupported(f"an ML runtime takes no image. Choose one such as {_IMAGE_RUNTIME}.")
+    if target.cluster != "job" and REGISTRY_PASSWORD in job.environment.secrets:
+        raise Unsupported("a registry's login is sent only with a job. Set cluster to job.")
 
 
 def _check_size(target: DatabricksTarget) -> None:

@@ -84,8 +84,14 @@ def _cluster(target: DatabricksTarget, submission: Submission) -> dict[str, Any]
     settings = _SINGLE_NODE if single else {}
     if has_gpu_tasks(target) and not (target.policy or runs_in_workspace(submission.job)):
         settings = {TASK_GPUS: "1"}
+    image, login = submission.job.environment.image, submission.login
+    if image:
+        # Or the container could not see the volume.
+        settings = settings | {"spark.databricks.unityCatalog.volumes.enabled": "true"}
+    auth = login and {"username": login[0], "password": login[1]}
     return {
-        "spark_version": runtime_of(target),
+        "spark_version": runtime_of(target, has_image=bool(image)),
+        "docker_image": image and {"url": image, "basic_auth": auth},
         "node_type_id": target.machine,
         "driver_node_type_id": target.driver_machine,
         "num_workers": None if scale else 0 if single else target.nodes,

@@ -22,6 +22,7 @@ CLOUD = Cloud(
     kind="gcp",
     check=catalog.check,
     offer=catalog.offer,
+    gpu_machines=catalog.gpu_machines,
     program=program,
     errors=ERRORS,
     place=lambda target, _zone: {"kind": "gcp", "project": target.project},

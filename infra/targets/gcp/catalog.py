@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 
 from gpuflow.core.job.clouds import AUTO_IMAGE, GcpTarget, NodeGroup, RentedTarget
-from gpuflow.infra.targets.base import Unsupported
+from gpuflow.infra.targets.base import GpuMachine, Unsupported
 from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH, Offer, built_in_gpus, short_name
 
 PRICE_TERMS = "on demand in us-central1 or europe-west4, as of July 2026."
@@ -21,6 +21,11 @@ _PRICES = {
     **{"e2-standard-2": 0.067, "e2-standard-4": 0.134, "e2-standard-8": 0.268},
     **{f"n1-standard-{cores}": 0.0475 * cores for cores in (1, 2, 4, 8, 16, 32, 64, 96)},
 }
+_UNPRICED = (
+    *(f"a3-highgpu-{gpus}g" for gpus in (1, 2, 4)),
+    *(f"g4-standard-{cores}" for cores in (48, 96, 192, 384)),
+    *("a2-megagpu-16g", "a3-megagpu-8g", "a3-ultragpu-8g", "a4-highgpu-8g"),
+)
 _DISK_GB_MONTH = 0.10
 _ADDRESS_HOUR = 0.005
 
@@ -99,6 +104,20 @@ def offer(target: GcpTarget, group: NodeGroup) -> Offer:
     is_slowed = target.node_count > 1 and group.machine.startswith(("a3-", "a4-"))
     other_prices = disk + _ADDRESS_HOUR * (not target.network.private)
     return Offer(gpus, price, other_prices, note=note if is_slowed else None)
+
+
+def gpu_machines() -> list[GpuMachine]:
+    machines = [
+        GpuMachine(name, short_name(own[0]), own[1], _PRICES.get(name), PRICE_TERMS)
+        for name in (*_PRICES, *_UNPRICED)
+        if (own := own_gpus(name))
+    ]
+    for model, (price, most_cores) in _ATTACHABLE.items():
+        # With fewer than four cores each, the GPUs would wait for their data.
+        for gpus, cores in ((g, c) for g in most_cores for c in (4 * g, 8 * g)):
+            total = round(_PRICES[name := f"n1-standard-{cores}"] + price * gpus, 4)
+            machines.append(GpuMachine(name, short_name(model), gpus, total, PRICE_TERMS, True))
+    return machines
 
 
 def longest_seconds(target: GcpTarget) -> float:

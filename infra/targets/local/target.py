@@ -11,6 +11,7 @@ from gpuflow.core.home import gpuflow_home
 from gpuflow.core.job.schema import Job
 from gpuflow.core.job.targets import LocalTarget
 from gpuflow.core.run.process import ProcessId
+from gpuflow.infra.remote.commands import enter_path, run_checked
 from gpuflow.infra.remote.local import LocalNode
 from gpuflow.infra.remote.node import Node, Role
 from gpuflow.infra.remote.processes import end_marked
@@ -35,9 +36,15 @@ class LocalMachine(Machines):
         folders = self._folder().glob("node-*") if self._cluster.state else ()
         return [LocalNode(each, Role()) for each in sorted(folders, key=lambda f: int(f.name[5:]))]
 
+    def can_be_taken(self) -> bool:
+        return self._cluster.state.get("space") == ProcessId.own().space
+
     async def teardown(self) -> None:
         if self._cluster.state:
             await to_the_end(end_marked, folder := self._folder())
+            for node in await self.attach():
+                if Path(enter := enter_path(node)).exists():
+                    await run_checked(node, [enter, "--remove"], "removing its container")
             if folder.exists():
                 await to_the_end(_remove, folder)
 

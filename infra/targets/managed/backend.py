@@ -21,6 +21,7 @@ from gpuflow.infra.targets.managed.contract import Platform, Submission
 
 class PlatformBackend(RentedBackend):
     vendor: Platform[Any]
+    has_no_shell = True
 
     def open(self, cluster: ClusterRecord, store: Store, owner: Owner) -> Target:
         from gpuflow.infra.targets.managed.target import ManagedJob
@@ -45,6 +46,9 @@ class PlatformBackend(RentedBackend):
         if self.plan(job, config, seconds).resources:
             problem = "The cluster that it makes would bill on after its job. Use a job cluster."
             raise BadInput(cannot_detach(problem))
+
+    def check_warm(self, config: Any) -> None:
+        raise Unsupported(f"{config.kind} ends a job's machines with the job")
 
     def store_terms(self, job: Job) -> str:
         return "The job reads and writes the store, or a copy of the run's part, as a mount."

@@ -33,6 +33,8 @@ class Submission:
     mount: str
     # What decrypts the job's secrets, if it has any.
     pad: str
+    # The user and password for the registry of the job's image.
+    login: tuple[str, str] | None = field(default=None, repr=False)
 
     @property
     def tags(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ import json
 import os
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +17,7 @@ from gpuflow.core.concurrency import to_the_end
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.job.managed import ManagedTarget
 from gpuflow.core.job.schema import Job, runs_in_workspace
+from gpuflow.core.job.training import registry_login
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
 from gpuflow.core.store.bucket import BucketStore
@@ -77,7 +79,10 @@ class ManagedJob(Rented):
         self._save()
         pad = "" if runs_in_workspace(self._job) else await to_the_end(self._stage, launch, secrets)
         await to_the_end(self._owner.confirm)
-        request = self._vendor.request(self._config, self._submission(launch.number, pad))
+        login = registry_login(self._job.environment, secrets)
+        request = self._vendor.request(
+            self._config, replace(self._submission(launch.number, pad), login=login)
+        )
         had_asked = self._state.has_asked
         self._note_asking()
         try:

@@ -40,6 +40,7 @@ CLOUD = Cloud(
     kind="oci",
     check=catalog.check,
     offer=catalog.offer,
+    gpu_machines=catalog.gpu_machines,
     program=lambda target, spec: Program(target, spec).resources,
     errors=ERRORS,
     place=_place,

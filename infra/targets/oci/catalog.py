@@ -7,7 +7,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from gpuflow.core.job.clouds import AUTO_IMAGE, NodeGroup, OciTarget
-from gpuflow.infra.targets.base import Unsupported
+from gpuflow.infra.targets.base import GpuMachine, Unsupported
 from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH, Offer, built_in_gpus
 
 
@@ -111,6 +111,10 @@ def offer(target: OciTarget, group: NodeGroup) -> Offer:
     if not target.rdma:
         return Offer(gpus, price, disk)
     return Offer(gpus, price, disk, "RDMA", True, fabric_env=_nccl_settings(group.machine))
+
+
+def gpu_machines() -> list[GpuMachine]:
+    return [GpuMachine(name, *each[:3], PRICE_TERMS) for name, each in _SHAPES.items()]
 
 
 def gpus_by_limit(target: OciTarget) -> Counter[str]:

@@ -8,8 +8,9 @@ from typing import Any
 
 from gpuflow.core.job.clouds import NodeGroup, OciTarget
 from gpuflow.infra.pulumi.resources import Ref, Resource, Secret
+from gpuflow.infra.remote.commands import with_variables
 from gpuflow.infra.targets.cloud.contract import NODE_TAG, OWN_RANGE, StackSpec
-from gpuflow.infra.targets.cloud.guest import python_ender, with_variables
+from gpuflow.infra.targets.cloud.guest import python_ender
 
 _AUTH = {
     "api_key": "ApiKey",

@@ -20,6 +20,11 @@ from gpuflow.infra.remote.ssh import SshNode
 from gpuflow.infra.targets.machines import Machines
 
 _POLL_SECONDS = 2.0
+# It is one of the run's processes, so the next run ends it before it can do anything.
+_LATER = """
+seconds=$1 script=$2 && shift 2
+{ trap '' HUP && sleep "$seconds" && sh -c "$script" sh "$@"; } </dev/null >/dev/null 2>&1 &
+"""
 
 
 class SshHosts(Machines):
@@ -45,6 +50,14 @@ class SshHosts(Machines):
         names = self._cluster.state.get("active", [])
         problems = await self._reach(names, tolerated=GpuflowError)
         return [self._hosts[name] for name in names if name not in problems]
+
+    async def keep_until(self, nodes: list[Node], deadline: float) -> None:
+        async def clean_later(node: Node) -> None:
+            argv = ["sh", "-c", _LATER, "sh", f"{deadline - time.time():.0f}"]
+            argv += [script("clean_host.sh").decode(), *self._cleaning(self._hosts[node.name])]
+            await run_checked(node, argv, "setting the time to remove the run's files")
+
+        await on_all(nodes, clean_later)
 
     async def teardown(self) -> None:
         errors = await try_on_all(list(self._cluster.state.get("touched", {})), self._clean)
@@ -107,11 +120,14 @@ class SshHosts(Machines):
     async def _clean(self, name: str) -> None:
         await (node := self._hosts[name]).reach()
         await node.end_processes()
-        kilobytes = int(self._cluster.settings["cache_gb"] * 1e9 / 1024)
-        argv = ["sh", "-s", "--", node.root, self._cluster.id, str(kilobytes)]
-        stdin = script("clean_host.sh")
+        argv, stdin = ["sh", "-s", "--", *self._cleaning(node)], script("clean_host.sh")
         await run_checked(node, argv, "removing the run's files", stdin=stdin, timeout=BULK_SECONDS)
         del self._cluster.state["touched"][name]
+
+    def _cleaning(self, node: SshNode) -> list[str]:
+        """The arguments of clean_host.sh."""
+        kilobytes = int(self._cluster.settings["cache_gb"] * 1e9 / 1024)
+        return [node.root, self._cluster.id, str(kilobytes)]
 
 
 async def reach_all(config: SshTarget) -> dict[str, GpuflowError]:

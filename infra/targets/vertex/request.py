@@ -8,6 +8,7 @@ from typing import Any
 from gpuflow.core.job.clouds import NodeGroup
 from gpuflow.core.job.managed import VertexTarget
 from gpuflow.core.job.schema import Job
+from gpuflow.core.job.training import REGISTRY_PASSWORD
 from gpuflow.infra.pulumi.resources import filled_in
 from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH
@@ -32,7 +33,15 @@ def check(job: Job, target: VertexTarget) -> None:
         )
     if sum((target.spot, target.flex_start, any(group.reservation for group in groups))) > 1:
         raise Unsupported("spot, flex_start and reservation exclude each other. Choose one.")
-    is_default_image = target.image == VertexTarget.model_fields["image"].default
+    environment, default_image = job.environment, VertexTarget.model_fields["image"].default
+    if environment.image and target.image not in (default_image, environment.image):
+        raise Unsupported("image and environment.image name different images. Remove one.")
+    if environment.image and REGISTRY_PASSWORD in environment.secrets:
+        raise Unsupported(
+            "Vertex AI takes no registry's login. Push the image to Artifact Registry, and remove "
+            f"{REGISTRY_PASSWORD}."
+        )
+    is_default_image = (environment.image or target.image) == default_image
     for group in groups:
         if catalog.gpus_and_price(group)[0] is None or (group.gpus and not accelerator(group)):
             raise Unsupported(f"the GPUs of {group.machine} are not known. Set gpu and gpus.")
@@ -71,7 +80,7 @@ def hourly_cost(target: VertexTarget) -> float | None:
 def custom_job(target: VertexTarget, submission: Submission) -> dict[str, Any]:
     python, folder = submission.job.environment.python or "python3", submission.folder
     container = {
-        "image_uri": target.image,
+        "image_uri": submission.job.environment.image or target.image,
         "command": [python, f"{folder}/{ARCHIVE}"],
         "args": ["vertex", folder, *filter(None, [submission.pad])],
     }

@@ -1,0 +1,91 @@
+"""`gpuflow download`, and how a MODEL is found and copied."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuflow.cli.models import find_version
+from gpuflow.cli.terminal import StoreOption
+from gpuflow.core.errors import BadInput
+from gpuflow.core.job.fields import is_url
+from gpuflow.core.job.problems import suggestion
+from gpuflow.core.registry.versions import Versions
+from gpuflow.core.run.record import find_record
+from gpuflow.core.store import keys, open_store
+from gpuflow.core.units import count, size
+from gpuflow.training.formats.files import CHUNK_BYTES, partial_path
+from gpuflow.training.formats.model import DESCRIPTION
+from gpuflow.training.formats.storage import in_parallel
+
+ModelArgument = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="A job's name, NAME@VERSION, a run, a folder or a URL."),
+]
+
+
+def download(
+    model: ModelArgument,
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
+    store: StoreOption = None,
+) -> None:
+    """Copy a model folder out of its store."""
+    location, folder = locate_model(model, store), folder.expanduser()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BadInput(f"FOLDER: {folder} is there already, and is no empty folder. Name another.")
+    try:
+        (scratch := partial_path(folder / DESCRIPTION)).mkdir(parents=True)
+    except OSError as error:
+        raise BadInput(f"FOLDER: {folder} cannot be written: {error.strerror}") from None
+    try:
+        sizes = copy_model(location, scratch)
+        # The description goes last, so that what is cut short does not pass for a model.
+        for path in sorted(scratch.iterdir(), key=lambda each: each.name == DESCRIPTION):
+            path.rename(folder / path.name)
+    finally:
+        shutil.rmtree(scratch)
+    print(f"Copied {count(len(sizes), 'file')} ({size(sum(sizes))}) to {folder}")
+
+
+def locate_model(model: str, location: str | None) -> str:
+    """Its folder, as a path or a URL."""
+    if is_url(model) or Path(model, DESCRIPTION).exists():
+        return model
+    store = open_store(location)
+    # A job's own folder often has the job's name, and is no model.
+    if Versions.exist(store, model.partition("@")[0]):
+        return store.url(find_version(store, model)[1].folder)
+    if record := find_record(store, model):
+        if record.model is None:
+            raise BadInput(f"MODEL: the run {model} is {record.status}, and has no model")
+        # Not the recorded location, since the store may have moved.
+        return store.url(keys.of_run(model, keys.MODEL))
+    if not Path(model).exists():
+        raise BadInput(
+            f"MODEL: {model} is neither a folder nor a job or run in {store.location}."
+            f"{suggestion(model, store.children(keys.MODELS))}"
+        )
+    return model
+
+
+def copy_model(location: str, folder: Path) -> list[int]:
+    """Returns the size of each file."""
+    from gpuflow.data.source import Source
+
+    source = Source(location, "MODEL")
+    sizes = {file.path: file.size for file in source.files()}
+    if DESCRIPTION not in sizes:
+        raise BadInput(f"MODEL: {location} is not a model folder: it has no {DESCRIPTION}")
+
+    def copy(path: str) -> None:
+        if not (target := folder / path).resolve().is_relative_to(folder.resolve()):
+            raise BadInput(f"MODEL: {path} lies outside {location}")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with source.open(path) as stream, target.open("wb") as file:
+            shutil.copyfileobj(stream, file, CHUNK_BYTES)
+
+    in_parallel(copy, sizes)
+    return list(sizes.values())

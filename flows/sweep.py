@@ -1,0 +1,56 @@
+"""The sweep's flow, with a subflow for each trial."""
+
+from typing import Any
+
+from prefect import flow
+
+from gpuflow.core import Job, RunResult
+from gpuflow.core.errors import GpuflowError, MayBeRunning
+from gpuflow.core.job.grid import combinations
+from gpuflow.core.progress import SweepEnded, announce
+from gpuflow.core.result import SweepResult
+from gpuflow.core.run.record import new_run_id
+from gpuflow.core.run.run import Options
+from gpuflow.core.store import open_store
+from gpuflow.flows.api import final_state, flow_with_api
+from gpuflow.flows.training import run_stages
+from gpuflow.tasks.best_trial import best_of, judge, note_outcome, summed_up
+from gpuflow.tasks.ownership import logged, new_run
+from gpuflow.tasks.prepare import Prepared
+from gpuflow.tasks.trials import Trial, Trials
+
+
+@flow_with_api("sweep")
+def sweep(
+    job: Job, grid: dict[str, list[Any]], metric: str, better: str = "higher", parallel: int = 1
+) -> SweepResult:
+    """Train once for each combination in the grid. Only the best trial meets the gate."""
+    each = [Trial(number, *found) for number, found in enumerate(combinations(job, grid), 1)]
+    trials, best = (
+        Trials(new_run_id(f"sweep-{job.name}"), open_store(job.store), each, _trial),
+        None,
+    )
+    with logged():
+        try:
+            trials.run_all(parallel, on_end=lambda trial: note_outcome(trial, metric))
+            if (best := best_of(trials, metric, better)) and best.record:
+                best.record = judge(trials.store, best.record)
+        finally:
+            # A signal ends the flow with no result, but the caller hears of it all the same.
+            announce(SweepEnded(result := summed_up(trials, metric, best), trials.doubts))
+    if trials.doubts:
+        raise MayBeRunning("\n".join(trials.doubts))
+    if not result.best:
+        raise GpuflowError(result.summary)
+    return result
+
+
+def _trial(prepared: Prepared, options: Options) -> RunResult:
+    # It has no parameters, so that Prefect never sees the secrets.
+    @flow(name="sweep-trial", flow_run_name=prepared.record.run_id, persist_result=False)
+    def subflow() -> RunResult:
+        with logged() as log, new_run(prepared, log, options) as context:
+            run_stages(context)
+        return final_state(context.run.record.result())
+
+    return subflow()

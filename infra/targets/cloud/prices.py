@@ -1,0 +1,96 @@
+"""Today's prices of GPU machines, by region, from the catalog that gpuhunt publishes.
+
+Arguments, as a program: the file to write. gpuhunt's downloads have no deadline, and a process has.
+"""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpuflow.core.home import gpuflow_home
+from gpuflow.training.formats.files import replacing
+
+_KINDS = ("aws", "gcp", "oci")
+_FRESH_SECONDS = 24 * 3600
+# After a failure, runs do not wait for it again so soon.
+_RETRY_SECONDS = 3600
+_FETCH_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class PriceList:
+    """One cloud's, on demand."""
+
+    # As in 2026-12-28.
+    date: str
+    # Machine, GPU model, GPUs, region or zone, and US dollars an hour.
+    rows: list[tuple[str, str, int, str, float]] = field(repr=False)
+
+    @property
+    def source(self) -> str:
+        return f"gpuhunt's catalog of {self.date}"
+
+
+def known_prices() -> dict[str, PriceList]:
+    """By each cloud's kind, as they were last fetched. It needs no network."""
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        return {kind: PriceList(**each) for kind, each in json.loads(_file().read_bytes()).items()}
+    return {}
+
+
+def refresh_prices(insists: bool) -> str | None:
+    """Fetch them unless they are fresh. Returns why that has failed, if it has."""
+    failure = _file().with_suffix(".failure")
+    if _age(_file()) < _FRESH_SECONDS and known_prices():
+        return None
+    if _age(failure) < _RETRY_SECONDS and not insists:
+        return failure.read_text()
+    argv = [sys.executable, "-P", "-m", __name__, str(_file())]
+    try:
+        done = subprocess.run(argv, capture_output=True, text=True, timeout=_FETCH_SECONDS)
+    except subprocess.TimeoutExpired:
+        why = f"no answer in {_FETCH_SECONDS} s"
+    else:
+        if not done.returncode:
+            return None
+        why = done.stderr.strip().rpartition("\n")[2]
+    with replacing(failure) as scratch:
+        scratch.write_text(problem := f"gpuhunt's catalog cannot be fetched: {why}")
+    return problem
+
+
+def _file() -> Path:
+    return gpuflow_home() / "cache" / "prices.json"
+
+
+def _age(path: Path) -> float:
+    return time.time() - (path.stat().st_mtime if path.exists() else 0)
+
+
+def _fetch(path: Path) -> None:
+    from gpuhunt import Catalog
+
+    catalog = Catalog(balance_resources=False, auto_reload=False)
+    try:
+        catalog.load()
+    except Exception as error:
+        sys.exit(str(error.__cause__ or error))
+    lists = {}
+    for kind in filter(catalog.catalog.__contains__, _KINDS):
+        items = catalog.query(provider=kind, min_gpu_count=1, gpu_vendor="nvidia", spot=False)
+        rows = [(i.instance_name, i.gpu_name, i.gpu_count, i.location, i.price) for i in items]
+        # A version is a date and a number, as in 20261228-41.
+        day = catalog.catalog[kind].version
+        lists[kind] = {"date": f"{day[:4]}-{day[4:6]}-{day[6:8]}", "rows": rows}
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(lists))
+
+
+if __name__ == "__main__":
+    _fetch(Path(sys.argv[1]))
