@@ -53,7 +53,7 @@ tools:
 container-image: system-packages tools
 	@if [ ! -e .tools/container.tar ] && [ "$$(id -u)" = 0 ] && command -v mmdebstrap >/dev/null; then \
 		mkdir -p .tools && \
-		mmdebstrap --quiet --variant=essential --include=python3,python3-pip bookworm .tools/new.tar && \
+		mmdebstrap --quiet --variant=essential --include=python3,python3-pip,libstdc++6 bookworm .tools/new.tar && \
 		mv .tools/new.tar .tools/container.tar; \
 	fi
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from gpuflow.cli import terminal
+from gpuflow.cli.training import import_flows
 from gpuflow.core.errors import BadInput, GpuflowError, MayBeRunning, Rejected
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.grid import check_metric, combinations, parse_grid, spelled
@@ -57,9 +58,7 @@ def sweep(
 
     try:
         with showing_progress(), listening(catch):
-            from gpuflow.flows.api import start_api_early
-
-            start_api_early()
+            import_flows()
             from gpuflow.flows import sweep as flows
 
             flows.sweep(job, grid, metric, better, parallel)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import shlex
 import time
 from collections.abc import Callable
@@ -131,6 +132,19 @@ def resume(
     _carry_out(start, as_json, store and opened.location)
 
 
+def import_flows() -> None:
+    # What an import creates stays for good. Not searching it for garbage saves half a second.
+    gc.disable()
+    try:
+        from gpuflow.flows.api import start_api_early
+
+        start_api_early()
+        import gpuflow.flows.training  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _carry_out(start: Callable[[], None], as_json: bool, store: str | None) -> None:
     from gpuflow.cli.live import showing_progress
 
@@ -144,9 +158,7 @@ def _carry_out(start: Callable[[], None], as_json: bool, store: str | None) -> N
 
     try:
         with showing_progress(), listening(catch_run):
-            from gpuflow.flows.api import start_api_early
-
-            start_api_early()
+            import_flows()
             start()
     except BaseException as caught:
         error = caught if isinstance(caught, Exception) else GpuflowError("Interrupted")

@@ -13,6 +13,7 @@ from prefect import Flow
 from prefect.context import FlowRunContext
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 from prefect.states import Completed, Failed
+from pydantic_core import to_jsonable_python
 
 from gpuflow.core.errors import BadInput, Rejected
 from gpuflow.core.progress import note
@@ -62,6 +63,12 @@ class _FlowWithApi(Flow[_Parameters, _Result]):
             except Rejected as rejection:
                 # To Prefect a kind of failure, and to the caller a result like any other.
                 return rejection.result
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        # Prefect's own imports FastAPI for this, which takes a quarter of a second.
+        return dict(
+            to_jsonable_python(parameters, fallback=lambda each: f"<{type(each).__name__}>")
+        )
 
 
 @contextmanager

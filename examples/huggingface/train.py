@@ -1,10 +1,16 @@
-"""An ordinary Trainer script, which knows nothing of gpuflow. A small ViT classifies 8x8 digits."""
+"""An ordinary Trainer script, which knows nothing of gpuflow. A small ResNet classifies digits."""
 
 import argparse
 
 import numpy as np
 import torch
-from transformers import Trainer, TrainingArguments, ViTConfig, ViTForImageClassification, set_seed
+from transformers import (
+    ResNetConfig,
+    ResNetForImageClassification,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
 from transformers.trainer_utils import get_last_checkpoint
 
 parser = argparse.ArgumentParser()
@@ -16,13 +22,12 @@ args = parser.parse_args()
 
 rows = torch.from_numpy(np.loadtxt(args.data, delimiter=",", dtype=np.float32))
 samples = [{"pixel_values": row[:-1].view(1, 8, 8) / 16, "labels": int(row[-1])} for row in rows]
-sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
-config = ViTConfig(
-    image_size=8, patch_size=4, num_channels=1, num_attention_heads=2, num_labels=10, **sizes
+config = ResNetConfig(
+    num_channels=1, embedding_size=16, hidden_sizes=[32], depths=[1], num_labels=10
 )
 set_seed(0)
 trainer = Trainer(
-    ViTForImageClassification(config),
+    ResNetForImageClassification(config),
     TrainingArguments(
         args.output_dir,
         num_train_epochs=args.epochs,

@@ -68,7 +68,7 @@ async def _given_python(node: Node, python: str) -> str:
 async def _describe(
     node: Node, python: str, modules: list[str], image: str | None
 ) -> dict[str, Any]:
-    request = {"folder": node.folder, "modules": ["torch", *modules]}
+    request = {"folder": node.folder, "modules": ["torch", *modules], "compiles": True}
     facts: dict[str, Any] = await ask(node, python, "describe", **request)
     remedy = "Install that there, or leave environment.python out to have an environment built."
     if image:

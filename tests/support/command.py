@@ -89,6 +89,13 @@ class Command:
     def start(self, *arguments):
         return self._start([*self.program, *arguments], self.cwd)
 
+    def on_terminal(self, *arguments, size):
+        import pexpect
+
+        program, *argv = map(str, [*self.program, *arguments])
+        options = {"cwd": self.cwd, "env": os.environ | self.env, "dimensions": size}
+        return pexpect.spawn(program, argv, timeout=120, encoding="utf-8", **options)
+
     def prefect(self, *arguments, cwd=None):
         return self._start([BIN / "prefect", *arguments], cwd or self.cwd)
 

@@ -41,7 +41,7 @@ def podman(*arguments):
 
 @contextmanager
 def registry(archive, login):
-    """Yields the name of the image whose one layer is that archive, and what is in its Env."""
+    """Yields the name of the image whose one layer is that archive."""
     layer, variables = archive.read_bytes(), ["PATH=/usr/bin:/bin"]
 
     def described(kind, content):
@@ -55,7 +55,12 @@ def registry(archive, login):
 
     def manifest():
         root = {"type": "layers", "diff_ids": [only_layer["digest"]]}
-        config = {"os": "linux", "architecture": "amd64", "rootfs": root, "config": {"Env": variables}}
+        config = {
+            "os": "linux",
+            "architecture": "amd64",
+            "rootfs": root,
+            "config": {"Env": variables},
+        }
         parts = {"config": described("config.v1+json", json.dumps(config).encode())}
         return json.dumps({"schemaVersion": 2, "layers": [only_layer], **parts}).encode()
 
@@ -77,5 +82,5 @@ def registry(archive, login):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"127.0.0.1:{server.server_port}/team/trainer:latest", variables
+        yield f"127.0.0.1:{server.server_port}/team/trainer:latest"
         server.shutdown()

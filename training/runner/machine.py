@@ -26,7 +26,11 @@ _GPU_SAMPLE_SECONDS = 10
 _SIOCGIFADDR = 0x8915
 
 
-def describe(folder: str, modules: list[str]) -> dict[str, Any]:
+def describe(folder: str, modules: list[str], compiles: bool = False) -> dict[str, Any]:
+    if compiles:
+        from .bytecode import add_bytecode
+
+        add_bytecode(Path(folder, ARCHIVE))
     return {
         "python": sys.executable,
         "version": list(sys.version_info[:2]),

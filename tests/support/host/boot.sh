@@ -13,10 +13,12 @@ mount -t proc proc "$root/proc"
 for folder in run dev sys tmp; do mount -t tmpfs tmpfs "$root/$folder"; done
 for folder; do mkdir -p "$root$folder" && mount --bind -o ro "$folder" "$root$folder"; done
 chmod 755 "$root/run"
-mkdir "$root/run/sshd" "$root/dev/shm"
+mkdir "$root/run/sshd" "$root/dev/shm" "$root/dev/pts"
 chmod 1777 "$root/dev/shm"
-for device in null zero random urandom; do cp -a "/dev/$device" "$root/dev/"; done
+for device in null zero random urandom tty; do cp -a "/dev/$device" "$root/dev/"; done
 ln -s /proc/self/fd "$root/dev/fd"
+mount -t devpts -o newinstance,ptmxmode=0666 devpts "$root/dev/pts"
+ln -s pts/ptmx "$root/dev/ptmx"
 if [ -e "$host/state/small-disk" ]; then mount -t tmpfs -o size=64k tmpfs "$root/home/user"; fi
 
 cat /proc/sys/kernel/random/uuid >"$root/run/boot_id"
