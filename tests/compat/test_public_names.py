@@ -11,7 +11,13 @@ from support.command import ROOT
 
 DOCS = (ROOT / "docs/commands.md").read_text()
 COMMANDS = {
-    "run": "--set --rehearse --keep --skip-unchanged --detach --json",
+    "run": "--set --rehearse --keep --warm --skip-unchanged --detach --json",
+    "sweep": "--grid --metric --better --parallel --set --json",
+    "compare": "--json --store",
+    "clusters": "--json --store",
+    "shell": "--store",
+    "download": "--store",
+    "offers": "--gpu --gpus --json",
     "attach": "--json --store",
     "plan": "--set --json",
     "check": "--set --json",
@@ -33,6 +39,7 @@ RESULT = """
     run_id name target rehearsal status error started_at finished_at job_id links zone nodes cost
     device backend torn_down recoveries data_version metrics per_class confusion model version
     verdict same_as report mlflow_run_id samples_per_second training_share stages
+    cluster warm_until sweep curves
 """
 INNER = {
     "NodeSummary": "name address gpus cloud_id public_address",
@@ -88,7 +95,7 @@ def test_functions_keep_their_arguments_in_order():
         given = {name: parameters[name].default for name in defaults}
         return (list(parameters)[: len(names)], given) == (names, defaults)
 
-    later = {"keep": None, "skip_unchanged": None, "shipment": None, "detach": False}
+    later = {"keep": None, "skip_unchanged": None, "shipment": None, "detach": False, "warm": None}
     assert begins_with(train.fn, ["job"], overrides=None, rehearse=False, **later)
     assert begins_with(reap.fn, [], store=None, store_id=None)
     assert begins_with(Job.load, ["path"], overrides=None)

@@ -119,3 +119,19 @@ def test_the_curve_shows_while_it_trains_and_a_resume_goes_on_in_the_same_run(gp
         max_results=999,
     )
     assert max(each["step"] for each in curve["metrics"]) == 69
+
+
+def test_a_scripts_own_curves_arrive_whatever_their_names(gpuflow, tracking):
+    (gpuflow.cwd / "work").mkdir()
+    line = """echo '{"step": %d, "loss": %d, "mAP@50 (all)": 1}' >>"$GPUFLOW_METRICS_FILE";"""
+    train = {"command": f"{line % (1, 9)} sleep 3; {line % (2, 4)}", "workdir": "work"}
+    result = gpuflow("run", gpuflow.job({"train": train, "mlflow": tracking}), "--json").json
+    assert result["curves"] == {"loss": [[1, 9], [2, 4]], "mAP@50 (all)": [[1, 1], [2, 1]]}
+    url, run = f"{tracking}/api/2.0/mlflow", {"run_id": result["mlflow_run_id"]}
+    names = [
+        m["key"] for m in httpx.get(f"{url}/runs/get", params=run).json()["run"]["data"]["metrics"]
+    ]
+    assert len(names) == 2
+    query = run | {"metric_key": "loss", "max_results": 9}
+    points = httpx.get(f"{url}/metrics/get-history", params=query).json()["metrics"]
+    assert sorted((each["step"], each["value"]) for each in points) == [(1, 9), (2, 4)]

@@ -109,6 +109,7 @@ def test_the_built_in_trainers_trials_share_their_shards_and_the_gate_may_reject
 
 @pytest.mark.chaos
 def test_max_cost_holds_for_all_trials_together(impatient, cloud, job):
+    impatient.env["WAITS"] = '{"gpuflow.core.run.budget.SHORTEST_RENTAL_SECONDS": 45}'
     # A cent a second.
     path = job(cloud.target("aws", price=36), limits={"max_cost": 1.2})
     grid = "--set", "environment.env.PAUSE=10", *rates(*(each / 20 for each in range(1, 13)))

@@ -240,12 +240,12 @@ def test_with_a_bucket_a_detached_run_hands_its_machines_on_and_the_next_one_out
 
 
 @pytest.mark.chaos
-def test_machines_that_were_lost_while_idle_are_replaced(cloud, run_warm):
+def test_a_cluster_that_has_lost_a_machine_while_idle_makes_way_for_a_new_one(cloud, run_warm):
     target = cloud.target("aws", nodes=2, spot=True)
     run_warm(target)
     cloud.end(cloud.instances()[1])
     assert run_warm(target, warm=None).status == "completed"
-    assert (len(cloud.instances()), cloud.left) == (3, [])
+    assert (len(cloud.instances()), cloud.left) == (4, [])
 
 
 @pytest.mark.chaos

@@ -23,7 +23,7 @@ STOOD_IN = (
     *(f"usr/bin/{name}" for name in ("nvidia-smi", "nv-fabricmanager", "gpu-python", "power-on")),
     *(f"usr/sbin/{name}" for name in ("reboot", "dkms", "update-initramfs", "dracut", "modprobe")),
     *(f"usr/sbin/{name}" for name in ("poweroff", "iptables", "mdadm", "mkfs.ext4")),
-    *(f"usr/bin/{name}" for name in ("curl", "mount", "mountpoint")),
+    *(f"usr/bin/{name}" for name in ("curl", "mount", "mountpoint", "docker", "podman")),
     "usr/lib/apt/apt-helper",
 )
 KERNELS = {

@@ -34,6 +34,22 @@ def test_each_system_gets_its_driver_and_a_fit_host_is_left_alone(network, on_ho
     assert count(outdated, "purge") == 1
     assert fit.calls == ["boot"]
     assert said.has("GPUs: 87% busy, 1,000 of 24,000 MiB")
+    gpu_curves = {name: curve[0][1] for name, curve in result.curves.items()}
+    assert gpu_curves == {"gpu/busy_percent": 87, "gpu/memory_mib": 1000}
+
+
+def test_an_image_gets_an_engine_and_nvidias_toolkit_where_that_is_allowed(network, on_hosts):
+    image = {"environment.image": "pytorch/pytorch:2.9"}
+    ubuntu, rocky = (network.add(system=s, gpus=[L4])[0] for s in ("ubuntu 24.04", "rocky 9.6"))
+    with pytest.raises(GpuflowError, match=r"needs Docker or podman.*target\.allow_install"):
+        on_hosts(overrides=image, gpus=0)
+    assert on_hosts('test -n "$GPUFLOW_IN_CONTAINER"', image, **ALLOWED).device == "cuda"
+    assert count(ubuntu, "install docker.io") == count(rocky, "install podman") == 1
+    assert count(ubuntu, "--gpus all") == count(rocky, "--device nvidia.com/gpu=all") == 1
+    for host in (ubuntu, rocky):
+        assert count(host, "pull --quiet docker.io/pytorch/pytorch:2.9")
+        assert count(host, "--network host --ipc host") == 1
+        assert "container" not in host.run("ls /run").split()
 
 
 @pytest.mark.chaos

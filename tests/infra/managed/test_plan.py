@@ -197,3 +197,30 @@ def test_a_p4_is_left_to_an_own_image():
 def test_an_impossible_job_is_refused_with_the_remedy(target, sections, message):
     with pytest.raises(BadInput, match=message):
         planned(target, **sections)
+
+
+IMAGE = {"image": "registry.example.com/team/trainer:3"}
+LOGIN = {"env": {"GPUFLOW_REGISTRY_USER": "a"}, "secrets": {"GPUFLOW_REGISTRY_PASSWORD": "env:P"}}
+
+
+def test_the_jobs_image_is_the_platforms():
+    pools = planned(VERTEX | {"nodes": 2}, environment=IMAGE).request["custom_job"]["job_spec"]
+    images = [pool["container_spec"]["image_uri"] for pool in pools["worker_pool_specs"]]
+    assert images == [IMAGE["image"]] * 2
+    (task,) = planned(DATABRICKS, environment=IMAGE).request["tasks"]
+    assert task["new_cluster"]["docker_image"] == {"url": IMAGE["image"]}
+    assert "-ml-" not in task["new_cluster"]["spark_version"]
+
+
+@pytest.mark.parametrize(
+    ("target", "environment", "cause"),
+    [
+        (VERTEX | {"image": "another"}, IMAGE, "different images"),
+        (VERTEX, IMAGE | LOGIN, "Artifact Registry"),
+        (DATABRICKS | {"runtime": "17.3.x-gpu-ml-scala2.13"}, IMAGE, "takes no image"),
+        (DATABRICKS, IMAGE | {"env": LOGIN["env"]}, "GPUFLOW_REGISTRY_PASSWORD"),
+    ],
+)
+def test_an_image_that_a_platform_cannot_use_is_refused(target, environment, cause):
+    with pytest.raises(BadInput, match=cause):
+        planned(target, environment=environment)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Stands in for reboot, systemd, the package managers, disks and the GPU on a test host, by name.
+# Stands in for reboot, systemd, the package managers, disks, containers and the GPU, by name.
 # It refuses what the real ones would. Files in /standin hold its state and the planted faults.
 set -u
 [ -e /standin/is-a-test-host ] || exit 99
@@ -35,6 +35,10 @@ add_driver() {
 
 install_one() {
     case $1 in
+    nvidia-container-toolkit)
+        has toolkit-repository || fail "Unable to locate package $1"
+        cp "$0" /usr/bin/nvidia-ctk && cp "$0" /usr/bin/nvidia-container-runtime-hook
+        ;;
     nvidia-* | cuda-drivers* | nvlsm) has repository || fail "Unable to locate package $1" ;;
     esac
     case $1 in
@@ -48,7 +52,7 @@ install_one() {
     nvidia-open | cuda-drivers | cuda-drivers-580) add_driver ;;
     nvidia-fabricmanager[=-]580.95.05*) echo 580.95.05 >fabric-manager ;;
     nvidia-driver-pinning-580 | build-essential | gcc | make | kernel-headers) ;;
-    g++ | gcc-c++ | python3-dev | python3-devel) ;;
+    g++ | gcc-c++ | python3-dev | python3-devel | docker.io | podman | nvidia-container-toolkit) ;;
     dnf-plugins-core | epel-release | oracle-epel-release-el[89] | nvlsm | infiniband-diags) ;;
     *) fail "Unable to locate package $1" ;;
     esac
@@ -68,9 +72,13 @@ manage() {
             ;;
         module/nvidia-driver:*) echo "$word" >>packages ;;
         config-manager/https://*/rhel[89]/x86_64/cuda-rhel[89].repo) echo repository >>packages ;;
+        config-manager/*/stable/rpm/nvidia-container-toolkit.repo) echo toolkit-repository >>packages ;;
         esac
     done
     if [ "$action" = update ] && [ -e keyring ]; then echo repository >>packages; fi
+    if [ "$action" = update ] && grep -rqs libnvidia-container/stable/deb /etc/apt/sources.list.d; then
+        echo toolkit-repository >>packages
+    fi
 }
 
 is_locked() {
@@ -135,6 +143,7 @@ systemctl_for() {
     "is-enabled "*) test -e "enabled-$2" ;;
     daemon-reload) as_root "$@" ;;
     "try-restart ssh.service") as_root "$@" && kill -HUP 1 ;;
+    "restart docker.service") as_root "$@" && cp packages docker-has-seen ;;
     "enable --now "*.service)
         as_root "$@"
         [ ! -e units-broken ] || fail "Failed to enable unit: Read-only file system" 1
@@ -212,7 +221,34 @@ gpu_python() {
     cd "$OLDPWD" && exec "$(cat /standin/python)" "$@"
 }
 
+# Docker or podman, for root alone. Its one container is the host itself.
+engine() {
+    has "$name\(.io\)\?" || fail "$name: not found" 127
+    as_root "$@"
+    case $* in
+    "image inspect "*) echo sha256:0123 ;;
+    "container inspect "*) test -s /run/container && echo true ;;
+    "ps "*) cat /run/container 2>/dev/null || true ;;
+    "rm "*) rm /run/container ;;
+    "run "*"--gpus all"*) grep -qs toolkit docker-has-seen && start_container "$@" ;;
+    "run "*nvidia.com/gpu=all*) test -e /etc/cdi/nvidia.yaml && start_container "$@" ;;
+    "run "*) start_container "$@" ;;
+    "exec "*)
+        user=$(cat /run/container) && variable=$4 && shift 5
+        exec setpriv --reuid "$user" --regid "$user" --clear-groups \
+            env GPUFLOW_IN_CONTAINER=1 "$variable" "$@"
+        ;;
+    esac
+}
+
+start_container() { echo "$*" | sed 's/.* --user \([0-9]*\).*/\1/' >/run/container; }
+
 case $name in
+docker | podman) engine "$@" ;;
+nvidia-ctk)
+    as_root "$@" && nvidia_smi >/dev/null && mkdir -p /etc/cdi
+    echo "kind: nvidia.com/gpu" >"${3#--output=}"
+    ;;
 apt-get)
     as_root "$@"
     if is_locked; then fail "E: Could not get lock /var/lib/dpkg/lock-frontend (unattended-upgr)"; fi
