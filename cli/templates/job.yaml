@@ -28,6 +28,7 @@ train:
 
 # environment:
 #   requirements: requirements.txt
+#   image: pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime    # to run in a container
 #   env: {WANDB_MODE: offline}
 #   secrets: {HF_TOKEN: "env:HF_TOKEN"}
 

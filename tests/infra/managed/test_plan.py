@@ -204,7 +204,7 @@ LOGIN = {"env": {"GPUFLOW_REGISTRY_USER": "a"}, "secrets": {"GPUFLOW_REGISTRY_PA
 
 
 def test_the_jobs_image_is_the_platforms():
-    pools = planned(VERTEX | {"nodes": 2}, environment=IMAGE).request["custom_job"]["job_spec"]
+    pools = planned(VERTEX | {"groups": [{}]}, environment=IMAGE).request["custom_job"]["job_spec"]
     images = [pool["container_spec"]["image_uri"] for pool in pools["worker_pool_specs"]]
     assert images == [IMAGE["image"]] * 2
     (task,) = planned(DATABRICKS, environment=IMAGE).request["tasks"]
