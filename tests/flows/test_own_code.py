@@ -247,9 +247,12 @@ def test_a_run_with_a_bucket_as_its_store(gpuflow, bucket):
     assert "[teardown] done" in gpuflow("logs", result["run_id"], "--store", job["store"]).stdout
 
 
-def test_tf_config_names_a_worker_on_each_node(gpuflow, code):
+def test_tf_config_names_a_worker_on_each_node_unless_it_is_set(gpuflow, code):
     command = 'echo "$TF_CONFIG" >"$GPUFLOW_OUTPUT_DIR/$GPUFLOW_NODE_RANK"'
     result = gpuflow("run", code({}, {"command": command}), "--json").json
     first, second = (json.loads(Path(result["model"], rank).read_text()) for rank in "01")
     assert (first["cluster"], len(set(first["cluster"]["worker"]))) == (second["cluster"], 2)
     assert [first["task"], second["task"]] == [{"type": "worker", "index": n} for n in (0, 1)]
+    gpuflow.env["TF_CONFIG"] = "the platform's"
+    result = gpuflow("run", code({}, {"command": command}, nodes=1), "--json").json
+    assert Path(result["model"], "0").read_text() == "the platform's\n"

@@ -67,7 +67,7 @@ def _function(command: str) -> Callable[..., Any]:
         case "rehearse":
             from .rehearse import main as function
         case "torchrun":
-            from torch.distributed.run import main as function
+            from .torchrun import main as function
         case "vertex":
             from .scheduled import on_vertex as function
         case "databricks":

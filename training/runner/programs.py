@@ -167,14 +167,14 @@ class Programs:
         }
 
     def _tf_config(self) -> dict[str, str]:
-        """A TensorFlow worker for each node, unless the job has its own idea."""
+        """A TensorFlow worker for each node, unless the job or the platform has its own idea."""
         addresses = (f"[{each}]" if ":" in each else each for each in self._host.addresses)
         workers = [f"{at}:{port}" for at, port in zip(addresses, self._node_ports, strict=True)]
         config = {
             "cluster": {"worker": workers},
             "task": {"type": "worker", "index": self._host.rank},
         }
-        return {"TF_CONFIG": self._launch.env.get("TF_CONFIG", json.dumps(config))}
+        return {"TF_CONFIG": (os.environ | self._launch.env).get("TF_CONFIG", json.dumps(config))}
 
     def _expanded(self, args: list[str], variables: dict[str, str]) -> list[str]:
         """Secrets are not among the variables, since anyone on a node can read a command line."""
