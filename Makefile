@@ -3,10 +3,11 @@ BIN := .venv/bin
 FOLDERS := cli core data deployments flows infra tasks training
 TOOLS := pulumi-core=3.125 pulumi-sdk-python=3.125 opentofu=1.11 \
 	terraform-provider-google=7.33 terraform-provider-aws=6.46 terraform-provider-oci=8.3
+KUBERNETES := kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd coredns
 # Compiling only what is imported, when it is, takes a quarter of the time of compiling it all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install system-packages tools container-image keras image run smoke test chaos test-fast test-gpu test-oldest bench bench-gpu .links lint format constraints
+.PHONY: install system-packages tools container-image kubernetes keras image run smoke test chaos test-fast test-gpu test-oldest bench bench-gpu .links lint format constraints
 
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python \
 	--constraint constraints.txt --editable
@@ -27,19 +28,22 @@ run: .venv/runs
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) '.[aws,databricks,gcp,mlflow,oci,vertex]' --group dev
+	$(INSTALL) '.[aws,databricks,gcp,kubernetes,mlflow,oci,vertex]' --group dev
 	touch $@ .venv/runs
 
 # The programs that test hosts are made of. Without root they stay missing, and those tests skip.
 system-packages:
 	@PATH="$$PATH:/usr/sbin:/sbin"; missing=; \
-	for program in sshd ssh ip nft sudo shellcheck git openssl systemd-analyze java g++ python3-config podman runc mmdebstrap; do \
+	for program in sshd ssh ip nft sudo shellcheck git openssl systemd-analyze java g++ python3-config podman runc mmdebstrap \
+		containerd slurmctld slurmd sbatch munged; do \
 		command -v $$program >/dev/null || missing="$$missing $$program"; \
 	done; \
 	if [ -n "$$missing" ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes \
 			--no-install-recommends openssh-server openssh-client iproute2 nftables sudo shellcheck git \
-			openssl systemd g++ python3-dev default-jre-headless podman runc mmdebstrap debian-archive-keyring; \
+			openssl systemd g++ python3-dev default-jre-headless podman runc mmdebstrap debian-archive-keyring \
+			containernetworking-plugins slurmctld slurmd slurm-client munge environment-modules \
+			$$(command -v containerd >/dev/null || echo containerd); \
 	fi
 
 # Pulumi, and the vendors' Terraform providers that judge our resources. 2 GB, from conda-forge.
@@ -57,12 +61,19 @@ container-image: system-packages tools
 		mv .tools/new.tar .tools/container.tar; \
 	fi
 
+# 700 MB, from conda-forge.
+kubernetes: tools
+	@if [ ! -e .tools/kubernetes/installed ] && command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix ./.tools/kubernetes --override-channels \
+			--channel conda-forge $(KUBERNETES) && touch .tools/kubernetes/installed; \
+	fi
+
 # TensorFlow is kept out of gpuflow's own environment, where other libraries would import it.
 keras: $(BIN)/uv tools
 	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .tools/keras
 	$(BIN)/uv pip install --quiet --python .tools/keras --requirements examples/keras/requirements.txt
 
-test: install system-packages tools container-image
+test: install system-packages tools container-image kubernetes
 	$(BIN)/pytest -n 3 --dist worksteal
 	@echo 'Left out for their length: the tests that only `make chaos` runs.'
 
@@ -74,7 +85,7 @@ image: install system-packages tools
 		sh tests/support/host/build_image.sh .tools/image $(BIN)/python; \
 	fi
 
-chaos: install system-packages tools container-image image keras
+chaos: install system-packages tools container-image kubernetes image keras
 	$(BIN)/pytest -n 3 --dist worksteal -m ""
 
 # On a real account, for at most $2. For example: TARGET=aws SET='target.allow_from=203.0.113.7'

@@ -63,8 +63,11 @@ def _print_target(target: TargetPlan, title: str) -> None:
         console(sys.stdout).print(table(["resource", "type"], resources, 2), "")
     if target.request:
         print(f"Request: {json.dumps(target.request, indent=1)}\n")
-    if target.deadline:
+    if target.script:
+        print(*map(printable, target.script.splitlines()), "", sep="\n")
+    if target.hourly_cost != 0:
         print(f"An hour costs: {dollars(target.hourly_cost)}")
+    if target.deadline:
         print(f"Deadline: {target.deadline}")
     print(*map(printable, target.notes), "", sep="\n")
 

@@ -118,6 +118,7 @@ class RentedTarget(TargetSection):
     """The targets that cost money: clouds, and managed platforms."""
 
     is_rented = True
+    needs_deadline = True
 
     kind: str
     tags: dict[Text, Text] = Field(default_factory=dict)

@@ -46,6 +46,8 @@ class TargetSection(Section):
     """What the rest of gpuflow may ask of any target, whatever its kind."""
 
     is_rented: ClassVar[bool] = False
+    # Whether a job that sets no limits.max_duration gets one.
+    needs_deadline: ClassVar[bool] = False
     is_this_machine: ClassVar[bool] = False
 
     @property

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from gpuflow.core.errors import BadInput
-from gpuflow.core.job.clouds import CloudTarget, RentedTarget
+from gpuflow.core.job.clouds import CloudTarget
 from gpuflow.core.job.document import read_document, with_overrides
 from gpuflow.core.job.fields import (
     Location,
@@ -102,9 +102,10 @@ class Job(Section):
                 "the built-in trainer scores its own model"
             )
         target = self.target
-        if self.fallbacks and not isinstance(target, RentedTarget):
+        if self.fallbacks and isinstance(target, LocalTarget | SshTarget):
             raise ValueError(
-                f"fallbacks are for when a cloud has no capacity, and target.kind is {target.kind}"
+                f"fallbacks are for when a cloud or cluster has no capacity, and "
+                f" target.kind is {target.kind}"
             )
         if self.data.on_nodes and any(
             isinstance(each, CloudTarget) and each.min_nodes for each in self.targets().values()

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from gpuflow.core.job.clouds import AwsTarget, CloudTarget, GcpTarget, OciTarget, RentedTarget
 from gpuflow.core.job.fields import (
@@ -22,25 +21,10 @@ from gpuflow.core.job.fields import (
     Whole,
     shorthand_for,
 )
+from gpuflow.core.job.logins import Login
 from gpuflow.core.job.managed import DatabricksTarget, VertexTarget
 from gpuflow.core.job.problems import suggestion
-
-_LOGIN = re.compile(r"(?:(\S+)@)?(?:\[([0-9A-Fa-f:.]+)\]|(\w[\w.-]*))(?::([0-9]{1,5}))?")
-
-
-def parse_login(login: str) -> tuple[str | None, str, int | None]:
-    match = _LOGIN.fullmatch(login)
-    if not match or not 0 < int(match[4] or 1) < 65536:
-        raise ValueError(f"should be [user@]host[:port], not {login!r}")
-    return match[1], match[2] or match[3], int(match[4]) if match[4] else None
-
-
-def _checked_login(login: str) -> str:
-    parse_login(login)
-    return login
-
-
-Login = Annotated[Text, AfterValidator(_checked_login)]
+from gpuflow.core.job.queued import KubernetesTarget, QueuedTarget, SlurmTarget
 
 
 class LocalTarget(TargetSection):
@@ -141,24 +125,27 @@ def _check_kind(value: Any, kinds: tuple[str, ...]) -> Any:
     return value
 
 
-_RENTED_KINDS = ("gcp", "aws", "oci", "vertex", "databricks")
+# Those that may have no capacity.
+_FALLBACK_KINDS = ("gcp", "aws", "oci", "vertex", "databricks", "kubernetes", "slurm")
 _BY_KIND = Discriminator(lambda value: f"<{_kind_of(value)}>")
-_Rented = (
+_Shared = (
     Annotated[GcpTarget, Tag("<gcp>")]
     | Annotated[AwsTarget, Tag("<aws>")]
     | Annotated[OciTarget, Tag("<oci>")]
     | Annotated[VertexTarget, Tag("<vertex>")]
     | Annotated[DatabricksTarget, Tag("<databricks>")]
+    | Annotated[KubernetesTarget, Tag("<kubernetes>")]
+    | Annotated[SlurmTarget, Tag("<slurm>")]
 )
 
-AnyTarget = LocalTarget | SshTarget | RentedTarget
+AnyTarget = LocalTarget | SshTarget | RentedTarget | QueuedTarget
 Target = Annotated[
-    Annotated[LocalTarget, Tag("<local>")] | Annotated[SshTarget, Tag("<ssh>")] | _Rented,
+    Annotated[LocalTarget, Tag("<local>")] | Annotated[SshTarget, Tag("<ssh>")] | _Shared,
     _BY_KIND,
-    BeforeValidator(lambda value: _check_kind(value, ("local", "ssh", *_RENTED_KINDS))),
+    BeforeValidator(lambda value: _check_kind(value, ("local", "ssh", *_FALLBACK_KINDS))),
 ]
 Fallback = Annotated[
-    _Rented, _BY_KIND, BeforeValidator(lambda value: _check_kind(value, _RENTED_KINDS))
+    _Shared, _BY_KIND, BeforeValidator(lambda value: _check_kind(value, _FALLBACK_KINDS))
 ]
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
+from base64 import b64encode
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -216,6 +218,22 @@ class Environment(Section):
         if self.image and REGISTRY_PASSWORD in self.env:
             raise ValueError(f"env is stored in plain text, so put {REGISTRY_PASSWORD} in secrets")
         return self
+
+
+def full_image_name(image: str) -> str:
+    """With its registry, which is Docker Hub if it names none."""
+    first, slash, _ = image.partition("/")
+    has_registry = slash and (first == "localhost" or "." in first or ":" in first)
+    return image if has_registry else f"docker.io/{'' if slash else 'library/'}{image}"
+
+
+def registry_auth(environment: Environment, secrets: dict[str, str]) -> str:
+    """The login as Docker's config.json has it, or nothing."""
+    if not (login := registry_login(environment, secrets)):
+        return ""
+    registry = full_image_name(str(environment.image)).partition("/")[0]
+    registry = "https://index.docker.io/v1/" if registry == "docker.io" else registry
+    return json.dumps({"auths": {registry: {"auth": b64encode(":".join(login).encode()).decode()}}})
 
 
 def registry_login(environment: Environment, secrets: dict[str, str]) -> tuple[str, str] | None:

@@ -19,8 +19,8 @@ _RESERVE_SHARE = 0.2
 
 
 def longest_seconds(job: Job) -> float:
-    default = RENTED_SECONDS if job.target.is_rented else math.inf
-    return job.limits.max_duration or default
+    needs_deadline = any(each.needs_deadline for each in job.targets().values())
+    return job.limits.max_duration or (RENTED_SECONDS if needs_deadline else math.inf)
 
 
 def seconds_left(

@@ -37,6 +37,12 @@ def regional_client(bucket: str) -> Any:
     return session.client("s3", region, config=_CONFIG.merge(signing))
 
 
+def address_of(path: str) -> tuple[str, str]:
+    """The URL to which a key is appended, and its region. `path` is the bucket and a folder."""
+    meta = regional_client(path.partition("/")[0]).meta
+    return f"{meta.endpoint_url}/{quote(path)}/", meta.region_name
+
+
 def federated_grant(path: str, scope: Scope, until: float) -> Grant:
     """`path` is the bucket, and the store's folder in it."""
     client = regional_client(path.partition("/")[0])

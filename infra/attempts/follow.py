@@ -15,7 +15,7 @@ from gpuflow.core.run.cluster import Attempt, ClusterRecord
 from gpuflow.core.store import Store, keys
 from gpuflow.infra.attempts.printer import EventPrinter
 from gpuflow.infra.remote.node import BULK_SECONDS
-from gpuflow.infra.targets.base import Status, Target
+from gpuflow.infra.targets.base import Incurable, Status, Target
 from gpuflow.training.formats.events import Event, Milestone
 from gpuflow.training.formats.launch import LAUNCH, Launch
 
@@ -163,6 +163,7 @@ class Follower:
             return GpuflowError(failures["permanent"]["text"])
         if "shards" in failures:
             return ShardsDamaged(failures["shards"]["text"], failures["shards"]["shards"])
-        if "transient" in failures and self._status.phase != "cancelled":
+        is_final = self._status.phase == "cancelled" or isinstance(self._status.error, Incurable)
+        if "transient" in failures and not is_final:
             return TryAgain(failures["transient"]["text"])
         return self._status.error

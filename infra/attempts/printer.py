@@ -63,6 +63,8 @@ class EventPrinter:
                 note(f"The platform has restarted {node}")
             case "preempted":
                 note(f"The cloud is about to take {node}, so the last save is stored now")
+            case "evicted":
+                note(f"The scheduler is stopping {node}, so a last checkpoint is stored")
             case "note":
                 note(f"{node}: {event['text']}")
             case "progress":

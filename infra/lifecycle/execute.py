@@ -13,7 +13,7 @@ from gpuflow.core.run.cluster import ClusterRecord, last_cluster_of
 from gpuflow.core.run.record import RunRecord
 from gpuflow.core.store import Store
 from gpuflow.infra.remote.commands import enter_path
-from gpuflow.infra.remote.node import Completed, Node
+from gpuflow.infra.remote.node import Completed, Shell
 from gpuflow.infra.targets.base import NO_OWNER, NO_SHELL, Target
 from gpuflow.infra.targets.registry import backend_of
 from gpuflow.training.formats.launch import VARIABLES
@@ -36,14 +36,14 @@ async def execute_on_nodes(
     cluster = _cluster(store, record)
     command = ["sh", "-c", argv[0]] if len(argv) == 1 else argv
 
-    async def run(node: Node) -> Completed:
+    async def run(node: Shell) -> Completed:
         try:
             return await node.run([*_entering(cluster, node), *command], timeout=timeout)
         except GpuflowError as error:
             return Completed(255, "", str(error))
 
     with closing(_target(store, cluster)) as target:
-        nodes = await target.attach()
+        nodes = await target.shells()
         outcomes = dict(zip((node.name for node in nodes), await on_all(nodes, run), strict=True))
     unreached = Completed(255, "", "cannot be reached")
     return {node.name: unreached for node in record.nodes} | outcomes
@@ -53,7 +53,7 @@ async def open_shell(store: Store, record: RunRecord, name: str | None) -> int:
     """On this process's terminal. `name` may be a node's number. Returns the exit code."""
     cluster = _cluster(store, record)
     with closing(_target(store, cluster)) as target:
-        nodes, names = await target.attach(), [each.name for each in record.nodes]
+        nodes, names = await target.shells(), [each.name for each in record.nodes]
         if not names:
             raise BadInput(f"{record.run_id} has no nodes yet")
         by_word = {str(rank): each for rank, each in enumerate(names)} | {n: n for n in names}
@@ -82,7 +82,7 @@ def _target(store: Store, cluster: ClusterRecord) -> Target:
     return backend_of(cluster.kind).open(cluster, store, NO_OWNER)
 
 
-def _entering(cluster: ClusterRecord, node: Node, *options: str) -> list[str]:
+def _entering(cluster: ClusterRecord, node: Shell, *options: str) -> list[str]:
     setup = cluster.setups.get(node.name)
     container = [enter_path(node), *options] if setup and setup.image_id else []
     programs = posixpath.dirname(setup.python) if setup else ""

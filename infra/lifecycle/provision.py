@@ -19,6 +19,7 @@ from gpuflow.infra.lifecycle.warm import (
     new_warmth,
     take_warm_cluster,
 )
+from gpuflow.infra.setup.environment import install_software
 from gpuflow.infra.targets.base import Unusable
 from gpuflow.infra.targets.registry import backend_of
 
@@ -113,6 +114,9 @@ async def _bring_up(run: Run, cluster: Cluster, config: AnyTarget, secrets: dict
         gpus = cluster.target.gpus_by_node()
         record.nodes = [NodeSummary(name=name, address="") for name in gpus]
         record.device, record.backend = ("cuda", "nccl") if any(gpus.values()) else ("cpu", "gloo")
+        if login := cluster.target.login_node():
+            setup = await install_software(run, [login], login, secrets, None)
+            cluster.record.setups = {login.name: setup}
         await follower.start(next_launch(run, "train", gpus), secrets)
     if not nodes:
         await follower.follow(until="running")

@@ -19,7 +19,7 @@ from gpuflow import training
 from gpuflow.core.concurrency import to_the_end
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.store import Store
-from gpuflow.infra.remote.node import BULK_SECONDS, COMMAND_SECONDS, MARKER, Completed, Node
+from gpuflow.infra.remote.node import BULK_SECONDS, COMMAND_SECONDS, MARKER, Completed, Node, Shell
 from gpuflow.training.formats.files import is_out_of_space
 from gpuflow.training.formats.launch import ARCHIVE
 
@@ -143,7 +143,7 @@ def runner_path(node: Node) -> str:
     return f"{node.folder}/{ARCHIVE}"
 
 
-def enter_path(node: Node) -> str:
+def enter_path(node: Shell) -> str:
     """The script that runs a command in the node's container, if the job has an image."""
     return f"{node.folder}/container/enter"
 

@@ -10,7 +10,8 @@ from typing import Any
 import asyncssh
 
 from gpuflow.core.errors import GpuflowError, Unreachable
-from gpuflow.core.job.targets import Host, parse_login
+from gpuflow.core.job.logins import parse_login
+from gpuflow.core.job.targets import Host
 
 _CONNECT_SECONDS = 15
 # A link that drops every packet is noticed after about this many seconds, times four.

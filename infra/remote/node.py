@@ -60,8 +60,21 @@ class Writer(Protocol):
     def write(self, data: bytes, /) -> None: ...
 
 
-class Node(Protocol):
+class Shell(Protocol):
+    """Somewhere to run the user's commands. A scheduler's job has these, and no nodes."""
+
     name: str
+    # The run's own folder, which teardown removes.
+    folder: str
+
+    async def run(self, argv: Sequence[str], *, timeout: float = COMMAND_SECONDS) -> Completed:
+        """Run a program with no shell. It is ended if the call times out or is cancelled."""
+
+    async def interact(self, argv: Sequence[str]) -> int:
+        """Run a program on this process's own terminal. Returns its exit code, as a shell would."""
+
+
+class Node(Shell, Protocol):
     role: Role
     cloud_id: str | None = None
     public_address: str | None = None
@@ -72,15 +85,13 @@ class Node(Protocol):
     is_controller: bool
     # Nodes with the same value share processors and GPUs.
     machine: str
-    # The run's own folder, which teardown removes, and where shards and environments are kept.
-    folder: str
+    # Where shards and environments are kept.
     shard_cache: str
     tool_cache: str
 
     async def run(
         self, argv: Sequence[str], *, stdin: bytes = b"", timeout: float = COMMAND_SECONDS
-    ) -> Completed:
-        """Run a program with no shell. It is ended if the call times out or is cancelled."""
+    ) -> Completed: ...
 
     async def put(self, local: Path, remote: str) -> None:
         """Copy a file there, making its folders. It appears whole or not at all."""
@@ -90,9 +101,6 @@ class Node(Protocol):
 
     def stream(self, argv: Sequence[str]) -> AbstractAsyncContextManager[tuple[Reader, Writer]]:
         """Run a program for the length of the block, with its output and its input."""
-
-    async def interact(self, argv: Sequence[str]) -> int:
-        """Run a program on this process's own terminal. Returns its exit code, as a shell would."""
 
     async def end_processes(self) -> None:
         """End all that the run has started there. Returns only once none is left."""

@@ -182,13 +182,16 @@ class SshNode(Node):
             connection = self._connection
             if connection is None or connection.is_closed():
                 connection = await self._connect()
-        if self.facts["system"] != self.machine:
-            raise NodeLost(f"{self.name} has been rebooted or replaced")
+        self._require_same()
         try:
             yield connection
         except _LINK_ERRORS as error:
             connection.abort()
             raise self._broken(error) from None
+
+    def _require_same(self) -> None:
+        if self.facts["system"] != self.machine:
+            raise NodeLost(f"{self.name} has been rebooted or replaced")
 
     @asynccontextmanager
     async def _files(self) -> AsyncIterator[asyncssh.SFTPClient]:

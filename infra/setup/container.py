@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import asyncio
 import base64
-import json
 import posixpath
 import shlex
 
 from gpuflow.core.errors import GpuflowError, TryAgain
-from gpuflow.core.job.training import registry_login
+from gpuflow.core.job.training import full_image_name, registry_auth
 from gpuflow.core.progress import note
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
@@ -72,12 +71,9 @@ async def find_engine(node: Node) -> str:
 
 async def pull(run: Run, node: Node, engine: str, secrets: dict[str, str]) -> str:
     """Returns the image's id."""
-    image, login = str(run.job.environment.image), registry_login(run.job.environment, secrets)
-    name, auth = _full_name(image), ""
-    if login:
-        registry = name.partition("/")[0].replace("docker.io", "https://index.docker.io/v1/")
-        entry = {"auth": base64.b64encode(":".join(login).encode()).decode()}
-        auth = json.dumps({"auths": {registry: entry}})
+    image, auth = str(run.job.environment.image), registry_auth(run.job.environment, secrets)
+    # podman does not take a name with no registry for one of Docker Hub's.
+    name = full_image_name(image)
     argv, stdin = (
         ["sh", "-s", "--", engine, image, name],
         with_variables("container_pull.sh", AUTH=auth),
@@ -143,13 +139,6 @@ async def start_container(
             raise GpuflowError(f"{node.name}: {redactor(secrets.values())(built['problem'])}")
         python = await _use_python(node, built["python"])
     return python
-
-
-def _full_name(image: str) -> str:
-    """podman does not take a name with no registry for one of Docker Hub's."""
-    first, slash, _ = image.partition("/")
-    has_registry = slash and (first == "localhost" or "." in first or ":" in first)
-    return image if has_registry else f"docker.io/{'' if slash else 'library/'}{image}"
 
 
 def _folders(run: Run, node: Node, rank: int) -> list[str]:

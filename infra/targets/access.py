@@ -52,6 +52,11 @@ def open_access(store: Store, launch: Launch, new_grant: Callable[[], Grant]) ->
         raise
     except GpuflowError as error:
         return Access(problem=f"{_RELAYED}: {error}")
+    return Access(grant, hand_over(store, launch), _too_short(grant, launch.stop_at))
+
+
+def hand_over(store: Store, launch: Launch) -> dict[str, int]:
+    """Make that attempt the one that may write. Returns the sizes that it would have to list."""
     own = launch.keys
     store.write(own.current, own.attempt.encode())
     # A node on OCI cannot delete these.
@@ -59,8 +64,7 @@ def open_access(store: Store, launch: Launch, new_grant: Callable[[], Grant]) ->
     if store.read(keys.model_description(launch.run_id)) is None:
         store.delete(own.model)
     folders = filter(None, (own.checkpoints, own.model, own.champion))
-    sizes = {f"{top}/{name}": size for top in folders for name, size in store.sizes(top).items()}
-    return Access(grant, sizes, _too_short(grant, launch.stop_at))
+    return {f"{top}/{name}": size for top in folders for name, size in store.sizes(top).items()}
 
 
 def relayed(node: str, why: str) -> str:

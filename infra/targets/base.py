@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ from gpuflow.core.errors import BadInput, GpuflowError
 from gpuflow.core.job.schema import Job
 from gpuflow.core.run.cluster import Attempt, ClusterRecord
 from gpuflow.core.store import Store
-from gpuflow.infra.remote.node import Node
+from gpuflow.infra.remote.node import Node, Shell
 from gpuflow.infra.targets.access import access_terms, check_lasting_grant
 from gpuflow.infra.targets.checks import CheckResult
 from gpuflow.training.formats.events import Event
@@ -36,12 +36,16 @@ class Unusable(GpuflowError):
     """What an earlier try or owner has created must be torn down, and made again."""
 
 
+class Incurable(GpuflowError):
+    """A scheduler knows why a job has failed, and that another would too."""
+
+
 @dataclass(frozen=True)
 class Status:
     phase: Phase
     # Those that no earlier status has had.
     events: Events = field(default_factory=list)
-    # The target's own account of a failure. The runners' account, if they gave one, comes first.
+    # The target's own account of a failure. The runners' comes first, unless it is Incurable.
     error: GpuflowError | None = None
 
     @property
@@ -119,6 +123,14 @@ class Target(ABC):
         """The machines that exist and answer. It creates nothing."""
         raise BadInput(NO_SHELL.format(self._cluster.kind))
 
+    async def shells(self) -> Sequence[Shell]:
+        """Where the user's commands can run now. It creates nothing."""
+        return await self.attach()
+
+    def login_node(self) -> Node | None:
+        """A scheduler's, on which the job's environment is to be built before it is submitted."""
+        return None
+
     def can_be_taken(self) -> bool:
         """Whether this process could use the machines of a warm cluster. It changes nothing."""
         return True
@@ -161,6 +173,8 @@ class TargetPlan:
     groups: list[GroupPlan] = field(default_factory=list)
     resources: list[dict[str, Any]] = field(default_factory=list)
     request: dict[str, Any] | None = None
+    # A batch script, in place of a request.
+    script: str | None = None
     deadline: str | None = None
     notes: list[str] = field(default_factory=list)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.run.cluster import Place
-from gpuflow.infra.targets import aws, databricks, gcp, local, oci, ssh, vertex
+from gpuflow.infra.targets import aws, databricks, gcp, kubernetes, local, oci, slurm, ssh, vertex
 from gpuflow.infra.targets.base import Backend
 from gpuflow.infra.targets.cloud.accounts import Session
 from gpuflow.infra.targets.cloud.backend import CloudBackend, RentedBackend
@@ -18,6 +18,8 @@ BACKENDS: dict[str, Backend] = {
     "oci": CloudBackend(oci.CLOUD),
     "vertex": PlatformBackend(vertex.PLATFORM),
     "databricks": PlatformBackend(databricks.PLATFORM),
+    "kubernetes": kubernetes.KubernetesBackend(),
+    "slurm": slurm.SlurmBackend(),
 }
 
 

@@ -131,7 +131,7 @@ def test_a_scripts_own_curves_arrive_whatever_their_names(gpuflow, tracking):
     names = [
         m["key"] for m in httpx.get(f"{url}/runs/get", params=run).json()["run"]["data"]["metrics"]
     ]
-    assert len(names) == 2
+    assert {"loss", "mAP_50 _all_"} <= set(names)
     query = run | {"metric_key": "loss", "max_results": 9}
     points = httpx.get(f"{url}/metrics/get-history", params=query).json()["metrics"]
     assert sorted((each["step"], each["value"]) for each in points) == [(1, 9), (2, 4)]

@@ -1,6 +1,9 @@
+import os
+
 import pytest
 
 from gpuflow.core.job.schema import job_from
+from support.hosts import Network
 
 
 @pytest.fixture
@@ -28,3 +31,31 @@ def run_on(in_process, document):
         return train(job_from(document(target, command, **sections)), keep=keep)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def archive(tools):
+    """The files of a container image."""
+    if os.geteuid() or not (tools / "container.tar").exists():
+        pytest.skip("needs root, and the image that `make test` builds with mmdebstrap")
+    return tools / "container.tar"
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    from support.slurm import Slurm, why_unavailable
+
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with Network() as network:
+        yield Slurm(network)
+
+
+@pytest.fixture(scope="module")
+def kubernetes(tools, archive):
+    from support.kubernetes import running_cluster, why_unavailable
+
+    if reason := why_unavailable(tools):
+        pytest.skip(reason)
+    with running_cluster(tools, archive) as cluster:
+        yield cluster

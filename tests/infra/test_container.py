@@ -18,15 +18,10 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def archive(tools):
-    if os.geteuid() or not shutil.which("podman") or not (tools / "container.tar").exists():
-        pytest.skip("needs root, podman and the image that `make test` builds with mmdebstrap")
-    return tools / "container.tar"
-
-
-@pytest.fixture(scope="module")
 def engine(archive, tmp_path_factory):
     """Its containers also see the tests' own Python, as no image with torch can be pulled."""
+    if not shutil.which("podman"):
+        pytest.skip("needs podman")
     folder = tmp_path_factory.mktemp("podman")
     # Docker is preferred, and this machine's is not ours to use.
     (folder / "docker").symlink_to(shutil.which("false"))
@@ -83,9 +78,9 @@ def test_a_private_image_takes_its_login_and_its_requirements_and_keeps_no_passw
     write_wheel(tmp_path / "work/wheels", "extra", "1.0")
     (tmp_path / "work/requirements.txt").write_text("--no-index\n--find-links wheels\nextra")
     command = 'python3 -c "import extra" && test -e /run/.containerenv'
-    with registry(archive, b"ann:planted-password") as image:
+    with registry(archive, b"ann:planted-password") as address:
         environment = {
-            "image": image,
+            "image": f"{address}/private",
             "requirements": tmp_path / "work/requirements.txt",
             "env": {"GPUFLOW_REGISTRY_USER": "ann"},
             "secrets": {"GPUFLOW_REGISTRY_PASSWORD": "env:PASSWORD"},

@@ -4,7 +4,9 @@ import asyncio
 import json
 import sys
 import time
+import uuid
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +26,7 @@ from support.runs import made_up_run
 from support.wheels import write_fickle_source
 
 pytestmark = pytest.mark.slow
+QUEUES = ("kubernetes", "slurm")
 WORK = """
     rank=$GPUFLOW_NODE_RANK
     cat "$GPUFLOW_DATA_DIR"/* > "$GPUFLOW_OUTPUT_DIR/seen-$rank"
@@ -43,12 +46,22 @@ class Case:
 
     def __init__(self, kind, request):
         self.kind, self._get, self._theirs = kind, request.getfixturevalue, []
-        self.is_rented = kind not in ("local", "ssh")
-        self.is_scheduler = kind in ("vertex", "databricks")
+        self.is_queue, self.is_platform = kind in QUEUES, kind in ("vertex", "databricks")
+        self.is_rented = kind not in ("local", "ssh", *QUEUES)
+        self.is_scheduler = self.is_queue or self.is_platform
+        self._earlier_jobs = self._get(kind).submitted() if self.is_queue else set()
         # A second Databricks node would need Spark, which has a test of its own.
         self.nodes = 1 if kind == "databricks" else 2
 
     def sections(self, in_their_network=False):
+        if self.kind == "kubernetes":
+            return self._get("kubernetes").sections(uuid.uuid4().hex, nodes=self.nodes)
+        if self.kind == "slurm":
+            slurm = self._get("slurm")
+            if not in_their_network:
+                return {"target": slurm.target(nodes=self.nodes)}
+            self._get("monkeypatch").setenv("SLURM_CONF", slurm.environment["SLURM_CONF"])
+            return slurm.as_login_node(nodes=self.nodes)
         if not self.is_scheduler:
             return {"target": self._machines(in_their_network)}
         self._get("monkeypatch").setattr("gpuflow.core.store.bucket.BucketStore.poll_seconds", 0.5)
@@ -71,9 +84,21 @@ class Case:
 
     @property
     def jobs(self):
+        if self.is_queue:
+            return list(self._get(self.kind).submitted() - self._earlier_jobs)
         return self._get("cloud").jobs if self.is_rented else []
 
+    def shared_folder(self, sections):
+        """One that all nodes see: its path here, and there."""
+        if self.kind == "kubernetes":
+            return Path(sections["store"]), "/gpuflow/store"
+        if self.kind == "local":
+            return (self._get("tmp_path"),) * 2
+        return self._get("slurm" if self.kind == "slurm" else "network").shared, "/shared"
+
     def left(self):
+        if self.is_queue:
+            return self._get(self.kind).left()
         if self.kind == "local":
             return list(self._get("home").glob("nodes/*"))
         if self.kind == "ssh":
@@ -105,14 +130,15 @@ def test_the_whole_flow_runs_and_leaves_nothing(case, run_on, said, tmp_path):
     saved = Checkpoints(store, result.run_id).newest_complete().checkpoint.files
     assert [file.path for file in saved] == [f"state-{rank}" for rank in range(case.nodes)]
     assert said.has("rebooted; the driver") == (case.kind != "local" and not case.is_scheduler)
-    assert (result.cost > 0) == bool(result.job_id or result.nodes[0].cloud_id) == case.is_rented
+    assert (result.cost > 0, bool(result.job_id)) == (case.is_rented, case.is_scheduler)
+    assert bool(result.nodes[0].cloud_id) == (case.is_rented and not case.is_scheduler)
     assert not said.has("destroy failed")
     assert (case.left(), store.children(keys.CLUSTERS)) == ([], [])
 
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(k, marks=[pytest.mark.chaos] * (k in ("gcp", "oci"))) for k in BACKENDS],
+    [pytest.param(k, marks=[pytest.mark.chaos] * (k in ("gcp", "oci", *QUEUES))) for k in BACKENDS],
     indirect=True,
 )
 def test_another_process_follows_cancels_and_tears_down_from_the_record_alone(case, document):
@@ -175,7 +201,8 @@ def test_another_process_follows_cancels_and_tears_down_from_the_record_alone(ca
 
     asyncio.run(use())
     run.lease.release()
-    assert [each.phase for each in case.jobs] == ["cancelled"] * case.is_scheduler
+    assert len(case.jobs) == case.is_scheduler
+    assert not case.is_platform or case.jobs[0].phase == "cancelled"
     assert Checkpoints(store, run.id).newest_complete()
 
 
@@ -190,7 +217,7 @@ time.sleep(600)
 @pytest.mark.chaos
 @pytest.mark.parametrize("fault", ["script", "evaluate.script", "install"])
 def test_a_failure_on_one_node_ends_the_run_at_once_with_its_error_and_one_job(
-    case, run_on, fault, request, tmp_path, monkeypatch, said
+    case, run_on, fault, tmp_path, said
 ):
     case.nodes, work = 2, tmp_path / "work"
     sections = case.sections()
@@ -201,16 +228,18 @@ def test_a_failure_on_one_node_ends_the_run_at_once_with_its_error_and_one_job(
     if fault == "evaluate.script":
         sections["evaluate"] = {"script": str(work / "crash.py")}
     if fault == "install":
-        shared = tmp_path if case.kind == "local" else request.getfixturevalue("network").shared
-        seen_as = shared if case.kind == "local" else "/shared"
+        shared, seen_as = case.shared_folder(sections)
         write_fickle_source(shared / "sources", f"{seen_as}/has-failed")
         (work / "requirements.txt").write_text("fickle")
         offline = {f"{tool}_FIND_LINKS": f"{seen_as}/sources" for tool in ("PIP", "UV")}
         offline |= {"PIP_NO_INDEX": "1", "UV_OFFLINE": "1"}
-        sections["environment"] = {"requirements": str(work / "requirements.txt"), "env": offline}
+        own = {"requirements": str(work / "requirements.txt"), "env": offline, "python": None}
+        sections["environment"] = sections.get("environment", {}) | own
     with pytest.raises(GpuflowError, match="the planted fault") as end:
         run_on(command=command, **sections)
     result = end.value.result
     assert (result.status, result.version, result.recoveries) == ("failed", None, 0)
     assert not said.has("Trying again") and not said.has("has restarted")
-    assert (len(case.jobs), case.left()) == (int(case.is_scheduler), [])
+    # For Slurm, the environment is built before there is a job.
+    has_job = case.is_scheduler and (case.kind, fault) != ("slurm", "install")
+    assert (len(case.jobs), case.left()) == (has_job, [])

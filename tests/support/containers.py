@@ -40,47 +40,51 @@ def podman(*arguments):
 
 
 @contextmanager
-def registry(archive, login):
-    """Yields the name of the image whose one layer is that archive."""
-    layer, variables = archive.read_bytes(), ["PATH=/usr/bin:/bin"]
+def registry(archive, login, host="127.0.0.1"):
+    """Yields its address. `public` and `private` are one image, whose one layer is that archive."""
+    blobs, media = {}, "application/vnd.oci.image"
 
     def described(kind, content):
-        digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
-        blobs[digest] = content
-        media_type = f"application/vnd.oci.image.{kind}"
-        return {"mediaType": media_type, "digest": digest, "size": len(content)}
+        blobs[digest := f"sha256:{hashlib.sha256(content).hexdigest()}"] = content
+        return {"mediaType": f"{media}.{kind}", "digest": digest, "size": len(content)}
 
-    blobs = {}
-    only_layer = described("layer.v1.tar", layer)
-
-    def manifest():
-        root = {"type": "layers", "diff_ids": [only_layer["digest"]]}
-        config = {
-            "os": "linux",
-            "architecture": "amd64",
-            "rootfs": root,
-            "config": {"Env": variables},
-        }
-        parts = {"config": described("config.v1+json", json.dumps(config).encode())}
-        return json.dumps({"schemaVersion": 2, "layers": [only_layer], **parts}).encode()
+    layer = described("layer.v1.tar", archive.read_bytes())
+    config = {
+        "os": "linux",
+        "architecture": "amd64",
+        "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
+        "config": {"Env": ["PATH=/usr/bin:/bin"], "Entrypoint": ["sleep", "infinity"]},
+    }
+    parts = {"config": described("config.v1+json", json.dumps(config).encode()), "layers": [layer]}
+    manifest = described("manifest.v1+json", json.dumps({"schemaVersion": 2, **parts}).encode())
 
     class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
+        def do_HEAD(self):
+            image, name = self.path.split("/")[2], self.path.rpartition("/")[2]
+            name = manifest["digest"] if name == "latest" else name
             is_known = self.headers["Authorization"] == f"Basic {base64.b64encode(login).decode()}"
-            name = self.path.rpartition("/")[2]
-            body = manifest() if "/manifests/" in self.path else blobs.get(name, b"{}")
-            body = body if is_known else b'{"errors": [{"code": "UNAUTHORIZED"}]}'
-            self.send_response(200 if is_known else 401)
+            status = {
+                "public": 200,
+                "private": 200 if is_known else 401,
+                "": 200 if is_known else 401,
+            }
+            body = blobs.get(name, b"{}") if status.get(image) == 200 else b"{}"
+            self.send_response(status.get(image, 404))
             self.send_header("WWW-Authenticate", 'Basic realm="test"')
-            self.send_header("Content-Type", "application/vnd.oci.image.manifest.v1+json")
+            self.send_header("Content-Type", manifest["mediaType"])
             self.send_header("Content-Length", str(len(body)))
+            if name in blobs:
+                self.send_header("Docker-Content-Digest", name)
             self.end_headers()
-            self.wfile.write(body)
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
 
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer((host, 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"127.0.0.1:{server.server_port}/team/trainer:latest"
+        yield f"{host}:{server.server_port}"
         server.shutdown()

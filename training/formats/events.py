@@ -35,6 +35,7 @@ EventKind = Literal[
     "note",  # text
     "fetching",  # done, total: bytes of shards
     "preempted",  # the cloud is about to take this spot machine
+    "evicted",  # the scheduler is stopping the job, which may save first
     "halting",  # the runner is ending its program, so what ends from here on has not failed
     "finished",  # the runner's last event. is_saved: nothing is left to store
     "restarted",  # added by the controller: the platform has started this node again

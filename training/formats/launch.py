@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import math
+import os
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -138,8 +140,17 @@ def attempt_folder(node_folder: str, number: int) -> str:
     return f"{node_folder}/attempt-{number}"
 
 
-def xor(data: bytes, pad: bytes) -> bytes:
-    """Encrypts or decrypts with a one-time pad."""
+def sealed(secrets: dict[str, str]) -> tuple[bytes, str]:
+    """And the one-time pad that opens them, which must travel another way."""
+    pad = os.urandom(len(plain := json.dumps(secrets).encode()))
+    return _xor(plain, pad), pad.hex()
+
+
+def unsealed(data: bytes | None, pad: str) -> dict[str, str]:
+    return dict(json.loads(_xor(data, bytes.fromhex(pad)))) if data else {}
+
+
+def _xor(data: bytes, pad: bytes) -> bytes:
     return bytes(a ^ b for a, b in zip(data, pad, strict=True))
 
 

@@ -44,6 +44,10 @@ def as_failure(error: BaseException, node: str) -> Failure:
     return Failure(f"{node}: {''.join(traceback.format_exception(error))}")
 
 
+def eviction() -> Failure:
+    return Failure("The scheduler has stopped the job", "transient")
+
+
 _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 _CRASHES = {signal.SIGABRT, signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGBUS}
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}

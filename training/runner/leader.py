@@ -15,7 +15,7 @@ from ..formats.launch import Launch, report_key
 from ..formats.model import METRICS
 from ..formats.spec import CHAMPION_SCORES
 from ..formats.storage import Storage
-from .diagnosis import GRACE_SECONDS, Failure, NodeJournal, first_cause
+from .diagnosis import GRACE_SECONDS, Failure, NodeJournal, eviction, first_cause
 from .machine import Host, free_port
 from .outputs import CheckpointUploader, ModelUploader
 from .peers import Peers
@@ -36,6 +36,7 @@ class Leader:
         self._active_at, self._step = time.monotonic(), 0
         # False from the start of training until all that it has written is in the store.
         self.is_saved = True
+        self._is_evicted = False
 
     def lead(self, addresses: list[str]) -> None:
         """Raises a Failure, after which `save` stores what training has left."""
@@ -116,13 +117,15 @@ class Leader:
         def is_time_to_stop() -> bool:
             nonlocal last_step
             self._checkpoints.poll()
-            if self._host.now() > self._launch.save_at and last_step == math.inf:
-                self._journal.note("A limit is near, so training ends with its last checkpoint")
+            is_near_limit = self._host.now() > self._launch.save_at
+            if (is_near_limit or self._is_evicted) and last_step == math.inf:
+                if is_near_limit:
+                    self._journal.note("A limit is near, so training ends with its last checkpoint")
                 # The user's own program cannot be asked to save.
                 last_step = 0 if self._launch.program else max(self._step, 1)
                 self._peers.call(0, "request_save")
             if self._checkpoints.stored_step >= last_step:
-                raise Failure("A limit is reached", "limit")
+                raise Failure("A limit is reached", "limit") if is_near_limit else eviction()
             return time.monotonic() > rehearsal_ends
 
         self.is_saved = False
@@ -171,7 +174,8 @@ class Leader:
                 # A weightier cause may still be on its way from another node.
                 failed_at = min(failed_at, now)
                 if is_over or now - failed_at >= GRACE_SECONDS[cause.weight]:
-                    raise cause.as_failure()
+                    # The scheduler's signal may have reached the program too.
+                    raise eviction() if self._is_evicted else cause.as_failure()
             elif is_over or until():
                 return is_over
             elif now - self._active_at > self._launch.stall_seconds:
@@ -209,6 +213,7 @@ class Leader:
                 self._programs[rank].hear(event)
             if event:
                 self._checkpoints.hear(rank, event)
+                self._is_evicted |= event["kind"] == "evicted"
                 if event["kind"] == "preempted":
                     self._peers.call(0, "request_save")
                 self._active_at, self._step = time.monotonic(), event.get("step", self._step)

@@ -102,6 +102,10 @@ def free_port() -> int:
     raise OSError(f"No free port from {_PORTS.start} to {_PORTS.stop}")
 
 
+def print_free_port() -> None:
+    print(free_port())
+
+
 def sample_gpus(journal: Journal, gpus: list[str], is_halted: threading.Event) -> None:
     query = [
         "nvidia-smi",
@@ -153,6 +157,9 @@ class Host:
     release: dict[str, Any] | None = field(default=None, repr=False)
     # A shell line that succeeds once the cloud is about to take the machine.
     spot_notice: str | None = None
+    # From the start of training until another program starts. The leader then heeds an eviction.
+    is_training: bool = False
+    is_evicted: bool = False
 
     def now(self) -> float:
         """By the controller's clock."""

@@ -38,6 +38,8 @@ def main() -> None:
         fork_ranks(function, Path(arguments[0]))
     elif command == "torchrun":
         function(arguments)
+    elif not arguments:
+        function()
     else:
         function(Path(arguments[0]), *arguments[1:])
 
@@ -72,6 +74,12 @@ def _function(command: str) -> Callable[..., Any]:
             from .scheduled import on_vertex as function
         case "databricks":
             from .scheduled import on_spark_driver as function
+        case "kubernetes":
+            from .queued import on_kubernetes as function
+        case "slurm":
+            from .queued import on_slurm as function
+        case "port":
+            from .machine import print_free_port as function
         case "spark-task":
             from .scheduled import on_spark_worker as function
         case "check":

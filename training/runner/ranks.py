@@ -9,6 +9,7 @@ from __future__ import annotations
 import faulthandler
 import multiprocessing
 import os
+import signal
 import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -19,9 +20,13 @@ from .peers import in_thread
 from .process import Output
 
 FIRST_RANK = "GPUFLOW_FIRST_RANK"
+# Set where a scheduler's notice is a SIGTERM to every process, after which the ranks have to save.
+IGNORES_SIGTERM = "GPUFLOW_IGNORES_SIGTERM"
 
 
 def fork_ranks(function: Callable[[Path], None], attempt: Path) -> None:
+    if os.environ.get(IGNORES_SIGTERM):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # macOS's own libraries do not survive a fork.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     journal, first, ranks = Journal(attempt), int(os.environ[FIRST_RANK]), []

@@ -9,25 +9,21 @@ import re
 import shutil
 import signal
 import tempfile
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from ..formats.events import Journal, JournalTail, json_line
-from ..formats.launch import ARCHIVE, FINAL_CAUSES, JOURNALS, LAUNCH, SECRETS, Launch, page_key, xor
+from ..formats.events import Journal
+from ..formats.launch import ARCHIVE, FINAL_CAUSES, LAUNCH, SECRETS, Launch, unsealed
 from ..formats.reports import Heartbeat
-from ..formats.storage import FolderStorage, Storage
+from ..formats.storage import FolderStorage
 from .diagnosis import Failure
 from .machine import Host
-from .peers import in_thread
+from .publisher import Publisher
 from .runner import Runner
 
 # Nodes start as the scheduler finds machines for them.
 _RENDEZVOUS_SECONDS = 3 * 3600
-_PAGE_SECONDS = 2.0
-# A page is written anew as it grows, so that teardown has few files to delete.
-_PAGE_BYTES = 128 << 10
 _LEADER_SECONDS = 30
 # In the attempt's folder, for nodes that the platform starts again.
 _FAILED = "failed"
@@ -78,22 +74,17 @@ def run_in_job(folder: Path, rank: int, leader: str, port: int, pad: str) -> Non
     failed = f"{launch.keys.attempt}/{_FAILED}"
     if store.read(failed):
         raise SystemExit("The job has failed in a way that starting it again cannot cure")
-    encrypted = store.read(f"{launch.keys.attempt}/{SECRETS}")
-    secrets = json.loads(xor(encrypted, bytes.fromhex(pad))) if encrypted else {}
+    secrets = unsealed(store.read(f"{launch.keys.attempt}/{SECRETS}"), pad)
     disk = _LARGE_DISK if _LARGE_DISK.is_dir() else None
     with tempfile.TemporaryDirectory("", "gpuflow-", disk, ignore_cleanup_errors=True) as own:
         host = Host(rank, leader, port, _RENDEZVOUS_SECONDS, own, f"{own}/shards", secrets)
         shutil.copyfile(folder / ARCHIVE, host.path(ARCHIVE))
         (attempt := host.attempt(launch.number)).mkdir()
         Journal(attempt).note("Started")
-        # A node that the platform restarts begins another journal.
-        key = f"{launch.keys.attempt}/{JOURNALS}/{launch.nodes[rank].name}@{time.time_ns()}"
-        is_done = threading.Event()
-        publisher = in_thread(_publish, JournalTail(attempt), store, key, is_done)
+        publisher = Publisher(attempt, store, launch.keys.attempt, launch.nodes[rank].name)
 
         def flush(last: Heartbeat) -> None:
-            is_done.set()
-            publisher.result()
+            publisher.finish()
             if last.cause in FINAL_CAUSES and not rank:
                 with suppress(OSError):
                     store.write(failed, b"for good")
@@ -113,20 +104,6 @@ def run_in_job(folder: Path, rank: int, leader: str, port: int, pad: str) -> Non
         ):
             time.sleep(0.2)
         raise SystemExit(1)
-
-
-def _publish(tail: JournalTail, store: Storage, key: str, is_done: threading.Event) -> None:
-    number, page, stored, is_last, pause = 0, b"", 0, False, 0.1
-    while not is_last:
-        is_last, pause = is_done.wait(pause), _PAGE_SECONDS
-        page += b"".join(map(json_line, tail.new_events()))
-        # Events that cannot be stored now wait for the next turn.
-        with suppress(OSError):
-            if len(page) > stored:
-                store.write(page_key(key, number), page)
-                stored = len(page)
-            if stored >= _PAGE_BYTES:
-                number, page, stored = number + 1, b"", 0
 
 
 def _stopped(*_: object) -> None:

@@ -27,8 +27,9 @@ def aws_headers(
         "host": parts.netloc,
         "x-amz-content-sha256": payload,
         "x-amz-date": moment,
-        "x-amz-security-token": credentials["token"],
     }
+    if "token" in credentials:
+        headers["x-amz-security-token"] = credentials["token"]
     names, lines = ";".join(headers), "".join(f"{k}:{v}\n" for k, v in headers.items())
     request = "\n".join([method, parts.path, parts.query, lines, names, payload])
     scope = [moment[:8], credentials["region"], service, "aws4_request"]

@@ -35,7 +35,7 @@ _MARKER = "GPUFLOW_ATTEMPT_DIR"
 # The events that the leader needs in full. Of the others it hears only that there were some.
 _FOR_LEADER = {
     *("started", "stopping", "ended", "halting"),
-    *("saving", "saved", "progress", "preempted"),
+    *("saving", "saved", "progress", "preempted", "evicted"),
 }
 
 
@@ -160,6 +160,7 @@ class Worker:
             self._old_scores, path = self._trainers_scores(), self._host.path
             curves = CurveWatcher(self._attempt, [path(CODE), path(CHECKPOINT), path(OUTPUT)])
             watchers = [saves.SaveWatcher(self._attempt, path(CHECKPOINT)), curves]
+        self._host.is_training = launch.purpose == "train" and not evaluates
         if launch.purpose == "train":
             # For `gpuflow shell`. It has no secrets.
             exports = (f"export {key}={shlex.quote(value)}\n" for key, value in command.env.items())

@@ -19,6 +19,11 @@ class JournalReader:
         self.last_time: float | None = None
         # A runner has said so, and has then stored what was left.
         self.has_failed_for_good = False
+        # Whether all nodes have met, at any time.
+        self.have_met = False
+        # By the node, if its last runner has ended: why it has failed, or None.
+        self.outcomes: dict[str, str | None] = {}
+        self._last_causes: dict[str, str] = {}
 
     @property
     def has_begun(self) -> bool:
@@ -30,6 +35,8 @@ class JournalReader:
             if journal not in self._read:
                 if any(each.startswith(f"{node}@") for each in self._read):
                     self._events.append((node, {"kind": "restarted"}))
+                    self.outcomes.pop(node, None)
+                    self._last_causes.pop(node, None)
                 self._read[journal] = 0, JournalParser()
             self._read_pages(journal, node)
 
@@ -55,4 +62,8 @@ class JournalReader:
         if event["kind"] == "failed":
             self.causes.add(cause := event.get("cause", ""))
             self._failed |= {node} if cause in FINAL_CAUSES else set()
+            self._last_causes[node] = cause
+        elif event["kind"] == "finished":
+            self.outcomes[node] = self._last_causes.get(node)
+        self.have_met |= event["kind"] == "reached"
         self.has_failed_for_good |= event["kind"] == "finished" and node in self._failed

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
-import os
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -34,7 +32,7 @@ from gpuflow.training.formats.launch import (
     FINAL_CAUSES,
     SECRETS,
     Launch,
-    xor,
+    sealed,
 )
 
 # Vertex AI gives its reason about a minute after a job has failed.
@@ -186,15 +184,14 @@ class ManagedJob(Rented):
 
     def _stage(self, launch: Launch, secrets: dict[str, str]) -> str:
         """Put all that the runners need where they will see it. Returns the pad for the secrets."""
-        files, pad = {ARCHIVE: runner_archive(), STARTER: _STARTER}, b""
+        files, pad = {ARCHIVE: runner_archive(), STARTER: _STARTER}, ""
         if secrets:
-            plain = json.dumps(secrets).encode()
-            files[SECRETS] = xor(plain, pad := os.urandom(len(plain)))
+            files[SECRETS], pad = sealed(secrets)
         if self._mirror:
             self._mirror.send(launch)
         for name, content in files.items():
             self._volume.write(f"{launch.keys.attempt}/{name}", content)
-        return pad.hex()
+        return pad
 
     def _fetch(self, mirror: Mirror, has_succeeded: bool, has_ended: bool = False) -> None:
         if not self._is_fetched:

@@ -51,7 +51,7 @@ def launched(folder, fault):
     (attempt := host.attempt(1)).mkdir()
     (attempt / DATASET).write_bytes(bench.dataset.dump())
     (folder / ARCHIVE).write_bytes(runner_archive())
-    command = Programs(launch, host, free_port()).main(restored_ranks=0)
+    command = Programs(launch, host, free_port(), []).main(restored_ranks=0)
     env = os.environ | command.env
     ended = subprocess.run(command.argv, cwd=command.cwd, env=env, capture_output=True, text=True)
     return Outcome(attempt, [ended.returncode]), ended.stderr.splitlines()

@@ -1,0 +1,71 @@
+"""What a job's state and reason mean for the run."""
+
+from __future__ import annotations
+
+import re
+
+from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
+from gpuflow.infra.targets.base import Incurable
+from gpuflow.infra.targets.queued.target import QueueState
+from gpuflow.infra.targets.slurm.login import Listed
+
+ENDED = (
+    *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL"),
+    *("DEADLINE", "OUT_OF_MEMORY"),
+)
+# Reasons for which Slurm would keep a job in its queue for ever.
+_NEVER = {
+    r"PartitionTimeLimit|WallDurationPerJob": "Lower target.time. The job is queued again as often "
+    "as it needs.",
+    r"InvalidAccount|AccountNotAllowed": "Correct target.account.",
+    r"InvalidQOS|QOSNotAllowed": "Correct target.qos.",
+    r"DependencyNeverSatisfied": "Correct target.options.",
+}
+_TOO_LARGE = re.compile(
+    r"PartitionNodeLimit|PartitionConfig|BadConstraints|MaxMemPerLimit|Max\w+Per(Job|Node)|QOSMin"
+)
+_OUT_OF_MEMORY = re.compile(r"oom.kill|Out Of Memory|[Ee]xceeded (job |step )?memory limit")
+
+
+def live(job: Listed) -> QueueState:
+    if job.state in ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT"):
+        return QueueState("running", "running")
+    text = job.state.lower() + f": {job.reason}" * (job.reason != "None")
+    never = f"Slurm will never start the job {job.id}: {job.reason}."
+    for pattern, remedy in _NEVER.items():
+        if re.search(pattern, job.reason):
+            return QueueState("failed", text, Incurable(f"{never} {remedy}"))
+    if _TOO_LARGE.search(job.reason):
+        remedy = "Change target.nodes, gpus, cpus or memory to what the partition and QOS allow."
+        return QueueState("failed", text, NoCapacity(f"{never} {remedy}"))
+    return QueueState("waiting", text)
+
+
+def ended(job: Listed, log: str | None, has_runners: bool) -> QueueState:
+    """`log` is the end of its output."""
+    text, error = job.state.lower(), GpuflowError()
+    said = f"Slurm's job {job.id} is {job.state}" + f":\n{log}" * bool(log)
+    if job.state == "COMPLETED":
+        return QueueState("succeeded", text)
+    if job.state == "OUT_OF_MEMORY" or _OUT_OF_MEMORY.search(log or ""):
+        error = Incurable(
+            f"{said}\nIt is out of memory. Raise target.memory, or use smaller batches."
+        )
+    elif job.state == "CANCELLED":
+        error = GpuflowError(f"The job {job.id} was cancelled outside gpuflow")
+        return QueueState("cancelled", text, error)
+    elif job.state == "DEADLINE" or (job.state == "FAILED" and not has_runners):
+        remedy = (
+            "Correct target.modules or environment.python."
+            if log
+            else (
+                "It has left no output. Its nodes must share the store's folder, or target.folder, "
+                "with the login node."
+            )
+        )
+        error = Incurable(f"{said}\n{remedy}")
+    elif "Raise target.time" in (log or ""):
+        error = Incurable(said)
+    else:
+        error = TryAgain(said)
+    return QueueState("failed", text, error)

@@ -1,0 +1,119 @@
+"""What is particular to Slurm, on a real one."""
+
+import sys
+
+import pytest
+
+from gpuflow.core import BadInput, GpuflowError
+from support.waiting import wait_for
+from support.wheels import write_wheel
+
+pytestmark = [pytest.mark.slow, pytest.mark.chaos]
+
+TRAINS_LONG = {
+    "data": {"source": "sklearn:digits"},
+    "train": {"epochs": 10**6, "lr": 0.001, "checkpoint": {"every": "1h"}},
+    "environment": {"python": sys.executable},
+}
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left(slurm):
+    yield
+    assert slurm.left() == []
+
+
+@pytest.mark.parametrize("cause", ["preemption", "time limit"])
+def test_it_saves_out_of_turn_and_is_queued_again_with_no_controller(gpuflow, slurm, cause):
+    target, before = (
+        slurm.target(nodes=2, time="2m" if cause == "time limit" else "1h"),
+        slurm.submitted(),
+    )
+    run = gpuflow.start("run", gpuflow.job(TRAINS_LONG | {"target": target}))
+    run.until_said(" samples/s")
+    run.process.kill()
+    if cause == "preemption":
+        slurm.login.run("sbatch -D / -o /dev/null -p urgent -N2 --exclusive --wrap 'sleep 3'")
+
+    def journals():
+        return "".join(
+            page.read_text() for page in slurm.shared.glob("*/slurm/stores/**/journals/*/0*")
+        )
+
+    wait_for(lambda: "Continuing from checkpoint 1" in journals(), 240)
+    assert len(slurm.submitted() - before) == 1
+    attached = gpuflow.start("attach", gpuflow.only_run().name)
+    attached.until_said("Continuing from checkpoint 1")
+    gpuflow("down", gpuflow.only_run().name)
+    attached.process.wait()
+    assert list(gpuflow.only_run().glob("checkpoints/*/manifest.json"))
+
+
+def test_a_script_outlasts_its_time_limit_unless_it_never_saves(gpuflow, slurm, document):
+    saves = 'cd "$GPUFLOW_CHECKPOINT_DIR"; [ -e state ] || { echo 1 >state; sleep 600; }'
+    jobs = [document(slurm.target(time="2m"), command) for command in (saves, "sleep 600")]
+    saving, futile = (
+        gpuflow.start("run", gpuflow.job(job, f"{at}.json"), "--json")
+        for at, job in enumerate(jobs)
+    )
+    assert (saving.ends().json["recoveries"], futile.ends(1).json["recoveries"]) == (0, 0)
+    assert "Raise target.time" in futile.json["error"]
+
+
+def test_the_environment_is_built_on_the_login_node_and_modules_are_loaded(slurm, run_on, tmp_path):
+    # The compute nodes cannot see these.
+    write_wheel(tmp_path / "wheels", "extra", "1.0")
+    slurm.login.run("mkdir -p wheels")
+    for wheel in (tmp_path / "wheels").iterdir():
+        slurm.login.run(
+            f"echo {wheel.read_bytes().hex()} | python3 -c 'import sys; sys.stdout.buffer.write(bytes.fromhex(input()))' >wheels/{wheel.name}"
+        )
+    for host in slurm.nodes:
+        module = "/usr/share/modules/modulefiles/site"
+        slurm.as_root(f"printf '#%%Module\\nsetenv SITE loaded\\n' >{module}", host)
+    (tmp_path / "work/requirements.txt").write_text("extra")
+    offline = {"UV_OFFLINE": "1", "UV_FIND_LINKS": "/home/user/wheels"}
+    environment = {"requirements": str(tmp_path / "work/requirements.txt"), "env": offline}
+    command = 'python -c "import extra" && test "$SITE" = loaded && ! sudo -n true'
+    result = run_on(slurm.target(nodes=2, modules="site"), command, environment=environment)
+    assert result.status == "completed"
+    with pytest.raises(GpuflowError, match=r"(?s)absent.*target\.modules"):
+        run_on(slurm.target(modules="absent"))
+
+
+def test_on_a_login_node_the_store_is_used_as_it_is_and_no_variable_is_handed_on(
+    gpuflow, slurm, document
+):
+    gpuflow.env |= slurm.environment | {"OWN": "credentials", "SBATCH_PARTITION": "absent"}
+    sections = slurm.as_login_node(nodes=2) | {"environment": {}}
+    run = gpuflow("run", gpuflow.job(document(command='test -z "$OWN"', **sections)))
+    assert "Sent the code" not in run.stderr and f"Python is {sys.executable}" in run.stderr
+
+
+def test_a_job_that_somebody_cancels_is_not_made_again(gpuflow, slurm, document):
+    before = slurm.submitted()
+    run = gpuflow.start(
+        "run", gpuflow.job(document(slurm.target(), "echo here; sleep 600")), "--json"
+    )
+    run.until_said("] here")
+    slurm.as_root(f"scancel {' '.join(slurm.submitted() - before)}")
+    assert "was cancelled outside gpuflow" in run.ends(1).json["error"]
+    assert len(slurm.submitted() - before) == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"partition": "absent"}, r"(?s)invalid partition.*target\.partition"),
+        ({"gpus": 8}, r"(?s)Invalid generic resource.*target\.nodes, gpus"),
+        ({"nodes": 3}, r"target\.nodes"),
+        ({"memory": "1T"}, r"(?s)Memory specification.*memory"),
+        ({"time": "2h"}, r"(?s)time limit.*target\.time"),
+        ({"options": "--no-such-thing"}, "no-such-thing"),
+    ],
+)
+def test_what_slurm_could_never_run_is_refused_with_no_job(slurm, run_on, fields, cause):
+    before = slurm.submitted()
+    with pytest.raises(BadInput, match=cause):
+        run_on(slurm.target(**fields))
+    assert slurm.submitted() == before
