@@ -10,7 +10,7 @@ import pytest
 from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.progress import listening
 from support.command import ROOT
-from support.servers import new_bucket, s3_server
+from support.servers import BIN, new_bucket, s3_server
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.chaos]
@@ -223,7 +223,7 @@ def test_in_a_pod_its_service_account_is_used(kubernetes, sections):
     job = {"name": "inner", "data": {"source": "sklearn:digits"}, **own, "store": "/tmp/store"}
     pod = own["target"]["pod"]["spec"]
     (container,) = pod["containers"]
-    line = f"echo '{json.dumps(job)}' >job.json && {Path(sys.executable).parent}/gpuflow check job.json"
+    line = f"echo '{json.dumps(job)}' >job.json && {BIN}/gpuflow check job.json"
     # With no kube-proxy, the API's own Service does not work.
     address = {"KUBERNETES_SERVICE_HOST": kubernetes.address, "KUBERNETES_SERVICE_PORT": "6443"}
     container = container | {"image": own["environment"]["image"], "command": ["sh", "-c", line]}

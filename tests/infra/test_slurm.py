@@ -62,12 +62,8 @@ def test_a_script_outlasts_its_time_limit_unless_it_never_saves(gpuflow, slurm, 
 
 def test_the_environment_is_built_on_the_login_node_and_modules_are_loaded(slurm, run_on, tmp_path):
     # The compute nodes cannot see these.
-    write_wheel(tmp_path / "wheels", "extra", "1.0")
-    slurm.login.run("mkdir -p wheels")
-    for wheel in (tmp_path / "wheels").iterdir():
-        slurm.login.run(
-            f"echo {wheel.read_bytes().hex()} | python3 -c 'import sys; sys.stdout.buffer.write(bytes.fromhex(input()))' >wheels/{wheel.name}"
-        )
+    write_wheel(slurm.shared / "wheels", "extra", "1.0")
+    slurm.login.run("cp -r /shared/wheels .")
     for host in slurm.nodes:
         module = "/usr/share/modules/modulefiles/site"
         slurm.as_root(f"printf '#%%Module\\nsetenv SITE loaded\\n' >{module}", host)
