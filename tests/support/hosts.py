@@ -24,7 +24,7 @@ STOOD_IN = (
     *(f"usr/sbin/{name}" for name in ("reboot", "dkms", "update-initramfs", "dracut", "modprobe")),
     *(f"usr/sbin/{name}" for name in ("poweroff", "iptables", "mdadm", "mkfs.ext4")),
     *(f"usr/bin/{name}" for name in ("curl", "mount", "mountpoint", "docker", "podman")),
-    "usr/lib/apt/apt-helper",
+    *("usr/lib/apt/apt-helper", "usr/local/bin/docker"),
 )
 KERNELS = {
     "ubuntu": ("6.8.0-31-generic", "6.8.0-90-generic"),
