@@ -10,6 +10,7 @@ import pytest
 from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.progress import listening
 from support.command import ROOT
+from support.faults import slow_training
 from support.servers import BIN, new_bucket, s3_server
 from support.waiting import wait_for
 
@@ -19,7 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.chaos]
 @pytest.fixture
 def sections(kubernetes):
     yield lambda store=None, **fields: kubernetes.sections(store or uuid.uuid4().hex, **fields)
-    assert kubernetes.left() == []
+    kubernetes.require_empty()
 
 
 @pytest.fixture
@@ -33,17 +34,15 @@ def bucket(kubernetes, monkeypatch):
 def test_a_deleted_pod_saves_out_of_turn_and_the_next_job_goes_on_from_there(
     gpuflow, kubernetes, sections, bucket, rank
 ):
-    train = {"epochs": 150, "lr": 0.001, "checkpoint": {"every": "1h"}}
-    document = {"data": {"source": "sklearn:digits"}, "train": train}
-    own = sections(bucket if rank else None, python=sys.executable, nodes=2, cpus=1)
-    own["target"]["pod"]["spec"]["containers"][0]["resources"] = {"requests": {"cpu": None}}
+    document = slow_training(gpuflow.cwd, epochs=15)
+    own = sections(bucket if rank else None, python=sys.executable, nodes=2)
     run = gpuflow.start("run", gpuflow.job(document | own), "--json")
     run.until_said(" samples/s")
-    assert "Stored checkpoint" not in run.stderr
+    assert "Stored the checkpoint" not in run.stderr
     kubernetes.kubectl("delete", "pods", f"-lbatch.kubernetes.io/job-completion-index={rank}")
     result = run.ends().json
     assert (result["recoveries"], result["metrics"]["accuracy"] > 0.9) == (1, True)
-    assert "Continuing from checkpoint 1" in run.stderr
+    assert "Continuing from the checkpoint of step" in run.stderr
 
 
 def test_a_bucket_may_be_reached_with_a_secret_of_the_users(kubernetes, sections, bucket, run_on):

@@ -48,7 +48,7 @@ class Queue:
         }
 
     def check_left(self):
-        assert self.bed.left() == []
+        self.bed.require_empty()
         if self.kind == "slurm":
             assert self._theirs in [each[0] for each in self.bed.jobs()]
         else:

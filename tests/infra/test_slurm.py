@@ -5,22 +5,18 @@ import sys
 import pytest
 
 from gpuflow.core import BadInput, GpuflowError
+from support.faults import slow_training
 from support.waiting import wait_for
 from support.wheels import write_wheel
 
 pytestmark = [pytest.mark.slow, pytest.mark.chaos]
-
-TRAINS_LONG = {
-    "data": {"source": "sklearn:digits"},
-    "train": {"epochs": 10**6, "lr": 0.001, "checkpoint": {"every": "1h"}},
-    "environment": {"python": sys.executable},
-}
+RESUMED = "Continuing from the checkpoint of step"
 
 
 @pytest.fixture(autouse=True)
 def nothing_is_left(slurm):
     yield
-    assert slurm.left() == []
+    slurm.require_empty()
 
 
 @pytest.mark.parametrize("cause", ["preemption", "time limit"])
@@ -29,7 +25,8 @@ def test_it_saves_out_of_turn_and_is_queued_again_with_no_controller(gpuflow, sl
         slurm.target(nodes=2, time="2m" if cause == "time limit" else "1h"),
         slurm.submitted(),
     )
-    run = gpuflow.start("run", gpuflow.job(TRAINS_LONG | {"target": target}))
+    sections = {"target": target, "environment": {"python": sys.executable}}
+    run = gpuflow.start("run", gpuflow.job(slow_training(gpuflow.cwd, 10**6) | sections))
     run.until_said(" samples/s")
     run.process.kill()
     if cause == "preemption":
@@ -40,10 +37,10 @@ def test_it_saves_out_of_turn_and_is_queued_again_with_no_controller(gpuflow, sl
             page.read_text() for page in slurm.shared.glob("*/slurm/stores/**/journals/*/0*")
         )
 
-    wait_for(lambda: "Continuing from checkpoint 1" in journals(), 240)
+    wait_for(lambda: RESUMED in journals(), 240)
     assert len(slurm.submitted() - before) == 1
     attached = gpuflow.start("attach", gpuflow.only_run().name)
-    attached.until_said("Continuing from checkpoint 1")
+    attached.until_said(RESUMED)
     gpuflow("down", gpuflow.only_run().name)
     attached.process.wait()
     assert list(gpuflow.only_run().glob("checkpoints/*/manifest.json"))
@@ -86,6 +83,17 @@ def test_on_a_login_node_the_store_is_used_as_it_is_and_no_variable_is_handed_on
     assert "Sent the code" not in run.stderr and f"Python is {sys.executable}" in run.stderr
 
 
+def test_a_job_uses_the_gpus_that_slurm_has_given_it(slurm, run_on):
+    other = slurm.login.run(
+        "sbatch --parsable -D / -o /dev/null -N2 --gres=gpu:1 --wrap 'sleep 600'"
+    )
+    wait_for(lambda: slurm.jobs("running"))
+    command = 'test "$CUDA_VISIBLE_DEVICES" = "GPU-$(uname -n)-1"'
+    result = run_on(slurm.target(nodes=2, gpus=1, gpu="l4"), command)
+    slurm.login.run(f"scancel {other}")
+    assert (result.device, [len(node.gpus) for node in result.nodes]) == ("cuda", [1, 1])
+
+
 def test_a_job_that_somebody_cancels_is_not_made_again(gpuflow, slurm, document):
     before = slurm.submitted()
     run = gpuflow.start(
@@ -101,7 +109,7 @@ def test_a_job_that_somebody_cancels_is_not_made_again(gpuflow, slurm, document)
     ("fields", "cause"),
     [
         ({"partition": "absent"}, r"(?s)invalid partition.*target\.partition"),
-        ({"gpus": 8}, r"(?s)Invalid generic resource.*target\.nodes, gpus"),
+        ({"gpus": 8}, r"(?s)node configuration is not available.*target\.nodes, gpus"),
         ({"nodes": 3}, r"target\.nodes"),
         ({"memory": "1T"}, r"(?s)Memory specification.*memory"),
         ({"time": "2h"}, r"(?s)time limit.*target\.time"),

@@ -38,3 +38,22 @@ class FaultyJob:
 
 def weights_of(result):
     return Path(result["model"], "model.safetensors").read_bytes()
+
+
+SLOW_MODEL = """
+import time, torch
+
+def build():
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+    model.register_forward_hook(lambda *_: time.sleep(0.1))
+    return model
+"""
+
+
+def slow_training(folder, epochs):
+    """A job's sections. On two nodes an epoch takes a second, and it saves only when it is told."""
+    (folder / "slow").mkdir()
+    (folder / "slow/net.py").write_text(SLOW_MODEL)
+    train = {"epochs": epochs, "checkpoint": {"every": "1h"}, "workdir": folder / "slow"}
+    model = {"name": f"{folder}/slow/net.py:build"}
+    return {"data": {"source": "sklearn:digits"}, "model": model, "train": train}

@@ -189,6 +189,12 @@ class Kubernetes(hosts.Host):
         named = self.kubectl("get", "events", "--field-selector=involvedObject.kind=Job", form)
         return {name for name in named.split() if name.startswith("gpuflow-")}
 
+    def require_empty(self):
+        """What one test leaves must not fail the next."""
+        if left := self.left():
+            self.kubectl("delete", "--ignore-not-found", "--grace-period=1", *left)
+        assert left == []
+
     def left(self):
         return [name for name in self.names() if "/gpuflow-" in name]
 

@@ -37,8 +37,9 @@ ReturnToService=2
 KillWait=10
 MinJobAge=3600
 MailProg=/bin/true
-NodeName=host1 NodeAddr={1} CPUs=2 RealMemory=8000
-NodeName=host2 NodeAddr={2} CPUs=2 RealMemory=8000
+GresTypes=gpu
+NodeName=host1 NodeAddr={1} CPUs=2 RealMemory=8000 Gres=gpu:l4:2
+NodeName=host2 NodeAddr={2} CPUs=2 RealMemory=8000 Gres=gpu:l4:2
 PartitionName=main Nodes=ALL Default=YES MaxTime=60 GraceTime=60 PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
@@ -67,10 +68,15 @@ class Slurm:
 
     def __init__(self, network):
         self.network, self.shared = network, network.shared
-        self.login, *self.nodes = everyone = network.add(3, sudo=False)
+        self.login, *self.nodes = everyone = network.add(
+            3, sudo=False, gpus=[hosts.L4] * 2, driver="580.1"
+        )
         (own := self.shared / "slurm").mkdir()
         (own / "key").write_bytes(os.urandom(128))
         (own / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        (own / "gres.conf").write_text(
+            "Name=gpu Type=l4 File=/dev/zero\nName=gpu Type=l4 File=/dev/random\n"
+        )
         addresses = [host.address for host in everyone]
         (own / "slurm.conf").write_text(SETTINGS.format(*addresses, socket=""))
         (own / "client").write_text(SETTINGS.format(*addresses, socket=f",socket={own}/munge"))
@@ -108,6 +114,14 @@ class Slurm:
         """Each one's id, name and state."""
         listed = self.as_root(f"squeue -h --states={states} -o '%i %j %T'")
         return [tuple(line.split()) for line in listed.splitlines()]
+
+    def require_empty(self):
+        """What one test leaves must not fail the next."""
+        if left := self.left():
+            self.as_root("scancel --user=user; scancel --user=root")
+            wait_for(lambda: not self.jobs())
+            self.as_root("rm -rf /shared/*/slurm/runs /shared/*/slurm/stores")
+        assert left == []
 
     def left(self):
         """Of ours: jobs, processes and folders. Shards and environments are meant to stay."""

@@ -26,7 +26,7 @@ class Ticket:
     # A bucket's URL, or where the pod sees the folder.
     location: str
     leader: str
-    cores: int | None
+    cores: int
     secrets: dict[str, str] = field(repr=False)
 
 

@@ -22,7 +22,7 @@ from ..formats.reports import Heartbeat
 from ..formats.storage import FolderStorage, Storage
 from .bucket import BucketStorage
 from .diagnosis import Failure, eviction
-from .machine import Host
+from .machine import Host, usable_cores
 from .objects import Objects
 from .peers import in_thread
 from .publisher import Publisher
@@ -40,7 +40,7 @@ def on_kubernetes(secret: Path, scratch: str, users_keys: str) -> None:
     ticket = files.Ticket(**json.loads((secret / files.TICKET).read_bytes()))
     rank = int(os.environ["JOB_COMPLETION_INDEX"])
     with _host(rank, ticket.leader, _POD_PORT, ticket.secrets, scratch) as host:
-        host.cores = ticket.cores
+        host.cores = min(ticket.cores, usable_cores())
         try:
             if (secret / files.GRANT).exists():
                 launch, store = _in_bucket(ticket, host, secret, Path(users_keys))
@@ -68,6 +68,8 @@ def on_slurm(folder: Path, scratch: str = "") -> None:
     stop = folder / f"{files.STOP}{start}"
     os.environ[IGNORES_SIGTERM] = "1"
     with _host(rank, *leader, secrets, os.path.expandvars(scratch)) as host:
+        # Not every site binds a job to its cores.
+        host.cores = min(int(os.environ.get("SLURM_CPUS_ON_NODE", 1)), usable_cores())
         if not rank:
             in_thread(_stop_when_told, stop)
         last = _run(launch, host, store)

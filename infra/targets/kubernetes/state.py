@@ -35,7 +35,8 @@ def rank_of(pod: Object) -> int:
     return int(pod["metadata"]["annotations"][_INDEX])
 
 
-def ended(job: Object, pods: list[Object], has_runners: bool) -> QueueState | None:
+def ended(job: Object, pods: list[Object], with_runners: set[str]) -> QueueState | None:
+    """`with_runners` names the nodes whose runners have started."""
     conditions = {
         c["type"]: c for c in job["status"].get("conditions", ()) if c["status"] == "True"
     }
@@ -46,7 +47,7 @@ def ended(job: Object, pods: list[Object], has_runners: bool) -> QueueState | No
         return None
     if failed["reason"] == "DeadlineExceeded":
         return QueueState("failed", "past its deadline", MustEnd("The Job's deadline has passed"))
-    errors = [error for pod in pods if (error := _failure(pod, has_runners))]
+    errors = [error for pod in pods if (error := _failure(pod, with_runners))]
     errors.sort(key=lambda each: isinstance(each, TryAgain))
     return QueueState("failed", "failed", errors[0] if errors else TryAgain("A pod was deleted"))
 
@@ -107,7 +108,7 @@ def _reasons(pod: Object) -> Iterator[str]:
             yield f"{waiting['reason']}: {waiting['message']}"
 
 
-def _failure(pod: Object, has_runners: bool) -> GpuflowError | None:
+def _failure(pod: Object, with_runners: set[str]) -> GpuflowError | None:
     name, status = node_name(rank_of(pod)), pod["status"]
     ends = (each["state"].get("terminated", {}) for each in _containers(pod))
     end = next((each for each in ends if each.get("exitCode")), None)
@@ -119,7 +120,9 @@ def _failure(pod: Object, has_runners: bool) -> GpuflowError | None:
     if re.search(r"[Uu]sage (of EmptyDir|exceeds)", said := status.get("message", "")):
         return Incurable(f"{name} was evicted: {said}\nRaise that limit in target or target.pod.")
     # A signal's codes, which 128 for a program that cannot be started is not.
-    if said or (end and (has_runners or end["exitCode"] > 128 or end["exitCode"] == SUPERSEDED)):
+    if said or (
+        end and (name in with_runners or end["exitCode"] > 128 or end["exitCode"] == SUPERSEDED)
+    ):
         return TryAgain(f"{name} has ended: {said or (end and end['reason'])}")
     if end:
         return Incurable(

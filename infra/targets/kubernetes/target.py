@@ -38,6 +38,7 @@ PATIENCE_SECONDS = 60.0
 _SILENT_SECONDS = 30
 _DELETE_SECONDS = manifest.GRACE_SECONDS + 120
 _RENEW_SECONDS = 60
+_CORES_PER_GPU = 4
 
 
 class KubernetesJob(QueuedJob):
@@ -62,7 +63,9 @@ class KubernetesJob(QueuedJob):
         cluster, own = self._cluster, launch.keys
         made = Manifest(self._job, self._config, cluster.id, self._name, cluster.seconds_left)
         location = manifest.STORE_MOUNT if self._config.claim else self._store.location
-        told = ticket.Ticket(own.attempt, location, made.leader, self._config.cpus, secrets)
+        # A pod sees all of its node's cores, and threads for all would slow everybody there.
+        cores = self._config.cpus or _CORES_PER_GPU * self._config.gpus or 1
+        told = ticket.Ticket(own.attempt, location, made.leader, cores, secrets)
         files = {ARCHIVE: runner_archive(), ticket.TICKET: json.dumps(asdict(told)).encode()}
         if not self._config.claim:
             files[ticket.GRANT] = await to_the_end(self._new_grant, launch)
@@ -90,7 +93,9 @@ class KubernetesJob(QueuedJob):
             await to_the_end(self._complete, job["metadata"]["uid"])
         pods = await asyncio.to_thread(self._pods)
         await asyncio.to_thread(self._forget_silent, pods)
-        if ended := state.ended(job, pods, self._journals.have_met):
+        if job["status"].get("failed"):
+            await to_the_end(self._journals.read_on)
+        if ended := state.ended(job, pods, self._journals.nodes):
             self._seen_at = -math.inf
             return ended
         self._seen_at = time.time()

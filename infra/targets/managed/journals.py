@@ -29,11 +29,16 @@ class JournalReader:
     def has_begun(self) -> bool:
         return bool(self._read)
 
+    @property
+    def nodes(self) -> set[str]:
+        """Those whose runners have started."""
+        return {journal.partition("@")[0] for journal in self._read}
+
     def read_on(self) -> None:
         for journal in self._store.children(self._folder):
             node = journal.partition("@")[0]
             if journal not in self._read:
-                if any(each.startswith(f"{node}@") for each in self._read):
+                if node in self.nodes:
                     self._events.append((node, {"kind": "restarted"}))
                     self.outcomes.pop(node, None)
                     self._last_causes.pop(node, None)
