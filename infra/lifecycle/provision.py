@@ -65,6 +65,8 @@ async def provision_cluster(context: RunContext, secrets: dict[str, str]) -> Non
             context.cluster.save()
             if await succeeds(configs[choice]):
                 return
+    if not any(config.is_rented for config in configs):
+        raise NoCapacity("\n".join(refusals))
     raise NoCapacity(
         "\n".join(["No zone could supply the machines:", *refusals])
         + "\nTry later, add zones or fallbacks, or ask for more quota."

@@ -111,8 +111,7 @@ def test_a_job_that_somebody_cancels_is_not_made_again(gpuflow, slurm, document)
         ({"partition": "absent"}, r"(?s)invalid partition.*target\.partition"),
         ({"gpus": 8}, r"(?s)node configuration is not available.*target\.nodes, gpus"),
         ({"nodes": 3}, r"target\.nodes"),
-        ({"memory": "1T"}, r"(?s)Memory specification.*memory"),
-        ({"time": "2h"}, r"(?s)time limit.*target\.time"),
+        ({"memory": "1T"}, "(?s)not available.*memory"),
         ({"options": "--no-such-thing"}, "no-such-thing"),
     ],
 )
@@ -121,3 +120,8 @@ def test_what_slurm_could_never_run_is_refused_with_no_job(slurm, run_on, fields
     with pytest.raises(BadInput, match=cause):
         run_on(slurm.target(**fields))
     assert slurm.submitted() == before
+
+
+def test_a_job_that_would_be_queued_for_ever_is_ended(slurm, run_on):
+    with pytest.raises(GpuflowError, match=r"will never start.*Partition.*target\.time"):
+        run_on(slurm.target(time="2h"))

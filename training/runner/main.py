@@ -38,8 +38,8 @@ def main() -> None:
         fork_ranks(function, Path(arguments[0]))
     elif command == "torchrun":
         function(arguments)
-    elif not arguments:
-        function()
+    elif command in ("port", "tidy"):
+        function(*arguments)
     else:
         function(Path(arguments[0]), *arguments[1:])
 
@@ -78,6 +78,8 @@ def _function(command: str) -> Callable[..., Any]:
             from .queued import on_kubernetes as function
         case "slurm":
             from .queued import on_slurm as function
+        case "tidy":
+            from .scratch import remove_abandoned as function
         case "port":
             from .machine import print_free_port as function
         case "spark-task":

@@ -7,7 +7,6 @@ import os
 import shutil
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +27,7 @@ from .peers import in_thread
 from .publisher import Publisher
 from .ranks import IGNORES_SIGTERM
 from .runner import Runner
+from .scratch import own_folder
 
 # Pods start as room is found for each. The controller ends a job that waits for too long.
 _RENDEZVOUS_SECONDS = 24 * 3600
@@ -67,7 +67,7 @@ def on_slurm(folder: Path, scratch: str = "") -> None:
     )
     stop = folder / f"{files.STOP}{start}"
     os.environ[IGNORES_SIGTERM] = "1"
-    with _host(rank, *leader, secrets, os.path.expandvars(scratch)) as host:
+    with _host(rank, *leader, secrets, scratch) as host:
         # Not every site binds a job to its cores.
         host.cores = min(int(os.environ.get("SLURM_CPUS_ON_NODE", 1)), usable_cores())
         if not rank:
@@ -87,9 +87,7 @@ def on_slurm(folder: Path, scratch: str = "") -> None:
 def _host(
     rank: int, leader: str, port: int, secrets: dict[str, str], scratch: str
 ) -> Iterator[Host]:
-    with tempfile.TemporaryDirectory(
-        "", "gpuflow-", scratch or None, ignore_cleanup_errors=True
-    ) as own:
+    with own_folder(scratch) as own:
         shutil.copyfile(sys.argv[0], Path(own, ARCHIVE))
         yield Host(rank, leader, port, _RENDEZVOUS_SECONDS, own, f"{own}/shards", secrets)
 

@@ -32,6 +32,8 @@ srun --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=0 --wait=120 --expor
     ${{SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}} \\
     "$python" "$folder/{ARCHIVE}" slurm "$folder" "$scratch" &
 while wait $!; code=$?; kill -0 $! 2>/dev/null; do :; done
+# A task that was killed has left its files on its node.
+[ "$code" -lt 128 ] || srun --ntasks-per-node=1 "$python" "$folder/{ARCHIVE}" tidy "$scratch"
 
 if [ -e "$folder/{REQUEUE}$start" ] && [ -z "$is_cancelled" ] &&
     [ "$(squeue --noheader --format=%T --jobs="$SLURM_JOB_ID")" = RUNNING ]; then

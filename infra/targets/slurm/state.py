@@ -36,7 +36,7 @@ def live(job: Listed) -> QueueState:
         if re.search(pattern, job.reason):
             return QueueState("failed", text, Incurable(f"{never} {remedy}"))
     if _TOO_LARGE.search(job.reason):
-        remedy = "Change target.nodes, gpus, cpus or memory to what the partition and QOS allow."
+        remedy = "Fit target.time, nodes, gpus, cpus and memory to the partition and the QOS."
         return QueueState("failed", text, NoCapacity(f"{never} {remedy}"))
     return QueueState("waiting", text)
 
