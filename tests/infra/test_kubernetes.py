@@ -2,13 +2,16 @@
 
 import json
 import sys
+import time
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.progress import listening
+from gpuflow.core.store.bucket import BucketStore
 from support.command import ROOT
 from support.faults import slow_training
 from support.servers import BIN, new_bucket, s3_server
@@ -57,11 +60,6 @@ def test_a_bucket_may_be_reached_with_a_secret_of_the_users(kubernetes, sections
 def test_a_grant_that_is_shorter_than_the_run_is_renewed(
     kubernetes, sections, bucket, run_on, monkeypatch
 ):
-    import time
-    from dataclasses import replace
-
-    from gpuflow.core.store.bucket import BucketStore
-
     grant, given = BucketStore.grant, []
 
     def short_grant(*arguments):
@@ -111,13 +109,22 @@ def test_a_suspended_job_is_no_stall_and_goes_on_from_its_checkpoint(
     run = gpuflow.start(
         "run", gpuflow.job(document(command=command, **own, limits={"stall": 4})), "--json"
     )
+
+    def suspend(value):
+        own = kubernetes.kubectl("get", "jobs", "-oname", "-lkueue.x-k8s.io/queue-name=team")
+        kubernetes.kubectl(
+            "patch", own.strip(), f"--patch={json.dumps({'spec': {'suspend': value}})}"
+        )
+
+    run.until_said("it is suspended")
+    time.sleep(5)
+    suspend(False)
     run.until_said("Stored checkpoint 1")
-    (job,) = kubernetes.kubectl("get", "jobs", "-oname", "-lkueue.x-k8s.io/queue-name=team").split()
-    kubernetes.kubectl("patch", job, '--patch={"spec": {"suspend": true}}')
-    if not is_bucket:
-        run.until_said("it is suspended")
-        wait_for(lambda: not kubernetes.names("pods"))
-        kubernetes.kubectl("patch", job, '--patch={"spec": {"suspend": false}}')
+    suspend(True)
+    run.until(lambda: run.stderr.count("it is suspended") >= 2 or "Recovering" in run.stderr)
+    run.until(lambda: run.stderr.count("Submitted the job") == 1 + is_bucket)
+    wait_for(lambda: not kubernetes.names("pods"))
+    suspend(False)
     assert run.ends().json["recoveries"] == is_bucket
 
 

@@ -55,6 +55,8 @@ class Manifest:
         made = self._object("batch/v1", "Job", spec=spec)
         if self.config.queue:
             made["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = self.config.queue
+            # Kueue would do so too. Where it is absent, the job must not jump the queue.
+            spec["suspend"] = True
         return made
 
     @property

@@ -27,13 +27,15 @@ MASTER_ADDR=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\
 MASTER_PORT=$("$python" "$folder/{ARCHIVE}" port) || exit
 export MASTER_ADDR=${{MASTER_ADDR:-$first}} MASTER_PORT
 
+# The count is given, or a node with two threads on a core may get two tasks.
+one_each=(--ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1)
 # In the background, so that the signals are heeded. One task's end leaves the others time to save.
-srun --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=0 --wait=120 --export=ALL \\
+srun "${{one_each[@]}}" --cpu-bind=none --kill-on-bad-exit=0 --wait=120 --export=ALL \\
     ${{SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}} \\
     "$python" "$folder/{ARCHIVE}" slurm "$folder" "$scratch" &
 while wait $!; code=$?; kill -0 $! 2>/dev/null; do :; done
 # A task that was killed has left its files on its node.
-[ "$code" -lt 128 ] || srun --ntasks-per-node=1 "$python" "$folder/{ARCHIVE}" tidy "$scratch"
+[ "$code" -lt 128 ] || srun "${{one_each[@]}}" "$python" "$folder/{ARCHIVE}" tidy "$scratch"
 
 if [ -e "$folder/{REQUEUE}$start" ] && [ -z "$is_cancelled" ] &&
     [ "$(squeue --noheader --format=%T --jobs="$SLURM_JOB_ID")" = RUNNING ]; then
