@@ -6,11 +6,11 @@ import sys
 import uuid
 from pathlib import Path
 
-import pexpect
 import pytest
 
 from gpuflow.core.errors import TryAgain
 from support.command import EXAMPLES
+from support.terminal import resize_interrupt_and_exit
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -130,16 +130,7 @@ def test_a_detached_run_has_a_shell_its_secrets_and_curves_and_is_finished_later
         shell.expect(r"[$#] ")
         shell.sendline('echo "$(stty size), $(ls ready), $GPUFLOW_NODE_RANK"')
         shell.expect_exact("31 97, ready, 1")
-        shell.setwinsize(40, 120)
-        shell.sendline('until [ "$(stty size)" = "40 120" ]; do sleep 0.1; done; echo re"sized"')
-        shell.expect_exact("resized")
-        shell.sendline("""python3 -c 'import time; print("as" "leep"); time.sleep(600)'""")
-        shell.expect_exact("asleep")
-        shell.sendintr()
-        shell.expect_exact("KeyboardInterrupt")
-        shell.sendline("exit 7")
-        shell.expect(pexpect.EOF)
-        assert shell.wait() == 7
+        resize_interrupt_and_exit(shell)
 
     gpuflow("exec", run_id, *store, "--", "(sleep 2; touch go) >/dev/null 2>&1 & sleep 2.1 || true")
     result = gpuflow("attach", run_id, "--json", *store).json

@@ -1,9 +1,9 @@
 """`gpuflow shell`, on a real terminal."""
 
-import pexpect
 import pytest
 
 from support.runs import made_up_run
+from support.terminal import resize_interrupt_and_exit
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -28,16 +28,7 @@ def test_a_shell_has_the_jobs_folder_and_variables_a_size_ctrl_c_and_an_exit_cod
         shell.expect(r"[$#] ")
         shell.sendline('echo "$(stty size), $(cat notes), $GPUFLOW_NODE_RANK, $OWN"')
         shell.expect_exact("31 97, sent along, 1, it's $HOME")
-        shell.setwinsize(40, 120)
-        shell.sendline('until [ "$(stty size)" = "40 120" ]; do sleep 0.1; done; echo re"sized"')
-        shell.expect_exact("resized")
-        shell.sendline("""python3 -c 'import time; print("as" "leep"); time.sleep(600)'""")
-        shell.expect_exact("asleep")
-        shell.sendintr()
-        shell.expect_exact("KeyboardInterrupt")
-        shell.sendline("exit 7")
-        shell.expect(pexpect.EOF)
-        assert (shell.wait(), shell.getecho()) == (7, True)
+        resize_interrupt_and_exit(shell)
 
     gpuflow("down", result["cluster"])
     assert "has no nodes" in gpuflow("shell", result["run_id"], code=2).stderr

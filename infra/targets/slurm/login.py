@@ -40,7 +40,8 @@ _REMEDIES = {
     r"Invalid qos": "Correct target.qos.",
     r"time limit|Time limit|WallDuration": "Set target.time to what the partition allows. The job "
     "is queued again as often as it needs.",
-    r"No such file|not found|configuration source": "Run gpuflow on a login node, or name one in target.login.",
+    r"No such file|not found|configuration source": "Run gpuflow on a login node, or name one in "
+    "target.login.",
 }
 
 
