@@ -35,14 +35,14 @@ install: .venv/installed
 system-packages:
 	@PATH="$$PATH:/usr/sbin:/sbin"; missing=; \
 	for program in sshd ssh ip nft sudo shellcheck git openssl systemd-analyze java g++ python3-config podman runc mmdebstrap \
-		containerd slurmctld slurmd sbatch munged; do \
+		containerd slurmctld slurmd sbatch munged tcsh; do \
 		command -v $$program >/dev/null || missing="$$missing $$program"; \
 	done; \
 	if [ -n "$$missing" ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes \
 			--no-install-recommends openssh-server openssh-client iproute2 nftables sudo shellcheck git \
 			openssl systemd g++ python3-dev default-jre-headless podman runc mmdebstrap debian-archive-keyring \
-			containernetworking-plugins slurmctld slurmd slurm-client munge environment-modules \
+			containernetworking-plugins slurmctld slurmd slurm-client munge environment-modules tcsh \
 			$$(command -v containerd >/dev/null || echo containerd); \
 	fi
 

@@ -14,12 +14,14 @@ from pathspec import GitIgnoreSpec
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.units import size
+from gpuflow.data.git import repository_of
 
 MAX_BYTES = 100_000_000
 IGNORE_FILES = (".gitignore", ".gpuflowignore")
 
 _NEVER = (".git", "__pycache__", ".DS_Store", ".env", ".ssh", ".aws")
-_Rules = list[tuple[Path, GitIgnoreSpec]]
+# The folder that they count from, the name of their file, and its patterns.
+_Rules = list[tuple[Path, str, GitIgnoreSpec]]
 
 
 def pack_workdir(folder: Path, needed: Collection[Path], leave_out: Collection[Path]) -> bytes:
@@ -30,7 +32,8 @@ def pack_workdir(folder: Path, needed: Collection[Path], leave_out: Collection[P
 
 
 def files_in(folder: Path, leave_out: Collection[Path]) -> Iterator[Path]:
-    return _walk(folder, _inherited_rules(folder), {path.resolve() for path in leave_out})
+    rules, tracked = _inherited(folder)
+    return _walk(folder, rules, {path.resolve() for path in leave_out}, tracked)
 
 
 def zip_files(root: Path, files: Iterable[Path], field: str, extra: Mapping[str, bytes]) -> bytes:
@@ -57,41 +60,54 @@ def zip_files(root: Path, files: Iterable[Path], field: str, extra: Mapping[str,
     return buffer.getvalue()
 
 
-def _walk(folder: Path, rules: _Rules, skipped: set[Path]) -> Iterator[Path]:
+def _walk(
+    folder: Path, rules: _Rules, skipped: set[Path], tracked: set[Path], is_ignored: bool = False
+) -> Iterator[Path]:
+    """In a folder that git ignores, only what it tracks counts."""
     rules = rules + _rules_in(folder)
     # Links are followed, but not back into a folder that we are inside.
     skipped = skipped | {folder.resolve()}
     for path in sorted(folder.iterdir()):
-        if path.name in _NEVER or path.resolve() in skipped or _is_ignored(path, rules):
+        by_all = is_ignored or _is_ignored(path, rules)
+        is_sent = not by_all or (path in tracked and not _is_ignored(path, _ours(rules)))
+        if path.name in _NEVER or path.resolve() in skipped or not is_sent:
             continue
         if path.is_file():
             yield path
         elif path.is_dir() and not any((path / n).exists() for n in ("pyvenv.cfg", "conda-meta")):
-            yield from _walk(path, rules, skipped)
+            yield from _walk(path, rules, skipped, tracked, by_all)
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:
     ending = "/" if path.is_dir() else ""
-    for base, spec in reversed(rules):
+    for base, _, spec in reversed(rules):
         verdict = spec.check_file(path.relative_to(base).as_posix() + ending).include
         if verdict is not None:
             return verdict
     return False
 
 
-def _rules_in(folder: Path) -> _Rules:
-    files = (folder / name for name in IGNORE_FILES)
-    texts = (file.read_text("utf-8-sig", "replace") for file in files if file.is_file())
-    return [(folder, GitIgnoreSpec.from_lines(text.splitlines())) for text in texts]
+def _ours(rules: _Rules) -> _Rules:
+    return [rule for rule in rules if rule[1] == IGNORE_FILES[1]]
 
 
-def _inherited_rules(folder: Path) -> _Rules:
-    """Those of the folders above, up to the top of the repository that holds this one."""
+def _rules_in(folder: Path, files: Iterable[Path | str] = IGNORE_FILES) -> _Rules:
+    found = (path for file in files if (path := folder / file).is_file())
+    texts = ((path.name, path.read_text("utf-8-sig", "replace")) for path in found)
+    return [(folder, name, GitIgnoreSpec.from_lines(text.splitlines())) for name, text in texts]
+
+
+def _inherited(folder: Path) -> tuple[_Rules, set[Path]]:
+    """The rules from above, up to the top of any repository that holds it, and what that tracks."""
     upwards = [folder, *folder.parents]
-    top = next((index for index, each in enumerate(upwards) if (each / ".git").exists()), 0)
-    rules = [rule for parent in reversed(upwards[1 : top + 1]) for rule in _rules_in(parent)]
+    top = next((index for index, each in enumerate(upwards) if (each / ".git").exists()), None)
+    if top is None:
+        return [], set()
+    repository = repository_of(folder)
+    rules = _rules_in(upwards[top], repository.excludes)
+    rules += [rule for parent in reversed(upwards[1 : top + 1]) for rule in _rules_in(parent)]
     # A workdir that the repository ignores as a whole was still chosen on purpose.
-    return [] if _is_ignored(folder, rules) else rules
+    return [] if top and _is_ignored(folder, rules) else rules, repository.tracked
 
 
 def _too_large(folder: Path, sizes: dict[Path, int], field: str) -> BadInput:

@@ -162,7 +162,8 @@ def _check_fit(job: Job, dataset: Dataset) -> None:
 
 
 def _note_unused_settings(job: Job) -> None:
-    changed = job.train.model_dump(exclude_defaults=True).keys() - _FOR_OWN_PROGRAMS
+    given = job.train.model_dump(exclude_defaults=True, exclude={"checkpoint": {"scratch"}})
+    changed = {name for name, value in given.items() if value != {}} - _FOR_OWN_PROGRAMS
     unused = [f"train.{name}" for name in Train.model_fields if name in changed]
     unused += [f"model.{name}" for name in job.model.model_dump(exclude_defaults=True)]
     if unused:

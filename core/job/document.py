@@ -6,13 +6,16 @@ import codecs
 import copy
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from gpuflow.core.errors import BadInput
 
@@ -27,6 +30,19 @@ _MAIN_KEYS = {
     "mlflow": "uri",
     "notify": "block",
 }
+# All that lies under these is text, so `True` and `NULL` stay as they are written.
+_TEXTS = {
+    *("train.args", "train.command", "evaluate.args", "environment.env"),
+    *(f"data.{name}" for name in ("label", "features", "drop", "categorical", "missing")),
+}
+MOST_BYTES, MOST_VALUES, MOST_LEVELS = 1_000_000, 100_000, 50
+
+
+class _TooLarge(ValueError):
+    """Its text is the limit."""
+
+
+_TOO_DEEP = f"it nests deeper than the limit of {MOST_LEVELS} levels"
 
 
 class Spelled:
@@ -71,6 +87,8 @@ def read_document(path: Path) -> dict[str, Any]:
         raise BadInput(f"{path}, line {line}: a no-break space, as from a web page. Retype it.")
     try:
         document = _parse_json(text, path) or _parse_yaml(text)
+    except (_TooLarge, RecursionError) as error:
+        raise BadInput(f"{path}: {_limit_of(error)}") from None
     except MarkedYAMLError as error:
         raise BadInput(_explain(error, path)) from None
     except (YAMLError, ValueError, TypeError) as error:
@@ -87,7 +105,9 @@ def parse_assignments(assignments: Iterable[str], flag: str = "--set") -> dict[s
         if not equals or not key:
             raise BadInput(f"{flag} {assignment}: write it as section.field=value")
         try:
-            value = _parse_yaml(text)
+            value = _parse_yaml(text, key.strip())
+        except (_TooLarge, RecursionError) as error:
+            raise BadInput(f"{flag} {key}: {_limit_of(error)}") from None
         except (YAMLError, ValueError, TypeError) as error:
             if text.startswith(("[", "{")):
                 raise BadInput(f"{flag} {key}: the value is not valid YAML: {error}") from None
@@ -125,9 +145,12 @@ def _marked(value: Any) -> Any:
 
 def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise BadInput(f"The job file {path} cannot be read: {error.strerror}") from None
+    if len(data) > MOST_BYTES:
+        raise BadInput(f"{path} is larger than a job's limit of {MOST_BYTES / 1e6:g} MB")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return data.decode("utf-16" if wide else "utf-8-sig")
@@ -140,26 +163,72 @@ def _parse_json(text: str, path: Path) -> Any:
     """JSON is tried first because YAML refuses the tabs that it is often indented with."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        for key in keys:
-            if keys.count(key) > 1:
+        for key, times in Counter(key for key, _ in pairs).items():
+            if times > 1:
                 raise BadInput(f'{path}: duplicate key "{key}". Keep one of them.')
         return dict(pairs)
 
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        document = json.loads(text, object_pairs_hook=unique)
     except ValueError:
         return None
+    _check_size(document, _inner_values)
+    return document
 
 
-def _parse_yaml(text: str) -> Any:
+def _parse_yaml(text: str, field: str = "") -> Any:
     # YAML 1.2, in which 1e-3 is a number and `no` is text.
-    yaml = YAML(typ="safe", pure=True)
+    yaml, documents = YAML(typ="safe", pure=True), []
     yaml.Constructor = _Constructor
-    documents = [each for each in yaml.load_all(text) if each is not None]
+    for node in list(yaml.compose_all(text)):
+        # Before anything is built of it, as aliases multiply.
+        _check_size(node, _inner_nodes)
+        _keep_spelling(node, field)
+        if (document := yaml.constructor.construct_document(node)) is not None:
+            documents.append(document)
     if len(documents) > 1:
         raise ValueError("it holds several documents, and a job is one")
     return documents[0] if documents else None
+
+
+def _check_size(top: Any, inner: Callable[[Any], Iterable[Any]]) -> None:
+    level, left = [top], MOST_VALUES
+    for _ in range(MOST_LEVELS):
+        level = list(islice(chain.from_iterable(map(inner, level)), left + 1))
+        if (left := left - len(level)) < 0:
+            raise _TooLarge(
+                f"with its aliases, it has more than the limit of {MOST_VALUES:,} values"
+            )
+    if level:
+        raise _TooLarge(_TOO_DEEP)
+
+
+def _limit_of(error: Exception) -> str:
+    return _TOO_DEEP if isinstance(error, RecursionError) else str(error)
+
+
+def _inner_values(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+def _inner_nodes(node: Node) -> Iterable[Node]:
+    if isinstance(node, ScalarNode):
+        return ()
+    return chain.from_iterable(node.value) if isinstance(node, MappingNode) else node.value
+
+
+def _keep_spelling(node: Node, field: str, is_listed: bool = False) -> None:
+    """A null that is a field's whole value still stands for its default."""
+    if isinstance(node, MappingNode):
+        for key, value in node.value:
+            _keep_spelling(value, field if key.value == "<<" else f"{field}.{key.value}".strip("."))
+    elif not isinstance(node, ScalarNode):
+        for each in node.value:
+            _keep_spelling(each, field, is_listed=True)
+    elif ".".join(field.split(".")[:2]) in _TEXTS:
+        kind = str(node.tag).rpartition(":")[2]
+        if kind == "bool" or (kind == "null" and is_listed and node.value):
+            node.tag = "tag:yaml.org,2002:str"
 
 
 def _explain(error: MarkedYAMLError, path: Path) -> str:

@@ -123,6 +123,7 @@ class LrSchedule(Section):
 class Checkpointing(Section):
     every: Seconds = 300
     every_steps: Count | None = None
+    scratch: Texts | None = None
 
 
 def _words(value: Any) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpuflow.core.errors import GpuflowError
+from gpuflow.core.progress import note
 from gpuflow.core.result import ClassScores
 
 # Beyond this a confusion matrix is unreadable as a table, and the commonest mistakes are shown.
@@ -57,17 +58,17 @@ def commonest_mistakes(
 def parse_metrics(data: bytes, where: str) -> dict[str, float]:
     """The numbers in a JSON object. Those in inner objects get dotted names."""
     try:
-        document = json.loads(data)
+        document = json.loads(data, parse_int=float)
     except ValueError as error:
         raise GpuflowError(f"{where} is not valid JSON: {error}") from None
     values = dotted(document) if isinstance(document, dict) else ()
-    metrics = {name: float(value) for name, value in values if type(value) in (int, float)}
+    metrics = {name: value for name, value in values if isinstance(value, float)}
     if not metrics:
         raise GpuflowError(f'{where} should hold names and numbers, such as {{"accuracy": 0.9}}')
     for name, value in metrics.items():
         if not math.isfinite(value):
-            raise GpuflowError(f"{where}: {name} is {value}, which is not a finite number")
-    return metrics
+            note(f"Warning: {where} has {value} for {name}, which counts as not reported")
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 def dotted(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -93,7 +93,11 @@ def describe_model(run: Run, dataset: Dataset | None) -> ModelDescription:
 
 def _program(job: Job, script: str | None, command: Any, args: list[str]) -> UserProgram | None:
     in_code = script and Path(script).relative_to(job.train.workdir or "").as_posix()
-    return UserProgram(in_code, command, args) if script or command else None
+    return (
+        UserProgram(in_code, command, args, job.train.checkpoint.scratch)
+        if script or command
+        else None
+    )
 
 
 def pip_arguments(run: Run) -> list[str]:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import posixpath
-import shlex
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing, nullcontext, suppress
 from pathlib import Path
 
 import asyncssh
@@ -18,6 +17,13 @@ from gpuflow.core.run.process import own_boot_id
 from gpuflow.core.units import duration
 from gpuflow.infra.remote import commands
 from gpuflow.infra.remote.connect import Route, connect
+from gpuflow.infra.remote.login_shell import (
+    command_line,
+    get_by_pipe,
+    has_greeting,
+    own_output,
+    put_by_pipe,
+)
 from gpuflow.infra.remote.node import (
     BULK_SECONDS,
     COMMAND_SECONDS,
@@ -29,12 +35,12 @@ from gpuflow.infra.remote.node import (
     Writer,
 )
 from gpuflow.infra.remote.terminal import on_own_terminal, shell_code
-from gpuflow.training.formats.files import PARTIAL_SUFFIX
+from gpuflow.training.formats.files import PARTIAL_SUFFIX, is_out_of_space
 
 REBOOT_SECONDS = 1200
 _REBOOT_POLL_SECONDS = 1.0
 # sshd allows ten sessions on a connection, and takes a moment to forget a closed one.
-_SESSIONS = 5
+_SESSIONS, _PIPES = 5, 2
 _LINK_ERRORS = (
     *(asyncssh.DisconnectError, asyncssh.ChannelOpenError, ConnectionError),
     *(asyncssh.SFTPConnectionLost, asyncssh.SFTPNoConnection),
@@ -59,7 +65,8 @@ class SshNode(Node):
         self._connection: asyncssh.SSHClientConnection | None = None
         self._sftp: asyncssh.SFTPClient | None = None
         self._connecting = asyncio.Lock()
-        self._sessions = asyncio.Semaphore(_SESSIONS)
+        self._sessions, self._pipes = asyncio.Semaphore(_SESSIONS), asyncio.Semaphore(_PIPES)
+        self._has_sftp = True
 
     async def reach(self) -> None:
         """Connect anew, and accept the host as it now is, rebooted or not."""
@@ -84,33 +91,46 @@ class SshNode(Node):
 
     async def put(self, local: Path, remote: str) -> None:
         folder = posixpath.dirname(remote)
-        scratch = f"{folder}/.{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+        scratch, problem = f"{folder}/.{uuid.uuid4().hex}{PARTIAL_SUFFIX}", None
         try:
-            async with self._files() as sftp:
-                if not await sftp.isdir(folder):
+            async with self._files() as (connection, sftp):
+                if not (sftp and await sftp.isdir(folder)):
                     await commands.run_checked(self, ["mkdir", "-p", folder], "making a folder")
-                await sftp.put(local, scratch, follow_symlinks=True, sparse=False)
-                await sftp.posix_rename(scratch, remote)
+                if sftp:
+                    await sftp.put(local, scratch, follow_symlinks=True, sparse=False)
+                    await sftp.posix_rename(scratch, remote)
+                else:
+                    problem = await put_by_pipe(connection, local, scratch, remote)
         except asyncssh.SFTPError as error:
             # SFTP reports a full disk as a mere "Failure".
             space = await self.run(["df", "-Pk", self.root])
             await self.run(["rm", "-f", scratch])
             if not space.code and int(space.stdout.split()[-3]) < _FULL_KILOBYTES:
                 raise commands.disk_full(self) from None
-            raise GpuflowError(f"{self.name}: {remote} cannot be written: {error}") from None
+            problem = str(error)
+        if problem and is_out_of_space(problem):
+            raise commands.disk_full(self)
+        if problem:
+            raise GpuflowError(f"{self.name}: {remote} cannot be written: {problem}")
 
     async def get(self, remote: str, local: Path) -> None:
+        problem = None
         try:
-            async with self._files() as sftp:
-                await sftp.get(remote, local, follow_symlinks=True, sparse=False)
-        except asyncssh.SFTPNoSuchFile:
+            async with self._files() as (connection, sftp):
+                if sftp:
+                    await sftp.get(remote, local, follow_symlinks=True, sparse=False)
+                else:
+                    problem = await get_by_pipe(connection, remote, local)
+        except (asyncssh.SFTPNoSuchFile, FileNotFoundError):
             raise FileNotFoundError(f"{self.name} has no {remote}") from None
         except asyncssh.SFTPError as error:
-            raise GpuflowError(f"{self.name}: {remote} cannot be read: {error}") from None
+            problem = str(error)
+        if problem:
+            raise GpuflowError(f"{self.name}: {remote} cannot be read: {problem}")
 
     @asynccontextmanager
     async def stream(self, argv: Sequence[str]) -> AsyncIterator[tuple[Reader, Writer]]:
-        command = f"exec {shlex.join(['env', f'{MARKER}={self.folder}', *argv])}"
+        command = command_line(["env", f"{MARKER}={self.folder}", *argv], is_marked=False)
         async with self._link() as connection:
             process = await connection.create_process(
                 command, encoding=None, stderr=asyncssh.DEVNULL
@@ -121,7 +141,7 @@ class SshNode(Node):
                 raise self._broken(None)
 
     async def interact(self, argv: Sequence[str]) -> int:
-        command = f"exec {shlex.join(['env', f'{MARKER}={self.folder}', *argv])}"
+        command = command_line(["env", f"{MARKER}={self.folder}", *argv], is_marked=False)
         async with self._link() as connection:
             if (code := await on_own_terminal(connection, command)) is None:
                 raise self._broken(None)
@@ -194,17 +214,31 @@ class SshNode(Node):
             raise NodeLost(f"{self.name} has been rebooted or replaced")
 
     @asynccontextmanager
-    async def _files(self) -> AsyncIterator[asyncssh.SFTPClient]:
+    async def _files(
+        self,
+    ) -> AsyncIterator[tuple[asyncssh.SSHClientConnection, asyncssh.SFTPClient | None]]:
         async with self._link() as connection:
             try:
                 async with self._connecting:
-                    sftp = self._sftp = self._sftp or await connection.start_sftp_client()
-                async with asyncio.timeout(BULK_SECONDS):
-                    yield sftp
+                    sftp = self._sftp = self._sftp or await self._start_sftp(connection)
+                async with nullcontext() if sftp else self._pipes, asyncio.timeout(BULK_SECONDS):
+                    yield connection, sftp
             except (asyncssh.SFTPError, TimeoutError) as error:
                 if connection.is_closed() or isinstance(error, TimeoutError):
                     raise self._broken(error) from None
                 raise
+
+    async def _start_sftp(
+        self, connection: asyncssh.SSHClientConnection
+    ) -> asyncssh.SFTPClient | None:
+        try:
+            return await connection.start_sftp_client() if self._has_sftp else None
+        except asyncssh.ChannelOpenError as error:
+            # Not for any other cause, such as too many sessions.
+            if error.code != asyncssh.OPEN_REQUEST_SESSION_FAILED:
+                raise
+            self._has_sftp = False
+            return None
 
     async def _execute(
         self,
@@ -216,7 +250,7 @@ class SshNode(Node):
         process = None
         try:
             async with asyncio.timeout(timeout):
-                process = await connection.create_process(f"exec {shlex.join(argv)}", encoding=None)
+                process = await connection.create_process(command_line(argv), encoding=None)
                 with suppress(BrokenPipeError):
                     process.stdin.write(stdin)
                     process.stdin.write_eof()
@@ -234,7 +268,10 @@ class SshNode(Node):
         if result.returncode is None:
             connection.abort()
             raise self._broken(None)
-        return Completed.of(result.returncode, result.stdout, result.stderr)
+        assert isinstance(result.stdout, bytes) and isinstance(result.stderr, bytes)
+        # sshd may start its SFTP server through the login shell, whose words then garble it.
+        self._has_sftp &= bool(result.returncode) or not has_greeting(result.stdout)
+        return Completed.of(result.returncode, own_output(result.stdout), own_output(result.stderr))
 
     def _broken(self, error: Exception | None) -> Unreachable:
         reason = f" ({error})" if error and str(error) else ""

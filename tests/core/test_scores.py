@@ -23,7 +23,19 @@ def test_scores_match_scikit_learns_on_the_samples_themselves(seed):
     assert [scores.samples for scores in per_class] == confusion.sum(axis=1).tolist()
 
 
-@pytest.mark.parametrize("text", ["", "[1]", '{"a": "b"}', '{"loss": NaN}'])
+@pytest.mark.parametrize("text", ["", "[1]", '{"a": "b"}'])
 def test_unusable_metrics_are_refused(text):
     with pytest.raises(GpuflowError, match=r"metrics\.json"):
         parse_metrics(text.encode(), "metrics.json")
+
+
+def test_a_score_that_is_no_finite_number_is_named_and_fails_only_a_gate_that_needs_it(said):
+    from gpuflow.core.job.retraining import Gate
+    from gpuflow.core.registry.gate import bound_checks
+
+    text = '{"f1": 0.9, "n": 3, "auc": NaN, "val": {"loss": -Infinity}, "huge": 1%s}' % ("0" * 400)
+    metrics = parse_metrics(text.encode(), "metrics.json")
+    assert metrics == {"f1": 0.9, "n": 3}
+    assert all(map(said.has, ("nan for auc", "-inf for val.loss", "inf for huge")))
+    checks = bound_checks(Gate(min={"f1": 0.5, "auc": 0.5}), metrics)
+    assert [check.passed for check in checks] == [True, False]

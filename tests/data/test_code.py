@@ -1,4 +1,6 @@
 import io
+import os
+import subprocess
 import zipfile
 
 import pytest
@@ -56,3 +58,18 @@ def test_requirements_bring_what_they_refer_to_and_no_more(tmp_path):
     (tmp_path / "base.txt").unlink()
     with pytest.raises(BadInput, match=r"base\.txt cannot be read"):
         pack_requirements(tmp_path / "p" / "requirements.txt", [])
+
+
+def test_what_git_tracks_is_sent_and_what_its_other_lists_exclude_is_not(tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    tracked = "vocab.txt", "build/keep é.py", "large.txt", ".env"
+    others = "notes.txt", "build/other.py", "private.py", "a.swp", "new.py"
+    lists = {"p/.gitignore": "*.txt\nbuild/", "p/w/.gpuflowignore": "large.txt"}
+    write(tmp_path, {f"p/w/{name}": "" for name in (*tracked, *others)} | lists)
+    for arguments in (["init", "-q", ".."], ["add", "-f", *tracked]):
+        subprocess.run(["git", *arguments], cwd=tmp_path / "p/w", check=True)
+    write(tmp_path, {"p/.git/info/exclude": "/w/private.py", "config/git/ignore": "*.swp"})
+    archive = pack_workdir(tmp_path / "p/w", [], [])
+    assert names(archive) == {"vocab.txt", "build/keep é.py", "new.py"}
+    assert ".env" not in zipfile.ZipFile(io.BytesIO(archive)).namelist()

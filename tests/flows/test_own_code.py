@@ -256,3 +256,47 @@ def test_tf_config_names_a_worker_on_each_node_unless_it_is_set(gpuflow, code):
     gpuflow.env["TF_CONFIG"] = "the platform's"
     result = gpuflow("run", code({}, {"command": command}, nodes=1), "--json").json
     assert Path(result["model"], "0").read_text() == "the platform's\n"
+
+
+def test_arguments_arrive_as_written_and_links_in_the_output_are_kept_or_named(gpuflow, code):
+    script = """
+        import json, os, pathlib, sys
+        os.chdir(os.environ["GPUFLOW_OUTPUT_DIR"])
+        os.mkdir("step-9")
+        pathlib.Path("step-9/w.bin").write_text(json.dumps(sys.argv[1:]))
+        links = {"best": "step-9", "last": "best/w.bin", "step-9/up": "..", "out": "/etc/passwd"}
+        for name, target in (links | {"gone": "absent", "self": "self"}).items():
+            os.symlink(target, name)
+    """
+    args = ["--m", "5", "--", "--n", "-h", "--nnodes=3", "", "a b"]
+    run = gpuflow(
+        "run", code({"train.py": script}, {"script": "train.py", "args": args}, 1), "--json"
+    )
+    model = Path(run.json["model"])
+    files = {str(path.relative_to(model)) for path in model.rglob("*") if path.is_file()}
+    assert files == {"gpuflow.json", "step-9/w.bin", "best/w.bin", "last"}
+    assert json.loads((model / "best/w.bin").read_text()) == args
+    assert all(
+        f"The link {name} is left out" in run.stderr for name in ("out", "gone", "step-9/up")
+    )
+
+
+@pytest.mark.chaos
+def test_saves_that_the_first_node_deletes_go_on_the_others_too(gpuflow, code):
+    command = """
+        cd "$GPUFLOW_CHECKPOINT_DIR"
+        for step in 1 2 3 4 5 6; do
+            mkdir step-$step && echo $step >step-$step/rank-$GPUFLOW_NODE_RANK
+            [ $GPUFLOW_NODE_RANK != 0 ] || rm -rf step-$((step - 1))
+            until grep -qs step-$step/rank-1 "$STORE"/runs/*/checkpoints/*/manifest.json; do
+                sleep 0.1
+            done
+            sleep 0.5
+        done
+        ls >"$GPUFLOW_OUTPUT_DIR/on-$GPUFLOW_NODE_RANK"
+    """
+    environment = {"env": {"STORE": gpuflow.home / "store"}}
+    result = gpuflow("run", code({}, {"command": command}, environment=environment), "--json").json
+    assert set(Path(result["model"], "on-1").read_text().split()) <= {"step-5", "step-6"}
+    manifest = max(gpuflow.only_run().glob("checkpoints/*/manifest.json")).read_text()
+    assert "step-6/rank-1" in manifest and "step-3" not in manifest

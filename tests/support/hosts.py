@@ -41,8 +41,8 @@ UsePAM no
 StrictModes no
 PasswordAuthentication no
 KbdInteractiveAuthentication no
-Subsystem sftp internal-sftp
 """
+USUAL_SSHD = "Subsystem sftp internal-sftp\n"
 
 
 def why_unavailable():
@@ -116,7 +116,7 @@ class Network:
 
 
 class Host:
-    """Options: system, gpus, nvswitch, driver (a version that is installed), sudo, faults.
+    """Options: system, gpus, nvswitch, driver (an installed version), sudo, shell, sshd, faults.
 
     `faults` holds files for the stand-in, which runs a `boot-script` as a cloud would.
     """
@@ -253,14 +253,15 @@ class Host:
         self._write_machine()
 
     def _write_access(self):
+        shell = self._options.get("shell", "/bin/sh")
         for name, entry in {
-            "passwd": f"user:*:{USER_ID}:{USER_ID}::/home/user:/bin/sh",
+            "passwd": f"user:*:{USER_ID}:{USER_ID}::/home/user:{shell}",
             "group": f"user:x:{USER_ID}:",
         }.items():
             self.write(f"etc/{name}", Path("/etc", name).read_text() + entry + "\n")
         self.write("etc/hosts", f"127.0.0.1 localhost\n127.0.1.1 {self.name}\n")
         self.write("etc/resolv.conf", "nameserver 127.0.0.1\n")
-        self.write("etc/ssh/test_config", SSHD_CONFIG)
+        self.write("etc/ssh/test_config", SSHD_CONFIG + self._options.get("sshd", USUAL_SSHD))
         self.write("etc/ssh/ssh_host_ed25519_key", (self._folder / "key").read_text(), 0o600)
         self.write("etc/ssh/test_authorized", self._network.public_key)
         self.write("etc/sudoers.d/environment", "Defaults env_file=/standin/environment\n", 0o440)

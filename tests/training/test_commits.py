@@ -43,3 +43,15 @@ def test_a_node_that_wrote_something_else_once_does_not():
     script, stored = ScriptSaves(nodes=2), [(0, "model.pt"), (1, "started")]
     script.hear(A, saved("model.pt"))
     assert offered(script, *stored) == [("model.pt", "new"), ("started", "old")]
+
+
+def test_only_a_numbered_save_that_a_later_one_has_replaced_is_deleted_on_the_other_nodes():
+    from gpuflow.training.formats.checkpoints import Checkpoint, SavedFile
+    from gpuflow.training.formats.commits import superseded
+
+    def of_first_node(*paths):
+        return Checkpoint([SavedFile(owner=0, path=path, size=1, sha256="") for path in paths])
+
+    before = of_first_node("run/step-8/a/b", "run/step-9/a", "8.pt", "latest/a", "warmup-1/a")
+    after = of_first_node("run/step-9/a", "run/step-10/a", "9.pt")
+    assert superseded(before, after) == ["8.pt", "run/step-8"]

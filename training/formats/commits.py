@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 from .checkpoints import Checkpoint, SavedFile, pattern_of
 from .events import Event
@@ -87,6 +88,22 @@ class ScriptSaves:
             return None
         sources = {node: (node, folder) for node, (folder, _) in self._snapshots.items()}
         return Commit(Checkpoint(sorted(files, key=lambda file: (file.owner, file.path))), sources)
+
+
+def superseded(before: Checkpoint, after: Checkpoint) -> list[str]:
+    """The numbered saves, as folders or files, that the first node has deleted for later ones.
+
+    A script that does so counts on a shared disk, on which the other nodes' parts go too.
+    """
+
+    def paths(checkpoint: Checkpoint) -> set[PurePosixPath]:
+        own = (PurePosixPath(file.path) for file in checkpoint.files if file.owner == 0)
+        return {part for path in own for part in (path, *path.parents)}
+
+    kept = paths(after)
+    patterns = {pattern_of(str(path)) for path in kept}
+    gone = (path for path in paths(before) - kept if path.parent in kept)
+    return sorted(str(path) for path in gone if pattern_of(str(path)) in patterns)
 
 
 def heir_of(file: SavedFile, nodes: int) -> int:

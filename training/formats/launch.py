@@ -78,6 +78,8 @@ class UserProgram:
     script: str | None
     command: list[str] | str | None
     args: list[str]
+    # The patterns of what is no part of a save, in place of the usual ones.
+    scratch: list[str] | None = None
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,16 @@ import re
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..formats.checkpoints import pattern_of
 from ..formats.files import FormatError
 from ..formats.tensorfile import read_header
 
+# Elsewhere in a name, `temp` is as often a temperature.
 _SCRATCH = re.compile(
-    r"(^|[/._-])(tmp|temp)([/._-]|$)|\.(part|partial|incomplete|lock)(/|$)|^\.nfs"
+    r"(^|[/._-])tmp([/._-]|$)|(^|[/_])temp/|\.(temp|part|partial|incomplete|lock)(/|$)|(^|/)\.nfs"
 )
 _LOG = re.compile(r"\.(log|jsonl|csv|out|err|wandb)$|events\.out\.tfevents|(^|/)log\.txt$")
 _PICKLE_SUFFIXES = (".pkl", ".pickle")
@@ -28,8 +30,11 @@ _PICKLE_SUFFIXES = (".pkl", ".pickle")
 _MINOR_SHARE = 0.01
 
 
-def is_scratch(name: str) -> bool:
-    return _SCRATCH.search(name) is not None
+def is_scratch(name: str, patterns: list[str] | None) -> bool:
+    """A pattern may match the whole path, or the name of the file or of a folder above it."""
+    if patterns is None:
+        return _SCRATCH.search(name) is not None
+    return any(fnmatchcase(part, each) for part in (name, *name.split("/")) for each in patterns)
 
 
 def is_log(name: str) -> bool:

@@ -7,7 +7,9 @@ import json
 import os
 import shutil
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +101,21 @@ def unpack_files(shard_dir: str, parts: list[dict[str, Any]], folder: str) -> No
                         file.write(shard.read(min(CHUNK_BYTES, size - done)))
 
 
-def list_files(folder: str) -> dict[str, str]:
-    """Each file's checksum, by its path below `folder`."""
-    files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): sha256_of(path) for path in files}
+def list_files(folder: str, note: Callable[[str], None]) -> dict[str, str]:
+    """Each file's checksum, by its path below `folder`. Links within that are followed."""
+    top, checksum, found = Path(folder).resolve(), cache(sha256_of), {}
+
+    def walk(path: Path, above: list[Path]) -> None:
+        name, real = str(path.relative_to(top)), Path(os.path.realpath(path))
+        if path.is_symlink() and not (
+            real.is_relative_to(top) and path.exists() and real not in above
+        ):
+            note(f"The link {name} is left out: {path.readlink()} is no other part of the folder")
+        elif path.is_file():
+            found[name] = checksum(real)
+        elif path.is_dir():
+            for each in sorted(path.iterdir()):
+                walk(each, [*above, real])
+
+    walk(top, [])
+    return found

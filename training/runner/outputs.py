@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from ..formats.checkpoints import CheckpointStore, StoredCheckpoint
-from ..formats.commits import Commit, ScriptSaves, TrainerSaves
+from ..formats.commits import Commit, ScriptSaves, TrainerSaves, superseded
 from ..formats.events import Event, Journal
 from ..formats.files import FormatError
 from ..formats.launch import Launch
@@ -120,7 +120,14 @@ class CheckpointUploader(_Uploader):
         self._store.expect({new.key(file): file.size for file in changed})
         self._send(uploads)
         self.store.commit(new)
-        self.stored = new
+        before, self.stored = self.stored, new
+        if (
+            before
+            and self._launch.program
+            and (old := superseded(before.checkpoint, new.checkpoint))
+        ):
+            others = (rank for rank in self._peers.ranks if rank)
+            futures.wait([self._peers.call(rank, "remove_saves", names=old) for rank in others])
         self._journal.tell("stored", what=str(new), bytes=sum(file.size for file in files))
 
 

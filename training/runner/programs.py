@@ -118,6 +118,8 @@ class Programs:
             f"--log-dir={host.folder}/torchrun",
             "--max-restarts=0",
             "--no-python",
+            # Or it would take the script's `--m` for one of its own options, cut short.
+            "--",
             *(*host.runner, "rank", attempt, each_rank.cwd, *each_rank.argv),
         ]
         return Command(argv, attempt, self._defaults() | each_rank.env)

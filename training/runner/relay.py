@@ -149,6 +149,8 @@ def bridge(attempt: Path, offset: str) -> None:
                 connection.sendall(data)
         os._exit(0)
 
+    # A line of its own, in case the login shell has printed something.
+    send(b"\n")
     try:
         os.chdir(attempt)
         connection.connect(SOCKET)
@@ -157,8 +159,6 @@ def bridge(attempt: Path, offset: str) -> None:
     else:
         in_thread(pass_requests)
         in_thread(pass_replies)
-    # A line of its own, in case the login shell has printed something.
-    send(b"\n")
     for turn in itertools.count():
         # Asked first, because the runner writes its last events before it ends.
         has_ended, before = is_over.is_set(), tail.offset

@@ -7,6 +7,7 @@ import os
 import shutil
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from ..formats.checkpoints import (
     SPARE_BYTES,
     bytes_in,
     is_claimed,
+    pattern_of,
     prune_saves,
     save_folder,
     saves_of,
@@ -30,6 +32,8 @@ _QUIET_SECONDS = 0.4
 _UNUSUAL_QUIET_SECONDS = 60.0
 # A script that saves without pause is snapshotted at least this often.
 _OVERDUE_SECONDS = 5.0
+# A scratch file that stays for so long may be no such thing.
+_LASTING_SECONDS = 30.0
 
 # Held while a snapshot is claimed for an upload, or makes way for the next.
 PRUNING = threading.Lock()
@@ -38,10 +42,10 @@ PRUNING = threading.Lock()
 Stamps = dict[str, list[int]]
 
 
-def adopt(attempt: str, folder: str, own: list[str]) -> None:
+def adopt(attempt: str, folder: str, own: list[str], scratch: list[str] | None = None) -> None:
     """Note what was restored. Other nodes' files stay out of snapshots until they change here."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    stamps = _scan(Path(folder))
+    stamps = _scan(Path(folder), scratch)[0]
     sizes = {name: stamps[name][0] for name in own if not completeness.is_log(name)}
     state = {
         "number": 0,
@@ -49,6 +53,7 @@ def adopt(attempt: str, folder: str, own: list[str]) -> None:
         "files": dict.fromkeys(own),
         "expected": completeness.expected_parts(sizes),
         "open": [],
+        "scratch": scratch,
     }
     write_json(Path(attempt) / _STATE, state)
 
@@ -67,6 +72,9 @@ class SaveWatcher:
         self._still_since = 0.0
         self._unsaved_since: float | None = None
         self._complained = self._has_warned = False
+        # Since when each scratch file has been there, and the patterns of those that were named.
+        self._scratch_since: dict[str, float] = {}
+        self._named: set[str] = set(self._state.get("named", ()))
 
     def run(self, is_halted: threading.Event) -> None:
         while not is_halted.is_set():
@@ -80,7 +88,9 @@ class SaveWatcher:
             is_halted.wait(min(max(_POLL_SECONDS, 10 * (time.monotonic() - started)), 2))
 
     def poll(self, now: float) -> None:
-        stamps = _scan(self._folder)
+        stamps, scratch = self._scan()
+        self._scratch_since = {name: self._scratch_since.get(name, now) for name in scratch}
+        self._name(n for n, since in self._scratch_since.items() if now - since > _LASTING_SECONDS)
         if _without_logs(stamps) != self._seen:
             self._seen, self._still_since = _without_logs(stamps), now
         if self._seen == _without_logs(self._state["stamps"]):
@@ -102,7 +112,8 @@ class SaveWatcher:
             self._snapshot(stamps)
 
     def settle(self, succeeded: bool) -> None:
-        stamps = _scan(self._folder)
+        stamps, scratch = self._scan()
+        self._name(scratch)
         if not self._written(stamps):
             return
         torn, usual = self._judge(stamps)
@@ -111,6 +122,22 @@ class SaveWatcher:
         else:
             self._journal.write("saving")
             self._journal.write("note", text="The last save looks unfinished, and is left out")
+
+    def _scan(self) -> tuple[Stamps, list[str]]:
+        return _scan(self._folder, self._state.get("scratch"))
+
+    def _name(self, scratch: Iterable[str]) -> None:
+        """Once for all files whose names differ only in their numbers."""
+        new = {pattern_of(name): name for name in scratch if pattern_of(name) not in self._named}
+        if new:
+            self._named |= new.keys()
+            self._remember(named=sorted(self._named))
+            shown = ", ".join(sorted(new.values())[:5]) + f" and {len(new) - 5} more" * (
+                len(new) > 5
+            )
+            self._journal.note(
+                f"Not stored, as scratch: {shown}. To change that, set train.checkpoint.scratch"
+            )
 
     def _written(self, stamps: Stamps) -> dict[str, int]:
         """The sizes of the files that were written since the last snapshot."""
@@ -156,7 +183,7 @@ class SaveWatcher:
                 is_own = is_copied or completeness.is_log(name)
                 (copy_file if is_own else _link)(self._folder / name, copy := target / name)
                 files[name] = {"size": copy.stat().st_size, "sha256": sha256_of(copy)}
-            after = _scan(self._folder)
+            after = self._scan()[0]
         except OSError:
             # Half a copy would take the room that the script needs for its next save.
             shutil.rmtree(target, ignore_errors=True)
@@ -214,17 +241,20 @@ def _link(source: Path, target: Path) -> None:
         copy_file(source, target)
 
 
-def _scan(folder: Path) -> Stamps:
-    stamps = {}
+def _scan(folder: Path, patterns: list[str] | None) -> tuple[Stamps, list[str]]:
+    """And the names of the scratch files."""
+    stamps, scratch = {}, []
     for parent, _, files in os.walk(folder):
         for file in files:
             path = Path(parent, file)
             name = str(path.relative_to(folder))
             with suppress(FileNotFoundError):
-                if not completeness.is_scratch(name) and path.is_file():
+                if completeness.is_scratch(name, patterns):
+                    scratch.append(name)
+                elif path.is_file():
                     status = path.stat()
                     stamps[name] = [status.st_size, status.st_mtime_ns, status.st_ino]
-    return stamps
+    return stamps, scratch
 
 
 def _without_logs(stamps: Stamps) -> Stamps:

@@ -130,9 +130,9 @@ class Worker:
 
         if damaged := next(filter(None, in_parallel(find_damage, wanted)), None):
             return damaged
-        if not launch.trainer:
+        if launch.program:
             own = [file.path for file in wanted if heir_of(file, len(launch.nodes)) == rank]
-            saves.adopt(str(self._attempt), str(into), own)
+            saves.adopt(str(self._attempt), str(into), own, launch.program.scratch)
         elif launch.keys.pretrained and rank == 0 and not files:
             self._store.download(launch.keys.pretrained, self._host.path(PRETRAINED))
         return None
@@ -193,13 +193,14 @@ class Worker:
     def list_output(self) -> dict[str, Any]:
         """The folder, and each file's checksum by its path there."""
         folder = str(self._host.path(OUTPUT))
-        return {"folder": folder, "files": list_files(folder)}
+        return {"folder": folder, "files": list_files(folder, self._journal.note)}
 
     def list_workdir(self) -> dict[str, Any]:
         """The same, for the files that the program has written beside its code."""
         archive, folder = self._attempt / "code.zip", str(self._host.path(CODE))
         self._store.download(self._launch.keys.code or "", archive)
-        return {"folder": folder, "files": written_since(archive.read_bytes(), list_files(folder))}
+        files = list_files(folder, self._journal.note)
+        return {"folder": folder, "files": written_since(archive.read_bytes(), files)}
 
     def find_scores(self) -> list[str] | None:
         """The path and checksum of the last that Hugging Face's Trainer has written, if any."""
@@ -212,6 +213,11 @@ class Worker:
         with saves.PRUNING, suppress(OSError):
             Path(folder, CLAIM).touch() if is_held else Path(folder, CLAIM).unlink()
         return Path(folder).exists()
+
+    def remove_saves(self, names: list[str]) -> None:
+        for path in (self._host.path(CHECKPOINT) / name for name in names):
+            with suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def upload(self, files: list[list[str]]) -> None:
         """Each is a path, its checksum and a key."""

@@ -56,7 +56,7 @@ class RemoteFolder(Store):
         self._wait(lambda node: remove(node, self.url(key)))
 
     def _find(self, prefix: str, *tests: str) -> dict[str, int]:
-        # A file may be renamed meanwhile. The first entry is for what the login shell prints.
+        # A file may be renamed meanwhile.
         tests = "-ignore_readdir_race", *tests, "!", "-name", f"*{PARTIAL_SUFFIX}"
         argv = ["sh", "-c", _FIND, "sh", self.url(prefix), *tests, "-printf", r"\0%s %P"]
         listed = self._wait(

@@ -22,10 +22,10 @@ def archive(text):
 
 
 class Script:
-    def __init__(self, root, restored=(), own=()):
+    def __init__(self, root, restored=(), own=(), scratch=None):
         self.folder, self._attempt, self._now = root / "checkpoint", root / "attempt", 0
         self.write(dict(restored))
-        adopt(str(self._attempt), str(self.folder), list(own))
+        adopt(str(self._attempt), str(self.folder), list(own), scratch)
         (self._attempt / JOURNAL).touch()
         self._watcher = SaveWatcher(self._attempt, self.folder)
 
@@ -176,3 +176,19 @@ def test_the_trainer_keeps_one_large_save_beside_the_one_that_it_writes(
         (save_folder(tmp_path, number) / (CLAIM if number == claimed else "file")).write_text("x")
     prune_saves(tmp_path, but=save_folder(tmp_path, 4))
     assert [int(each.name) for each in saves_of(tmp_path)] == [4, kept]
+
+
+def test_a_temperature_is_no_scratch_and_scratch_that_stays_is_named_once(script, tmp_path):
+    saves = dict.fromkeys(("simclr_temp_0.5.pt", "temp_0.07/last.pt", "attempt.pt"), archive("a"))
+    scratch = dict.fromkeys(("a.pt.tmp", "tmp-checkpoint-1/a", "tmp-checkpoint-2/a"), b"")
+    assert script.write(saves | scratch).idles().snapshot == saves
+    journal = tmp_path / "attempt" / JOURNAL
+    assert "scratch" not in journal.read_text()
+    script.idles(40).ends()
+    assert journal.read_text().count("as scratch: a.pt.tmp, tmp-checkpoint-") == 1
+
+
+def test_the_job_may_say_what_is_scratch(tmp_path):
+    script = Script(tmp_path, scratch=["cache", "*.new"])
+    script.write(dict.fromkeys(("tmp_1.pt", "cache/a.pt", "b/a.new"), archive("a")))
+    assert list(script.idles().snapshot) == ["tmp_1.pt"]
