@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import partial
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.trainer import warn_of_test_only_classes
@@ -10,7 +11,7 @@ from gpuflow.core.job.training import Data
 from gpuflow.core.progress import note
 from gpuflow.core.units import count
 from gpuflow.data.catalog import Catalog, version_of
-from gpuflow.data.packing import Packer
+from gpuflow.data.packing import Labeller, Packer
 from gpuflow.data.shard_store import FileIndex, ShardStore
 from gpuflow.data.source import Source
 from gpuflow.training.formats import folders
@@ -31,44 +32,64 @@ def shard_files(source: Source, catalog: Catalog, shard_store: ShardStore) -> Da
     return Dataset("files", source.location, version_of("files", wanted), [], shards, [])
 
 
-def shard_images(source: Source, catalog: Catalog, shard_store: ShardStore, data: Data) -> Dataset:
-    labels = Counter(map(folders.label_of_image, catalog.paths()))
+def shard_images(
+    source: Source,
+    catalog: Catalog,
+    shard_store: ShardStore,
+    data: Data,
+    test: tuple[str, ...] | None,
+) -> Dataset:
+    label_of = partial(folders.label_of_image, test=test)
+    labels = Counter(map(label_of, catalog.paths()))
     splits = folders.splits_by_role({label.role for label in labels if label})
     if unused := sum(n for label, n in labels.items() if label and label.role not in splits):
         note(f"The {count(unused, 'image')} in val are not used: test is held out")
     if labels[None]:
-        _note_other_files(catalog)
+        _note_other_files(catalog, label_of)
     used = [label for label in labels if label and label.role in splits]
+    note_held_out(sorted({label.part for label in used if splits[label.role] == "test"}), data)
+    if doubt := folders.doubt_about_classes(catalog.paths(), test):
+        note(doubt)
     classes = [label.name for label in used]
     warn_of_test_only_classes((label.name, splits[label.role]) for label in used)
-    wanted = catalog.keys(
-        lambda path: (label := folders.label_of_image(path)) and label.role in splits
-    )
+    wanted = catalog.keys(lambda path: (label := label_of(path)) and label.role in splits)
 
     def split_of(path: str) -> Split | None:
-        label = folders.label_of_image(path)
+        label = label_of(path)
         return splits[label.role] if label else None
 
     holdout = Holdout(data.split.fraction, data.split.by)
     # With a given split the holdout settings play no part, so changing them must not reshard.
     settings = digest_of("images", list(splits.items()), None in splits.values() and vars(holdout))
+    # Which folders are parts decides the labels. Those of a bare name always were.
+    parts = {(each.part, each.role) for each in used if each.role}
+    if test is not None or not all(folders.is_bare_role(part) for part, _ in parts):
+        settings = digest_of(settings, sorted(parts))
     series = digest_of(settings, source.location)
-    index = Packer(source, shard_store, holdout).update(catalog, wanted, split_of, series)
+    index = Packer(source, shard_store, holdout, label_of).update(catalog, wanted, split_of, series)
     _report_unreadable(index, data.skip_unreadable)
-    train, test = _shards(index, "train"), _shards(index, "test")
+    train, held = _shards(index, "train"), _shards(index, "test")
     version = version_of(settings, wanted)
-    return Dataset("images", source.location, version, folders.sorted_classes(classes), train, test)
+    return Dataset("images", source.location, version, folders.sorted_classes(classes), train, held)
+
+
+def note_held_out(names: list[str], data: Data) -> None:
+    if data.split.test and not names:
+        raise BadInput(
+            f"data.split.test: no file or top folder is named {', '.join(data.split.test)}"
+        )
+    if names and data.split.test is None:
+        listed = ", ".join(names[:_NAMED_FILES]) + ", ..." * (len(names) > _NAMED_FILES)
+        note(f"Held out, going by the name: {listed}. data.split.test overrides that")
 
 
 def _shards(index: FileIndex, split: Split) -> list[Shard]:
     return interleaved(each.shard for each in index.packed if each.split == split)
 
 
-def _note_other_files(catalog: Catalog) -> None:
+def _note_other_files(catalog: Catalog, label_of: Labeller) -> None:
     others = (
-        path
-        for path in catalog.paths()
-        if not folders.label_of_image(path) and not folders.is_clutter(path)
+        path for path in catalog.paths() if not label_of(path) and not folders.is_clutter(path)
     )
     if example := next(others, None):
         files = count(1 + sum(1 for _ in others), "file")

@@ -23,7 +23,7 @@ from gpuflow.data.shard_store import FileIndex, Packed, ShardStore
 from gpuflow.data.source import Source
 from gpuflow.training.formats.arrays import Array, as_raw
 from gpuflow.training.formats.files import CHUNK_BYTES, FormatError
-from gpuflow.training.formats.folders import label_of_image
+from gpuflow.training.formats.folders import ImageLabel, label_of_image
 from gpuflow.training.formats.holdout import Holdout
 from gpuflow.training.formats.shards import FORMAT, Split, shard_count, write_shard
 from gpuflow.training.formats.tensorfile import RawTensor
@@ -34,14 +34,21 @@ _BUCKET_THREADS = 32
 _SAVE_INDEX_SECONDS = 60
 # The smallest decode that still reads all of a JPEG's data.
 _CHECK_SIDE = 8
+Labeller = Callable[[str], ImageLabel | None]
 
 
 class Packer:
     """With a holdout the files are labelled images; without one they are taken as they are."""
 
-    def __init__(self, source: Source, shard_store: ShardStore, holdout: Holdout | None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        shard_store: ShardStore,
+        holdout: Holdout | None,
+        label_of: Labeller = label_of_image,
+    ) -> None:
         self._source, self._shard_store, self._holdout = source, shard_store, holdout
-        self._stopping = threading.Event()
+        self._label_of, self._stopping = label_of, threading.Event()
 
     def update(
         self, catalog: Catalog, wanted: Array, split_of: Callable[[str], Split | None], series: str
@@ -105,7 +112,7 @@ class Packer:
                 if self._holdout is None:
                     with self._source.open(file.path) as stream:
                         shutil.copyfileobj(stream, side("train").content, CHUNK_BYTES)
-                    side("train").end_row(file)
+                    side("train").end_row(file, self._label_of(file.path))
                     continue
                 try:
                     content = self._checked_image(file)
@@ -114,7 +121,7 @@ class Packer:
                     continue
                 shard = side(split or self._holdout.split_of_file(file.path, content))
                 shard.content.write(content)
-                shard.end_row(file)
+                shard.end_row(file, self._label_of(file.path))
             result.packed = [
                 shard.finish(name, place, self._shard_store) for name, shard in sides.items()
             ]
@@ -139,8 +146,7 @@ class _OpenShard:
         self._labels: list[int] = []
         self._classes: dict[str, int] = {}
 
-    def end_row(self, file: Entry) -> None:
-        label = label_of_image(file.path)
+    def end_row(self, file: Entry, label: ImageLabel | None) -> None:
         self._files.append(file)
         self._offsets.append(self.content.tell())
         self._labels.append(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
+from typing import Any
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.home import gpuflow_home, scratch_folder
@@ -15,7 +16,7 @@ from gpuflow.core.progress import Advance, announce, note
 from gpuflow.core.store import Store
 from gpuflow.core.units import count
 from gpuflow.data.catalog import Catalog, Entry
-from gpuflow.data.file_sets import shard_files, shard_images
+from gpuflow.data.file_sets import note_held_out, shard_files, shard_images
 from gpuflow.data.named import files_of, is_named, shard_named
 from gpuflow.data.shard_store import ShardStore
 from gpuflow.data.source import Source
@@ -84,8 +85,9 @@ def _shard_samples(
 
     if idx := {file.path: file for file in matching(is_idx)}:
         return join_arrays([[idx[path] for path in pair] for pair in idx_pairs(idx)])
-    if data.label is None and any(map(folders.label_of_image, catalog.paths())):
-        return shard_images(source, catalog, shard_store, data)
+    test = None if data.split.test is None else tuple(data.split.test)
+    if data.label is None and any(folders.label_of_image(path, test) for path in catalog.paths()):
+        return shard_images(source, catalog, shard_store, data, test)
     if archives := matching(lambda path: path.lower().endswith(".npz")):
         return join_arrays([[file] for file in archives])
     if tables := matching(partial(is_table, named_alone=source.is_one_file)):
@@ -108,11 +110,13 @@ def _parts(
     make_part: _ShardPart,
 ) -> tuple[str, list[Part]]:
     """Shard each group of files that the store lacks. Returns the data's version too."""
-    roles = [
-        None if source.is_one_file else folders.role_of_file(group[0].path) for group in groups
-    ]
+    firsts = [group[0].path for group in groups]
+    roles = folders.roles_of_files(firsts, [] if source.is_one_file else data.split.test)
     splits = folders.splits_by_role(roles)
-    settings = data.model_dump(exclude={"source", "image", "skip_unreadable", "each_node"})
+    note_held_out(
+        [p for p, role in zip(firsts, roles, strict=True) if splits.get(role) == "test"], data
+    )
+    settings = _settings(data, firsts)
     identities, parts = [], []
     for done, (group, role) in enumerate(zip(groups, roles, strict=True)):
         paths = [file.path for file in group]
@@ -131,6 +135,18 @@ def _parts(
         (name, None if p.train else "test") for p in parts for name in p.classes
     )
     return digest_of(identities), parts
+
+
+def _settings(data: Data, paths: list[str]) -> dict[str, Any]:
+    """What is not set is left out, so that data keeps the version that earlier releases gave it."""
+    settings = data.model_dump(exclude={"source", "image", "skip_unreadable", "each_node"})
+    del settings["split"]["test"]
+    if not data.encoding:
+        del settings["encoding"]
+    # Release 210f0af applied that mark to typed columns too, and its shards must not be reused.
+    if data.decimal == "," and any(path.lower().endswith((".parquet", ".pq")) for path in paths):
+        settings["keeps_types"] = True
+    return settings
 
 
 def _array_holdout(data: Data) -> Holdout:

@@ -255,12 +255,21 @@ def _source(value: Any, info: ValidationInfo) -> Any:
 class HeldOut(Section):
     fraction: Annotated[Number, Field(gt=0, lt=1)] = 0.2
     by: Text | None = None
+    test: Texts | None = None
 
 
 class Image(Section):
     size: Count | None = None
     mean: Annotated[list[Number] | None, OneOrMore] = None
     std: Annotated[list[Positive] | None, OneOrMore] = None
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"should be a name such as cp1251 or shift_jis, not {name!r}") from None
+    return name
 
 
 class Data(Section):
@@ -275,6 +284,7 @@ class Data(Section):
     categorical: Texts = Field(default_factory=list)
     missing: Texts = Field(default_factory=list)
     decimal: Literal[".", ","] | None = None
+    encoding: Annotated[Text, AfterValidator(_encoding)] | None = None
     each_node: Literal["all", "share"] = "all"
 
     @model_validator(mode="after")
@@ -283,6 +293,8 @@ class Data(Section):
             raise ValueError("give source or on_nodes, not both")
         if self.on_nodes is not None and not self.on_nodes.startswith("/"):
             raise ValueError("on_nodes should be an absolute path on the nodes")
+        if self.on_nodes and self.split.test is not None:
+            raise ValueError("split.test is for a source. On nodes, name the folder test.")
         if self.features is not None and self.drop:
             raise ValueError("give features or drop, not both")
         if self.label is not None and self.label in (self.features or ()):

@@ -20,6 +20,7 @@ from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.parts import CONTINUOUS_LABEL
 
 _AS_TEXT = "add the column to data.categorical to take its values as they stand"
+_AS_MISSING = "list it in data.missing to leave such rows out"
 # Below this many values a column can be all different by chance.
 _FEW = 20
 
@@ -69,7 +70,7 @@ class DecimalHints:
 
     @classmethod
     def of(cls, table: Table, surveys: Iterable[ColumnSurvey], given: str | None) -> DecimalHints:
-        numeric = [survey for survey in surveys if not survey.text]
+        numeric = [survey for survey in surveys if not survey.text and not survey.is_typed]
         marks = {mark for survey in numeric for mark, seen in survey.only_with.items() if seen}
         return cls(given, marks.pop() if len(marks) == 1 else None, table.usual_decimal)
 
@@ -106,6 +107,8 @@ def number_column(survey: ColumnSurvey, decimal: DecimalHints) -> NumberColumn:
             "is not a plain number, in a column of numbers. Correct it, list it in data.missing, "
             f"or {_AS_TEXT}.",
         )
+    if survey.is_typed:
+        return NumberColumn(survey, ".")
     dot, comma = survey.only_with["."], survey.only_with[","]
     mark = decimal.given or ("," if comma.count > dot.count else "." if dot else None)
     if mark and (odd := comma if mark == "." else dot):
@@ -124,13 +127,24 @@ def number_column(survey: ColumnSurvey, decimal: DecimalHints) -> NumberColumn:
 def label_column(
     survey: ColumnSurvey, rows: int, decimal: DecimalHints, as_text: bool
 ) -> CategoryColumn:
+    # Their rows are left out.
+    survey.values = {
+        v: row for v, row in survey.values.items() if v.lower() not in survey.extra_blanks
+    }
     numeric = not as_text and survey.numbers.count > 9 * survey.text.count
-    blanks = (
-        numbers.BLANKS_AMONG_NUMBERS if numeric else (*numbers.BLANKS, "?")
-    ) + survey.extra_blanks
+    blanks = numbers.BLANKS_AMONG_NUMBERS if numeric else (*numbers.BLANKS, "?")
     for value, row in sorted(survey.values.items(), key=lambda item: item[1]):
         if value.lower() in blanks:
-            raise survey.problem(Sighting(1, row, value), "is no label. Fill or delete the row.")
+            raise survey.problem(
+                Sighting(1, row, value), f"is no label. Fill or delete the row, or {_AS_MISSING}."
+            )
+    # Among codes such as EU and AS it is one more.
+    is_code = all(len(value) == 2 and value.isupper() for value in survey.values)
+    if "NA" in survey.values and not (as_text or is_code):
+        raise survey.problem(
+            Sighting(1, survey.values["NA"], "NA"),
+            f"may be a class, or R's word for no value. Either {_AS_MISSING}, or {_AS_TEXT}.",
+        )
     if survey.overflowed:
         first = survey.text or survey.numbers
         raise survey.problem(first, f"is one of too many labels. {CONTINUOUS_LABEL}")
@@ -177,7 +191,7 @@ def read_rows(
     open_file: Opener, path: str, columns: list[dict[str, Any]], data: Data
 ) -> Iterator[tuple[Sequence[int], Array]]:
     """Batches of row numbers and rows. A category that training never saw becomes -1."""
-    table = open_table(open_file, path, [column["name"] for column in columns])
+    table = open_table(open_file, path, [column["name"] for column in columns], data.encoding)
     by_name = {find_column(table, column["name"], "the model"): column for column in columns}
     surveys, _ = survey(table, list(by_name), data)
     decimal = DecimalHints.of(table, surveys.values(), data.decimal)

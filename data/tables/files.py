@@ -11,6 +11,7 @@ import unicodedata
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Protocol, cast
@@ -18,6 +19,7 @@ from typing import IO, Protocol, cast
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gpuflow.core.progress import note
 from gpuflow.training.formats.array_files import Opener
 from gpuflow.training.formats.files import FormatError
 
@@ -25,10 +27,18 @@ _BATCH_CELLS = 100_000
 _DELIMITERS = (",", ";", "\t", "|")
 _SNIFFED_LINES = 100
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?|summe:?|gesamt:?|average:?", re.IGNORECASE)
+# By how a byte order mark begins.
+_MARKS = {
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8[:2]: "utf-8-sig",
+}
+_has_guessed = ContextVar("has_guessed", default=False)
 
 
 def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
     assert isinstance(error, UnicodeDecodeError)
+    _has_guessed.set(True)
     return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
 
 
@@ -48,11 +58,15 @@ class Table(Protocol):
     columns: list[str]
     # The decimal mark to assume where the numbers themselves leave it open.
     usual_decimal: str | None
+    # Those that are stored as numbers, to which no decimal mark applies.
+    typed: Collection[str]
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]: ...
 
 
-def open_table(open_file: Opener, path: str, known_columns: Collection[str]) -> Table:
+def open_table(
+    open_file: Opener, path: str, known_columns: Collection[str], encoding: str | None
+) -> Table:
     """`known_columns` tell the header from any title rows above it."""
     with open_file(path) as file:
         magic = file.read(4)
@@ -60,7 +74,7 @@ def open_table(open_file: Opener, path: str, known_columns: Collection[str]) -> 
         raise FormatError(f"{path} is a spreadsheet or an archive. Save it as CSV.")
     if magic == b"PAR1" or path.lower().endswith((".parquet", ".pq")):
         return ParquetTable(open_file, path)
-    return TextTable(open_file, path, known_columns)
+    return TextTable(open_file, path, known_columns, encoding)
 
 
 def folded(name: str) -> str:
@@ -69,8 +83,13 @@ def folded(name: str) -> str:
 
 
 class TextTable:
-    def __init__(self, open_file: Opener, path: str, known_columns: Collection[str]) -> None:
-        self.path, self._open_file = path, open_file
+    typed: Collection[str] = ()
+
+    def __init__(
+        self, open_file: Opener, path: str, known_columns: Collection[str], encoding: str | None
+    ) -> None:
+        self.path, self._open_file, self._encoding = path, open_file, encoding
+        self._has_warned = False
         with self._text() as text:
             lines = list(islice(text, _SNIFFED_LINES))
         self._delimiter, self._header_line, self.columns = _find_header(lines, known_columns, path)
@@ -135,9 +154,17 @@ class TextTable:
                 stream = raw
                 if _peek(raw) == b"\x1f\x8b":
                     stream = cast(IO[bytes], gzip.GzipFile(fileobj=raw))
-                wide = _peek(stream) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-                encoding = "utf-16" if wide else "utf-8-sig"
-                yield io.TextIOWrapper(stream, encoding, "gpuflow-cp1252", newline="")
+                encoding = _MARKS.get(_peek(stream)) or self._encoding or "utf-8"
+                errors = "strict" if self._encoding else "gpuflow-cp1252"
+                _has_guessed.set(False)
+                yield io.TextIOWrapper(stream, encoding, errors, newline="")
+            if _has_guessed.get() and not self._has_warned:
+                self._has_warned = True
+                guess = f"{self.path} is not UTF-8, and is taken for Windows-1252"
+                note(f"{guess}. If it is not, set data.encoding")
+        except UnicodeDecodeError as error:
+            problem = f"{self.path} is not {self._encoding} ({error.reason})"
+            raise FormatError(f"{problem}. Correct data.encoding.") from None
         except (EOFError, zlib.error) as error:
             raise FormatError(f"{self.path} is truncated or damaged ({error})") from None
 
@@ -150,6 +177,11 @@ class ParquetTable:
         with self._parquet() as file:
             self._fields = {_clean(field.name): field for field in file.schema_arrow}
         self.columns = list(self._fields)
+        self.typed: Collection[str] = {
+            name
+            for name, field in self._fields.items()
+            if pa.types.is_floating(field.type) or pa.types.is_decimal(field.type)
+        }
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         stored = [self._fields[name].name for name in columns]

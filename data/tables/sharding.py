@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from gpuflow.core.job.training import Data
 from gpuflow.core.progress import note
+from gpuflow.core.units import count
 from gpuflow.data.shard_store import ShardStore
 from gpuflow.data.source import Source
 from gpuflow.data.tables.columns import (
@@ -19,8 +20,9 @@ from gpuflow.data.tables.columns import (
     feature_column,
     label_column,
 )
-from gpuflow.data.tables.files import Table, folded, open_table
-from gpuflow.data.tables.survey import find_column, survey
+from gpuflow.data.tables.files import Batch, Table, folded, open_table
+from gpuflow.data.tables.numbers import is_among
+from gpuflow.data.tables.survey import ColumnSurvey, find_column, survey
 from gpuflow.training.formats.array_shards import ArrayShardWriter
 from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.files import FormatError
@@ -43,7 +45,9 @@ def shard_table(
     source: Source, data: Data, shard_store: ShardStore, paths: Sequence[str], split: Split | None
 ) -> Part:
     label_name = data.label or _DEFAULT_LABEL
-    table = open_table(source.open, paths[0], [label_name, *(data.features or data.drop)])
+    table = open_table(
+        source.open, paths[0], [label_name, *(data.features or data.drop)], data.encoding
+    )
     label = find_column(table, label_name, "data.label")
     by = [find_column(table, data.split.by, "data.split.by")] if data.split.by and not split else []
     names = _feature_names(table, data, label)
@@ -55,7 +59,7 @@ def shard_table(
 
     holdout = Holdout(data.split.fraction)
     writers = {each: ArrayShardWriter(shard_store.scratch) for each in SPLITS}
-    for batch in table.batches(list(dict.fromkeys([label, *names, *by]))):
+    for batch in _labelled(table, list(dict.fromkeys([label, *names, *by])), surveys[label]):
         x = np.column_stack([feature.column.read(batch) for feature in features]).astype(np.float32)
         y = labels.read(batch)
         if split:
@@ -89,6 +93,21 @@ def join_columns(parts: Sequence[Part]) -> dict[str, Any]:
     kinds = [f"{each['name']}{' (categories)' * ('categories' in each)}" for each in columns]
     note(f"Features: {', '.join(kinds[:30])}{', ...' * (len(kinds) > 30)}")
     return {"columns": columns}
+
+
+def _labelled(table: Table, columns: list[str], label: ColumnSurvey) -> Iterator[Batch]:
+    """Without the rows whose label is listed in data.missing."""
+    left_out = 0
+    for batch in table.batches(columns):
+        keep = ~is_among(batch.cells[label.name], label.extra_blanks)
+        left_out += len(keep) - int(keep.sum())
+        if keep.all():
+            yield batch
+        elif keep.any():
+            cells = {name: each.filter(keep) for name, each in batch.cells.items()}
+            yield Batch(np.asarray(batch.rows)[keep].tolist(), cells)
+    if left_out:
+        note(f"{table.path}: left out {count(left_out, 'row')} with no {label.name}")
 
 
 class _Feature:

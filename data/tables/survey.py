@@ -41,7 +41,7 @@ class Sighting:
 
 class ColumnSurvey:
     def __init__(self, table: Table, name: str, extra_blanks: Sequence[str], distinct: int) -> None:
-        self.name, self._path = name, table.path
+        self.name, self._path, self.is_typed = name, table.path, name in table.typed
         self.extra_blanks = tuple(word.lower() for word in extra_blanks)
         self.numbers, self.ambiguous, self.text = Sighting(), Sighting(), Sighting()
         self.only_with = {".": Sighting(), ",": Sighting()}

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -20,9 +22,14 @@ _SYSTEM_FILES = {
     *("@eadir", ".git"),
 }
 _ROLES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+    **dict.fromkeys(("train", "training", "trainset", "trainingset"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "valset"), "val"),
+    **dict.fromkeys(("test", "testing", "t10k", "testset"), "test"),
+}
+# Words that go with those, as in test_set and seg_train, and say nothing of their own.
+_FILLERS = {
+    *("set", "data", "dataset", "images", "imgs", "img", "image", "files", "seg", "split", "part"),
+    *("labels", "idx1", "idx3", "ubyte", "of"),
 }
 
 
@@ -40,13 +47,48 @@ def is_image(path: str) -> bool:
     return path.lower().endswith(IMAGE_SUFFIXES)
 
 
-def role_of_file(path: str) -> str | None:
-    """train, val or test, if a folder or the file has such a word in its name."""
-    for part in path.lower().split("/"):
-        roles = {_ROLES[word] for word in re.split(r"[\W_]+", part) if word in _ROLES}
-        if len(roles) == 1:
-            return roles.pop()
-    return None
+def roles_of_files(paths: Sequence[str], test: Sequence[str] | None = None) -> list[str | None]:
+    """train, val or test, if a folder or the file has such a word in its name.
+
+    `test` has the patterns of those that are held out, in place of that.
+    """
+    if test is not None:
+        return ["test" if _matches(path, test) else None for path in paths]
+    named = [_named_part(path) for path in paths]
+    roles = [role for role, _ in named]
+    # A word such as `test` may be about what the data is, and not about its use.
+    stems = {
+        _stem(path.rpartition("/")[2]) for path, role in zip(paths, roles, strict=True) if not role
+    }
+    for path, (role, part) in zip(paths, named, strict=True):
+        if role and "train" not in roles and _stem(part) and _stem(part) not in stems:
+            raise FormatError(
+                f"{path} may be the held-out part, or just more of the same data. Set "
+                "data.split.test to its name, or to [] if it is not."
+            )
+    return roles
+
+
+def _named_part(path: str) -> tuple[str | None, str]:
+    for part in path.split("/"):
+        if len(roles := {_ROLES[word] for word in _words(part) if word in _ROLES}) == 1:
+            return roles.pop(), part
+    return None, ""
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z][a-z0-9]*|[^\W_a-z]+", name)]
+
+
+def _stem(name: str) -> frozenset[str]:
+    """What a name says beside a part's role and its number."""
+    words = _words(name.partition(".")[0])
+    return frozenset(w for w in words if w not in _ROLES and w not in _FILLERS and not w.isdigit())
+
+
+def _matches(path: str, patterns: Sequence[str]) -> bool:
+    names = path, path.partition("/")[0]
+    return any(fnmatchcase(name, each.rstrip("/")) for name in names for each in patterns)
 
 
 def splits_by_role(roles: Collection[str | None]) -> dict[str | None, Split | None]:
@@ -63,25 +105,52 @@ def splits_by_role(roles: Collection[str | None]) -> dict[str | None, Split | No
 
 
 class ImageLabel(NamedTuple):
-    # train, val or test, if the image lies under a top folder of that name.
+    # train, val or test, if the image lies in such a part, and that part's folder.
     role: str | None
     name: str
+    part: str
 
 
-def label_of_image(path: str) -> ImageLabel | None:
-    """None for anything but an image in a class's folder."""
+def label_of_image(path: str, test: tuple[str, ...] | None = None) -> ImageLabel | None:
+    """None for anything but an image in a class's folder. `test` is as for other files."""
     folder, _, name = path.rpartition("/")
-    return _label_of_folder(folder) if is_image(name) and not name.startswith(".") else None
+    return _label_of_folder(folder, test) if is_image(name) and not name.startswith(".") else None
 
 
 @lru_cache(maxsize=4096)
-def _label_of_folder(folder: str) -> ImageLabel | None:
-    parts = folder.split("/")
-    role = _ROLES.get(parts[0].lower())
-    name = next(iter(parts[role is not None :]), "")
+def _label_of_folder(folder: str, test: tuple[str, ...] | None) -> ImageLabel | None:
+    top, *below = parts = folder.split("/")
+    if test is None:
+        role = None if _stem(top) or "." in top else _named_part(top)[0]
+    else:
+        role = ("test" if _matches(top, test) else "train") if test else None
+    # An archive that is unpacked into a folder of its own name has that twice.
+    depth = 0 if role is None else 1 + (len(below) > 1 and below[0] == top)
     # macOS and Linux spell accents differently.
-    label = ImageLabel(role, unicodedata.normalize("NFC", name))
+    name = unicodedata.normalize("NFC", next(iter(parts[depth:]), ""))
+    label = ImageLabel(role, name, "/".join(parts[:depth]))
     return label if name and not is_clutter(folder) else None
+
+
+def is_bare_role(name: str) -> bool:
+    return name.lower() in _ROLES
+
+
+def doubt_about_classes(paths: Iterable[str], test: tuple[str, ...] | None = None) -> str | None:
+    """Class folders that hold folders of the same names may be the data's parts instead."""
+    inner: dict[str, set[str]] = defaultdict(set)
+    for path in paths:
+        if label := label_of_image(path, test):
+            below = path.removeprefix(label.part).strip("/").split("/")
+            inner[label.name].update(below[1:-1][:1])
+    shared = sorted(set.intersection(*inner.values())) if len(inner) > 1 else []
+    if not shared:
+        return None
+    return (
+        f"Warning: the classes are {', '.join(sorted(inner)[:5])}, though each holds the folders "
+        f"{', '.join(shared[:5])}. If those are the classes, name the held-out folder in "
+        "data.split.test."
+    )
 
 
 def sorted_classes(names: Iterable[str]) -> list[str]:

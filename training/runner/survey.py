@@ -32,7 +32,7 @@ def survey(source: str, folder: str, data: dict[str, Any]) -> dict[str, Any]:
         return {"problem": "it is absent or unreadable there"}
     shutil.rmtree(folder, ignore_errors=True)
     Path(folder).mkdir(parents=True)
-    root, holdout = Path(source), Holdout(**data["split"])
+    root, holdout = Path(source), Holdout(data["split"]["fraction"], data["split"]["by"])
     paths = [root.name] if root.is_file() else sorted(_walk(root))
     root = root.parent if root.is_file() else root
     try:
@@ -68,9 +68,10 @@ def _arrays(
             "found nothing to train on. In place, the built-in trainer reads a folder of images "
             "per class, IDX files and .npz; a train.script can read anything."
         )
-    splits = folders.splits_by_role([folders.role_of_file(group[0]) for group in files])
-    for group in files:
-        if (role := folders.role_of_file(group[0])) in splits:
+    roles = folders.roles_of_files([group[0] for group in files])
+    splits = folders.splits_by_role(roles)
+    for group, role in zip(files, roles, strict=True):
+        if role in splits:
             chunks = read_labelled(open_file, group, data["features"], data["label"])
             yield shard_arrays(group[0], chunks, splits[role], holdout, folder, keep)
 
