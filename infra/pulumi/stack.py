@@ -48,14 +48,20 @@ class Request:
 
 class Stack:
     def __init__(
-        self, store: Store, name: str, key: str, provider_env: Callable[[], dict[str, str]] = dict
+        self,
+        store: Store,
+        name: str,
+        key: str,
+        provider_env: Callable[[], dict[str, str]] = dict,
+        scope: str = "",
     ) -> None:
+        """`scope` keeps it apart on this machine from stacks of the same name in other stores."""
         self._store, self._name, self._key, self._provider_env = store, name, key, provider_env
-        self._folder = gpuflow_home() / "pulumi" / name
+        self._folder = gpuflow_home() / "pulumi" / (name + scope)
         self._backend = self._folder / ".pulumi"
         self._state = self._backend / "stacks" / PROJECT / f"{name}.json"
         # No real path, so that a reaper with another GPUFLOW_HOME finds the processes too.
-        self._marker = Path("/gpuflow-pulumi", name)
+        self._marker = Path("/gpuflow-pulumi", name + scope)
         self._is_current = False
         self._stored: bytes | None = None
 

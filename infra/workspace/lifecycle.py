@@ -31,7 +31,7 @@ from gpuflow.infra.workspace.program import (
     catalog_of,
     sign_in_of,
 )
-from gpuflow.training.formats.files import dump_versioned, load_versioned
+from gpuflow.training.formats.files import digest_of, dump_versioned, load_versioned
 
 _FORMAT = 1
 _SECONDS = 3600
@@ -57,7 +57,8 @@ class WorkspaceStack:
         self._workspace, self._store = workspace, open_store(workspace.store)
         self._key = keys.of_workspace(workspace.name, keys.RECORD)
         self._state_key = keys.of_workspace(workspace.name, keys.PULUMI_STATE)
-        self._stack = Stack(self._store, f"workspace_{workspace.name}", self._state_key)
+        name, scope = f"workspace_{workspace.name}", digest_of(self._store.location)
+        self._stack = Stack(self._store, name, self._state_key, scope=scope)
 
     def exists(self) -> bool:
         """Raises if it was created from another description, which would be silently ignored."""
