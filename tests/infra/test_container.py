@@ -47,6 +47,7 @@ def containers():
     return podman("ps", "--all", "--quiet").split()
 
 
+@pytest.mark.chaos
 def test_two_nodes_train_in_containers(gpuflow, tmp_path):
     shutil.copytree(EXAMPLES / "script", tmp_path / "script")
     script = tmp_path / "script/train.py"

@@ -32,7 +32,7 @@ def survey(source: str, folder: str, data: dict[str, Any]) -> dict[str, Any]:
         return {"problem": "it is absent or unreadable there"}
     shutil.rmtree(folder, ignore_errors=True)
     Path(folder).mkdir(parents=True)
-    root, holdout = Path(source), Holdout(data["split"]["fraction"], data["split"]["by"])
+    root, holdout = Path(source), Holdout(data["split"]["fraction"], data["split"].get("by"))
     paths = [root.name] if root.is_file() else sorted(_walk(root))
     root = root.parent if root.is_file() else root
     try:

@@ -219,7 +219,10 @@ def test_an_impossible_target_is_refused_with_the_remedy(target, message):
         ({"limits": {"max_cost": 0.01}}, "too short for a machine to boot"),
         ({"limits": {"max_duration": float("inf")}}, "limits.max_duration"),
         ({"limits": {"max_duration": "1000d"}}, "at most 100d"),
-        ({"fallbacks": [{"kind": "local"}]}, "kind should be gcp, aws, oci, vertex or databricks"),
+        (
+            {"fallbacks": [{"kind": "local"}]},
+            "kind should be gcp, aws, oci, vertex, databricks, kub",
+        ),
     ],
 )
 def test_limits_that_cannot_be_kept_are_refused(sections, message):
