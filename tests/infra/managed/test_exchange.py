@@ -12,7 +12,7 @@ from gpuflow.infra.targets.managed.journals import JournalReader
 from gpuflow.infra.targets.managed.mirror import Mirror
 from gpuflow.training.formats.checkpoints import Checkpoint
 from gpuflow.training.formats.launch import JOURNALS, page_key
-from gpuflow.training.runner import scheduled
+from gpuflow.training.runner import publisher
 from support.cloud.ledger import Refusal
 from support.waiting import wait_for
 
@@ -30,9 +30,12 @@ def test_ten_hours_of_progress_leave_few_files_and_every_event_is_read_once(stor
             reader.read_on() if new else is_done.set()
             return new
 
-    monkeypatch.setattr(scheduled, "_PAGE_SECONDS", 0)
+    monkeypatch.setattr(publisher, "_PAGE_SECONDS", 0)
+    monkeypatch.setattr(publisher, "JournalTail", lambda _: Tail())
     monkeypatch.setattr(store, "_durable", False)
-    scheduled._publish(Tail(), store, JOURNAL, is_done)
+    publishing = publisher.Publisher(None, store, "attempt", "node")
+    is_done.wait()
+    publishing.finish()
     reader.read_on()
     assert [event["time"] for _, event in reader.take_events()] == list(range(turns))
     assert len(store.sizes("attempt")) <= 21
