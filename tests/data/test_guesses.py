@@ -38,7 +38,7 @@ def test_a_parts_folder_is_no_class(shard, tmp_path, said, train, test):
 
 
 def test_a_class_may_have_such_a_word_in_its_name(shard, tmp_path):
-    classes = ["test_tube", "train station"]
+    classes = ["test_tube", "train station", "valid_images"]
     assert shard(write_images(tmp_path / "d", classes, range(20))).dataset.classes == classes
 
 

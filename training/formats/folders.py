@@ -121,7 +121,9 @@ def label_of_image(path: str, test: tuple[str, ...] | None = None) -> ImageLabel
 def _label_of_folder(folder: str, test: tuple[str, ...] | None) -> ImageLabel | None:
     top, *below = parts = folder.split("/")
     if test is None:
-        role = None if _stem(top) or "." in top else _named_part(top)[0]
+        # With no classes in it, valid_images or train_images may well be one itself.
+        is_class = not below and not is_bare_role(top) and {"valid", "train"} & {*_words(top)}
+        role = None if is_class or _stem(top) or "." in top else _named_part(top)[0]
     else:
         role = ("test" if _matches(top, test) else "train") if test else None
     # An archive that is unpacked into a folder of its own name has that twice.

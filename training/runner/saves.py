@@ -26,6 +26,8 @@ from ..formats.files import copy_file, sha256_of, write_json
 from . import completeness
 
 _STATE = "saves.json"
+# A link to a folder, such as `latest`, is stored as a file that holds where it leads.
+_LINK = ".gpuflow-link"
 _POLL_SECONDS = 0.1
 # How long the folder must lie still, if the save resembles the one before and if it does not.
 _QUIET_SECONDS = 0.4
@@ -45,7 +47,13 @@ Stamps = dict[str, list[int]]
 def adopt(attempt: str, folder: str, own: list[str], scratch: list[str] | None = None) -> None:
     """Note what was restored. Other nodes' files stay out of snapshots until they change here."""
     Path(folder).mkdir(parents=True, exist_ok=True)
+    for stored in list(Path(folder).rglob(f"*{_LINK}")):
+        # Another node may have had a real folder of that name.
+        with suppress(FileExistsError):
+            Path(str(stored).removesuffix(_LINK)).symlink_to(stored.read_text())
+        stored.unlink()
     stamps = _scan(Path(folder), scratch)[0]
+    own = [name for name in own if name in stamps]
     sizes = {name: stamps[name][0] for name in own if not completeness.is_log(name)}
     state = {
         "number": 0,
@@ -147,7 +155,10 @@ class SaveWatcher:
     def _judge(self, stamps: Stamps) -> tuple[list[str], bool]:
         """The files that are incomplete, and whether the save resembles the one before."""
         sizes = self._written(stamps)
-        verdicts = {name: completeness.closes_properly(self._folder / name) for name in sizes}
+        verdicts = {
+            name: name.endswith(_LINK) or completeness.closes_properly(self._folder / name)
+            for name in sizes
+        }
         proven = {name for name, verdict in verdicts.items() if verdict}
         torn = [
             name
@@ -181,7 +192,8 @@ class SaveWatcher:
         try:
             for name in changed:
                 is_own = is_copied or completeness.is_log(name)
-                (copy_file if is_own else _link)(self._folder / name, copy := target / name)
+                take = _store_link if name.endswith(_LINK) else copy_file if is_own else _link
+                take(self._folder / name, copy := target / name)
                 files[name] = {"size": copy.stat().st_size, "sha256": sha256_of(copy)}
             after = self._scan()[0]
         except OSError:
@@ -241,19 +253,32 @@ def _link(source: Path, target: Path) -> None:
         copy_file(source, target)
 
 
+def _store_link(source: Path, target: Path) -> None:
+    link = Path(str(source).removesuffix(_LINK))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(os.path.relpath(link.resolve(), link.parent.resolve()))
+
+
 def _scan(folder: Path, patterns: list[str] | None) -> tuple[Stamps, list[str]]:
     """And the names of the scratch files."""
     stamps, scratch = {}, []
-    for parent, _, files in os.walk(folder):
-        for file in files:
+    for parent, folders, files in os.walk(folder):
+        links = [each for each in folders if Path(parent, each).is_symlink()]
+        for file in (*files, *links):
             path = Path(parent, file)
             name = str(path.relative_to(folder))
             with suppress(FileNotFoundError):
-                if completeness.is_scratch(name, patterns):
-                    scratch.append(name)
-                elif path.is_file():
-                    status = path.stat()
-                    stamps[name] = [status.st_size, status.st_mtime_ns, status.st_ino]
+                is_link = file in links
+                leaves = is_link and not path.resolve().is_relative_to(folder.resolve())
+                if leaves or completeness.is_scratch(name, patterns):
+                    scratch.append(name + " (a link out of the folder)" * leaves)
+                elif is_link or path.is_file():
+                    status = path.lstat() if is_link else path.stat()
+                    stamps[name + _LINK * is_link] = [
+                        status.st_size,
+                        status.st_mtime_ns,
+                        status.st_ino,
+                    ]
     return stamps, scratch
 
 

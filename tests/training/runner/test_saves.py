@@ -192,3 +192,15 @@ def test_the_job_may_say_what_is_scratch(tmp_path):
     script = Script(tmp_path, scratch=["cache", "*.new"])
     script.write(dict.fromkeys(("tmp_1.pt", "cache/a.pt", "b/a.new"), archive("a")))
     assert list(script.idles().snapshot) == ["tmp_1.pt"]
+
+
+def test_a_link_to_a_save_comes_back_as_a_link_and_one_that_leaves_is_named(script, tmp_path):
+    script.write({"step-9/w.pt": archive("a")})
+    (script.folder / "latest").symlink_to(script.folder / "step-9")
+    (script.folder / "out").symlink_to(tmp_path / "attempt")
+    saved = script.idles().ends().snapshot
+    assert "out (a link out of the folder)" in (tmp_path / "attempt" / JOURNAL).read_text()
+    heir = Script(tmp_path / "heir", saved, own=saved)
+    assert sorted(each.name for each in heir.folder.iterdir()) == ["latest", "step-9"]
+    assert (heir.folder / "latest").readlink() == Path("step-9")
+    assert heir.write({"step-10/w.pt": archive("b")}).idles().snapshot.items() > saved.items()
