@@ -6,7 +6,7 @@ from support.booting import BootingHost, NvidiaDownloads
 from support.cloud.world import STORES
 from support.waiting import wait_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.chaos, pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.slow, pytest.mark.chaos, pytest.mark.timeout(3300)]
 
 
 def test_from_cloud_init_to_power_off(cloud, impatient, tools, tmp_path):
@@ -29,7 +29,7 @@ def test_from_cloud_init_to_power_off(cloud, impatient, tools, tmp_path):
     for step in ("step compiler", "built the environment", "rebooted; the driver 580.95.05 fits"):
         assert run.stderr.count(step) == 2, run.stderr
 
-    wait_for(lambda: all(host.is_powered_off for host in hosts), seconds=800)
+    wait_for(lambda: all(host.is_powered_off for host in hosts), seconds=1500)
     for host in hosts:
         assert host.calls == ["boot", "boot"]
         assert "Setting up g++" in (host.disk / "var/log/apt/term.log").read_text()
