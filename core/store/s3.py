@@ -39,8 +39,12 @@ def regional_client(bucket: str) -> Any:
 
 def address_of(path: str) -> tuple[str, str]:
     """The URL to which a key is appended, and its region. `path` is the bucket and a folder."""
-    meta = regional_client(path.partition("/")[0]).meta
-    return f"{meta.endpoint_url}/{quote(path)}/", meta.region_name
+    client = regional_client(path.partition("/")[0])
+    return _url_of(client, path), client.meta.region_name
+
+
+def _url_of(client: Any, path: str) -> str:
+    return f"{client.meta.endpoint_url}/{quote(path)}/"
 
 
 def federated_grant(path: str, scope: Scope, until: float) -> Grant:
@@ -60,7 +64,7 @@ def federated_grant(path: str, scope: Scope, until: float) -> Grant:
         {"Action": ["kms:Decrypt", "kms:GenerateDataKey"], "Resource": "*", "Condition": by_s3},
     ]
     credentials, expires_at = federation_token(region, statements, until)
-    return Grant("s3", expires_at, {"": f"{client.meta.endpoint_url}/{quote(path)}/"}, credentials)
+    return Grant("s3", expires_at, {"": _url_of(client, path)}, credentials)
 
 
 def federation_token(

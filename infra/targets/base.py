@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gpuflow.core.errors import BadInput, GpuflowError
-from gpuflow.core.job.schema import Job
+from gpuflow.core.job.schema import Job, runs_own_program
 from gpuflow.core.run.cluster import Attempt, ClusterRecord
 from gpuflow.core.store import Store
 from gpuflow.infra.remote.node import Node, Shell
@@ -41,16 +41,20 @@ class Incurable(GpuflowError):
 
 
 @dataclass(frozen=True)
-class Status:
+class InPhase:
     phase: Phase
-    # Those that no earlier status has had.
-    events: Events = field(default_factory=list)
-    # The target's own account of a failure. The runners' comes first, unless it is Incurable.
-    error: GpuflowError | None = None
 
     @property
     def has_ended(self) -> bool:
         return self.phase not in ("waiting", "running")
+
+
+@dataclass(frozen=True)
+class Status(InPhase):
+    # Those that no earlier status has had.
+    events: Events = field(default_factory=list)
+    # The target's own account of a failure. The runners' comes first, unless it is Incurable.
+    error: GpuflowError | None = None
 
 
 @dataclass(frozen=True)
@@ -189,6 +193,12 @@ class GpuMachine:
     price_terms: str
     # Whether the same machine can be had with other models.
     is_attached: bool = False
+
+
+def require_data_source(job: Job) -> None:
+    """For a scheduler, whose nodes cannot be surveyed before the job starts."""
+    if job.data.on_nodes and not runs_own_program(job):
+        raise Unsupported("here the built-in trainer needs data.source, in place of data.on_nodes")
 
 
 class Backend(ABC):

@@ -6,11 +6,11 @@ from typing import Any
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.managed import ManagedTarget
-from gpuflow.core.job.schema import Job, runs_own_program
+from gpuflow.core.job.schema import Job
 from gpuflow.core.run.cluster import ClusterRecord
 from gpuflow.core.store import Store
 from gpuflow.infra.targets.access import cannot_detach
-from gpuflow.infra.targets.base import Owner, Target, TargetPlan, Unsupported
+from gpuflow.infra.targets.base import Owner, Target, TargetPlan, Unsupported, require_data_source
 from gpuflow.infra.targets.cloud.backend import (
     RentedBackend,
     refused_at,
@@ -31,10 +31,7 @@ class PlatformBackend(RentedBackend):
     def check(self, path: str, job: Job, config: ManagedTarget) -> None:
         with refused_at(path):
             self.vendor.check(job, config)
-            if job.data.on_nodes and not runs_own_program(job):
-                raise Unsupported(
-                    "here the built-in trainer needs data.source, in place of data.on_nodes"
-                )
+            require_data_source(job)
             if job.limits.max_cost and self.hourly_cost(config) is None:
                 raise Unsupported(
                     "limits.max_cost cannot be kept, as the price is not known. Set price here, "

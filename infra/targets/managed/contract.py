@@ -11,7 +11,7 @@ from gpuflow.core.job.managed import ManagedTarget
 from gpuflow.core.job.schema import Job
 from gpuflow.core.store import keys
 from gpuflow.infra.pulumi.resources import Resource
-from gpuflow.infra.targets.base import Phase
+from gpuflow.infra.targets.base import InPhase
 from gpuflow.infra.targets.cloud.contract import Account, Vendor, ZoneState, own_tags
 
 TRY_TAG = f"{OWN_TAG_PREFIX}try"
@@ -50,16 +50,11 @@ def job_tags(store_id: str, run_id: str, state: ZoneState) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class JobState:
-    phase: Phase
+class JobState(InPhase):
     # In the platform's words: its state, and why it has ended.
     state: str
     reason: str = ""
     links: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def has_ended(self) -> bool:
-        return self.phase not in ("waiting", "running")
 
 
 class PlatformAccount(Account, Protocol):

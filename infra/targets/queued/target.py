@@ -17,7 +17,7 @@ from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
 from gpuflow.core.units import duration
 from gpuflow.infra.remote.node import Node, Shell
-from gpuflow.infra.targets.base import Events, Outlook, Phase, Status, Target, Unusable
+from gpuflow.infra.targets.base import Events, InPhase, Outlook, Status, Target, Unusable
 from gpuflow.infra.targets.managed.journals import JournalReader
 from gpuflow.training.formats import ticket
 from gpuflow.training.formats.launch import FINAL_CAUSES, Launch
@@ -28,20 +28,14 @@ SETTLE_SECONDS = 30.0
 _BEFORE_FALLBACK_SECONDS, _QUEUE_SECONDS = 1800, 14 * 86400
 # A shared file system may show the runners' last words so much later than the job's end.
 _LAG_SECONDS = 90
-_LEADER = "node-0"
 
 
 @dataclass(frozen=True)
-class QueueState:
-    phase: Phase
+class QueueState(InPhase):
     # In the scheduler's words, with any reason for waiting.
     text: str
     # Why it has failed, or why it will never start.
     error: GpuflowError | None = None
-
-    @property
-    def has_ended(self) -> bool:
-        return self.phase not in ("waiting", "running")
 
 
 class QueuedJob(Target):
@@ -207,7 +201,7 @@ class QueuedJob(Target):
         # Asked first, because a runner publishes its last events before it ends.
         state = await self._ask()
         await to_the_end(self._journals.read_on)
-        outcome = self._journals.outcomes.get(_LEADER, "")
+        outcome = self._journals.outcomes.get(node_name(0), "")
         if outcome is None:
             return QueueState("succeeded", "complete")
         if state is None:

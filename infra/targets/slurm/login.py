@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
+from gpuflow.core.job.targets import node_name
 from gpuflow.infra.remote.connect import Route
 from gpuflow.infra.remote.local import LocalNode
 from gpuflow.infra.remote.node import COMMAND_SECONDS, Completed, Node, Role
@@ -70,8 +71,8 @@ class Login:
             route = Route(
                 *(settings[key] for key in ("login", "key", "known_hosts", "ssh_config", "jump"))
             )
-            self.node = _RoundRobin("login", Role(), route, settings["folder"], run_id)
-            self.node.name = settings["login"].rpartition("@")[2]
+            name = node_name(settings["login"])
+            self.node = _RoundRobin(name, Role(), route, settings["folder"], run_id)
 
     async def reach(self) -> Node:
         """From here on, `root` is our folder there."""

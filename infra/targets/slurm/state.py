@@ -41,13 +41,14 @@ def live(job: Listed) -> QueueState:
     return QueueState("waiting", text)
 
 
-def ended(job: Listed, log: str | None, has_runners: bool) -> QueueState:
+def ended(job: Listed, log: str, has_runners: bool) -> QueueState:
     """`log` is the end of its output."""
-    text, error = job.state.lower(), GpuflowError()
+    text = job.state.lower()
+    error: GpuflowError
     said = f"Slurm's job {job.id} is {job.state}" + f":\n{log}" * bool(log)
     if job.state == "COMPLETED":
         return QueueState("succeeded", text)
-    if job.state == "OUT_OF_MEMORY" or _OUT_OF_MEMORY.search(log or ""):
+    if job.state == "OUT_OF_MEMORY" or _OUT_OF_MEMORY.search(log):
         error = Incurable(
             f"{said}\nIt is out of memory. Raise target.memory, or use smaller batches."
         )
@@ -64,7 +65,7 @@ def ended(job: Listed, log: str | None, has_runners: bool) -> QueueState:
             )
         )
         error = Incurable(f"{said}\n{remedy}")
-    elif "Raise target.time" in (log or ""):
+    elif "Raise target.time" in log:
         error = Incurable(said)
     else:
         error = TryAgain(said)
