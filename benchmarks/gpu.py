@@ -63,11 +63,14 @@ def compare(title, task, folder, others):
         others["Lightning"] = peer(task, "lightning_ddp")
     else:
         print("Lightning is left out, as it is not installed")
-    others = {name: each for name, each in others.items() if name not in given.without}
     title = f"{title}, on {torch.cuda.get_device_name()} with torch {torch.__version__}"
     own = {"gpuflow": ours(task, dataset, shards)}
     if dataset.kind == "images":
         own["gpu_decode"] = ours(task, dataset, shards, gpu_decode=True)
+    own, others = (
+        {name: each for name, each in side.items() if name not in given.without}
+        for side in (own, others)
+    )
     medians = contest(title, own | others, given.rounds)
     print_ratios(medians, "after_first_epoch", *product(own, others))
 
@@ -94,7 +97,7 @@ if __name__ == "__main__":
     benchmarks = {each.__name__: each for each in (mnist, resnet, resnet_on_4_cores)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=benchmarks, default=benchmarks)
-    parser.add_argument("--without", nargs="+", default=[], metavar="PEER")
+    parser.add_argument("--without", nargs="+", default=[], metavar="CONTENDER")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     if not torch.cuda.is_available():
