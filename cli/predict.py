@@ -15,8 +15,8 @@ import typer
 from gpuflow.cli.download import ModelArgument, copy_model, locate_model
 from gpuflow.cli.terminal import JsonOption, StoreOption, print_json
 from gpuflow.core.errors import BadInput
+from gpuflow.core.job.data import Data
 from gpuflow.core.job.fields import is_url
-from gpuflow.core.job.training import Data
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.model import ModelDescription
 
@@ -31,7 +31,7 @@ def predict(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Classify with a trained model. Prints CSV: input, row, label, confidence."""
+    """Predict with a trained model. Prints CSV: input, row, label, confidence."""
     try:
         with _model_folder(model, store) as folder:
             predictions = _predictions(folder, inputs)
@@ -50,15 +50,17 @@ def predict(
 def _predictions(folder: Path, inputs: list[str]) -> Iterator[dict[str, Any]]:
     description = ModelDescription.load(folder)
     from gpuflow.data.inputs import read_inputs
-    from gpuflow.training.trainer.inference import Classifier
+    from gpuflow.training.trainer.inference import Predictor
 
-    classifier = Classifier(folder, description)
-    data = Data(**{key: description.job["data"][key] for key in ("missing", "decimal")})
+    predictor = Predictor(folder, description)
+    data = Data(**{key: description.job["data"].get(key) for key in ("missing", "decimal")})
     for location in inputs:
-        batches = read_inputs(location, classifier.preprocessing, data, classifier.load_image)
+        batches = read_inputs(location, predictor.preprocessing, data, predictor.load_image)
         for names, samples in batches:
-            for name, (label, confidence) in zip(names, classifier.classify(samples), strict=True):
-                yield dict(zip(_COLUMNS, (*name, label, round(confidence, 6)), strict=True))
+            for name, (label, confidence) in zip(names, predictor.predict(samples), strict=True):
+                yield dict(
+                    zip(_COLUMNS, (*name, label, confidence and round(confidence, 6)), strict=True)
+                )
 
 
 @contextmanager

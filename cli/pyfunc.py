@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpuflow.core.job.training import Data
-from gpuflow.data.tables.columns import read_rows
+from gpuflow.core.job.data import Data
+from gpuflow.data.tables.inputs import read_rows
 from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.model import ModelDescription
-from gpuflow.training.trainer.inference import Classifier
+from gpuflow.training.trainer.inference import Predictor
 
 _BATCH = 64
 
@@ -27,33 +27,34 @@ def _load_pyfunc(path: str) -> _Model:
 class _Model:
     def __init__(self, folder: Path) -> None:
         description = ModelDescription.load(folder)
-        self._classifier, self._data = Classifier(folder, description), description.job["data"]
+        self._predictor, self._data = Predictor(folder, description), description.job["data"]
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
         batches = self._batches(model_input) if len(model_input) else ()
-        answers = [answer for batch in batches for answer in self._classifier.classify(batch)]
+        answers = [answer for batch in batches for answer in self._predictor.predict(batch)]
         index = model_input.index if isinstance(model_input, pd.DataFrame) else None
-        return pd.DataFrame(answers, index, ["label", "confidence"])
+        frame = pd.DataFrame(answers, index, ["label", "confidence"])
+        return frame[["label"]] if "target" in self._predictor.preprocessing else frame
 
     def _batches(self, given: Any) -> Iterator[Array]:
-        kind = self._classifier.preprocessing["kind"]
+        kind = self._predictor.preprocessing["kind"]
         if kind == "table":
             yield from self._rows(given)
             return
         for start in range(0, len(given), _BATCH):
             if kind == "images":
                 files = given["image"].iloc[start : start + _BATCH]
-                yield np.stack([self._classifier.load_image(bytes(each)) for each in files])
+                yield np.stack([self._predictor.load_image(bytes(each)) for each in files])
             else:
                 yield given[start : start + _BATCH]
 
     def _rows(self, frame: Any) -> Iterator[Array]:
         """Through the reader of files, so that both read every cell alike."""
-        columns, frame = self._classifier.preprocessing["columns"], frame.convert_dtypes()
+        columns, frame = self._predictor.preprocessing["columns"], frame.convert_dtypes()
         has_numbers_as_text = any(
             not pd.api.types.is_numeric_dtype(frame[each["name"]]) and frame[each["name"]].count()
             for each in columns
-            if "categories" not in each
+            if not each.keys() & {"categories", "date_part"}
         )
         decimal = self._data["decimal"] if has_numbers_as_text else "."
         text = pd.DataFrame({each["name"]: _as_text(frame[each["name"]], each) for each in columns})

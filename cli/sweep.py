@@ -15,12 +15,13 @@ from gpuflow.cli.training import import_flows
 from gpuflow.core.errors import BadInput, GpuflowError, MayBeRunning, Rejected
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.grid import check_metric, combinations, parse_grid, spelled
-from gpuflow.core.job.schema import Job
+from gpuflow.core.job.schema import Job, runs_own_program
 from gpuflow.core.progress import SweepEnded, Update, listening
 from gpuflow.core.result import SweepResult
 from gpuflow.core.run.record import RunRecord, find_record, load_record
 from gpuflow.core.store import open_store
 from gpuflow.core.units import dollars, duration
+from gpuflow.training.formats.scores import LOWER_IS_BETTER
 
 _COLUMNS = 6
 
@@ -32,7 +33,7 @@ def sweep(
         typer.Option("--grid", metavar="A.B=[V,...]", help="Values to try. May be repeated."),
     ],
     metric: Annotated[str, typer.Option("--metric", help="The score that picks the best trial.")],
-    better: Annotated[str, typer.Option("--better", metavar="higher|lower")] = "higher",
+    better: Annotated[str | None, typer.Option("--better", metavar="higher|lower")] = None,
     parallel: Annotated[int, typer.Option("--parallel", min=1, help="Trials at once.")] = 1,
     assignments: terminal.SetOption = None,
     as_json: terminal.JsonOption = False,
@@ -42,13 +43,15 @@ def sweep(
     from gpuflow.data.checks import check_inputs
     from gpuflow.infra.targets.preflight import check_installed, check_targets
 
-    if better not in ("higher", "lower"):
+    if better not in (None, "higher", "lower"):
         raise BadInput(f"--better: should be higher or lower, not {better}")
     job, grid = Job.load(job_file, parse_assignments(assignments or [])), parse_grid(grids)
     for _, trial in combinations(job, grid):
         for check in (check_inputs, check_targets, check_installed):
             check(trial)
         check_metric(trial, metric)
+    is_error = metric in LOWER_IS_BETTER and not runs_own_program(job)
+    better = better or ("lower" if is_error else "higher")
     terminal.silence_prefect()
     ended, error = list[SweepEnded](), None
 

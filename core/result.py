@@ -68,6 +68,8 @@ class RunResult(BaseModel):
     metrics: dict[str, float] = Field(default_factory=dict)
     per_class: list[ClassScores] = Field(default_factory=list)
     confusion: list[list[int]] | None = None
+    # With train.early_stop: the epoch whose weights the model has.
+    best_epoch: int | None = None
     model: str | None = None
     version: int | None = None
     verdict: Verdict | None = None

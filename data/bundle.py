@@ -50,7 +50,7 @@ def store_bundle(job: Job, store: Store) -> str:
     weights = job.model.pretrained
     is_file = isinstance(weights, str) and not (is_url(weights) or is_weights_name(weights))
     if is_file and not runs_own_program(job):
-        files[str(weights)] = str(store_pretrained(job, store)[1])
+        files[str(weights)] = str(store_pretrained(job.model, store))
     return _keep(store, dump_versioned(asdict(CodeBundle(files)), FORMAT))
 
 

@@ -73,6 +73,9 @@ def outside_locations(job: Job) -> dict[str, str]:
             check_name(job.data.source)
         else:
             locations["data.source"] = job.data.source
+    # One that is not there may yet be in the source.
+    if (labels := job.data.labels) and (is_url(labels) or Path(labels).exists()):
+        locations["data.labels"] = labels
     return {field: location for field, location in locations.items() if location}
 
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 
 from gpuflow.core.errors import BadInput
+from gpuflow.core.job.data import Data
+from gpuflow.core.job.fields import is_url
 from gpuflow.core.job.trainer import warn_of_test_only_classes
-from gpuflow.core.job.training import Data
 from gpuflow.core.progress import note
 from gpuflow.core.units import count
 from gpuflow.data.catalog import Catalog, version_of
@@ -17,7 +20,7 @@ from gpuflow.data.source import Source
 from gpuflow.training.formats import folders
 from gpuflow.training.formats.files import digest_of
 from gpuflow.training.formats.holdout import Holdout
-from gpuflow.training.formats.shards import Dataset, Shard, Split, interleaved
+from gpuflow.training.formats.shards import SPLITS, Dataset, Shard, Split, interleaved
 
 _NAMED_FILES = 10
 
@@ -41,9 +44,15 @@ def shard_images(
 ) -> Dataset:
     label_of = partial(folders.label_of_image, test=test)
     labels = Counter(map(label_of, catalog.paths()))
-    splits = folders.splits_by_role({label.role for label in labels if label})
+    roles = {label.role for label in labels if label}
+    splits = folders.splits_by_role(roles, bool(data.split.validation))
     if unused := sum(n for label, n in labels.items() if label and label.role not in splits):
-        note(f"The {count(unused, 'image')} in val are not used: test is held out")
+        note(
+            f"The {count(unused, 'image')} in val are not used: test is held out. "
+            "data.split.validation would use them"
+        )
+    if "validation" in splits.values():
+        note("Validation, going by the name: the images in val")
     if labels[None]:
         _note_other_files(catalog, label_of)
     used = [label for label in labels if label and label.role in splits]
@@ -58,19 +67,38 @@ def shard_images(
         label = label_of(path)
         return splits[label.role] if label else None
 
-    holdout = Holdout(data.split.fraction, data.split.by)
+    holdout = holdout_of(data).beside(splits.values())
     # With a given split the holdout settings play no part, so changing them must not reshard.
-    settings = digest_of("images", list(splits.items()), None in splits.values() and vars(holdout))
+    settings = digest_of(
+        "images",
+        list(splits.items()),
+        any(map(holdout.decides, splits.values())) and holdout.identity,
+    )
     # Which folders are parts decides the labels. Those of a bare name always were.
     parts = {(each.part, each.role) for each in used if each.role}
     if test is not None or not all(folders.is_bare_role(part) for part, _ in parts):
         settings = digest_of(settings, sorted(parts))
     series = digest_of(settings, source.location)
     index = Packer(source, shard_store, holdout, label_of).update(catalog, wanted, split_of, series)
+    return images_dataset(source, index, data, version_of(settings, wanted), classes)
+
+
+def images_dataset(
+    source: Source, index: FileIndex, data: Data, version: str, classes: Iterable[str]
+) -> Dataset:
     _report_unreadable(index, data.skip_unreadable)
-    train, held = _shards(index, "train"), _shards(index, "test")
-    version = version_of(settings, wanted)
-    return Dataset("images", source.location, version, folders.sorted_classes(classes), train, held)
+    dataset = Dataset("images", source.location, version, folders.sorted_classes(classes), [], [])
+    return dataset.with_shards({split: _shards(index, split) for split in SPLITS})
+
+
+def holdout_of(data: Data) -> Holdout:
+    return Holdout(data.split.fraction, data.split.by, data.split.validation or 0)
+
+
+def outside_labels(data: Data) -> Source | None:
+    """None if the table is to be looked for in the source, which may be an archive or a bucket."""
+    is_there = data.labels and (is_url(data.labels) or Path(data.labels).exists())
+    return Source(data.labels, "data.labels") if data.labels and is_there else None
 
 
 def note_held_out(names: list[str], data: Data) -> None:

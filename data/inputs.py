@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gpuflow.core.errors import BadInput
-from gpuflow.core.job.training import Data
+from gpuflow.core.job.data import Data
 from gpuflow.data.source import Source
-from gpuflow.data.tables import is_table
+from gpuflow.data.tables import tables_among
 from gpuflow.training.formats.array_files import is_idx, read_samples
 from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.files import FormatError
@@ -34,10 +34,10 @@ def read_inputs(
         return location if source.is_one_file else f"{location.rstrip('/')}/{path}"
 
     if preprocessing["kind"] == "table":
-        from gpuflow.data.tables.columns import read_rows
+        from gpuflow.data.tables.inputs import read_rows
 
-        tables = [path for path in paths if is_table(path, source.is_one_file)]
-        for path in _at_least_one(tables, location, "CSV or Parquet tables"):
+        tables = tables_among(paths, source.is_one_file)
+        for path in _at_least_one(tables, location, "CSV, Parquet or Excel tables"):
             for rows, x in read_rows(source.open, path, preprocessing["columns"], data):
                 yield [(shown(path), row) for row in rows], x
         return

@@ -14,8 +14,8 @@ import numpy as np
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.home import gpuflow_home
+from gpuflow.core.job.data import NAMED_SOURCES
 from gpuflow.core.job.problems import suggestion
-from gpuflow.core.job.training import NAMED_SOURCES
 from gpuflow.data.shard_store import ShardStore
 from gpuflow.training.formats.array_files import Chunk
 from gpuflow.training.formats.array_shards import rows_per_chunk
@@ -42,7 +42,7 @@ def check_name(source: str) -> None:
 
 
 def shard_named(source: str, shard_store: ShardStore, holdout: Holdout) -> Dataset:
-    identity = [source, vars(holdout) if source == DIGITS else None]
+    identity = [source, holdout.identity if source == DIGITS or holdout.validation else None]
 
     def shard(chunks: Iterator[Chunk]) -> Part:
         return shard_arrays(source, chunks, None, holdout, shard_store.scratch, shard_store.keep)
@@ -78,7 +78,7 @@ def _digits() -> Iterator[Chunk]:
 
 
 def _chunks(sets: list[Any], names: list[str]) -> Iterator[Chunk]:
-    for split, samples in zip(SPLITS, sets, strict=True):
+    for split, samples in zip(SPLITS[:2], sets, strict=True):
         x, targets = np.asarray(samples.data), np.asarray(samples.targets)
         # QMNIST has further columns, on who wrote each digit.
         y = np.array(names)[targets if targets.ndim == 1 else targets[:, 0]]

@@ -46,9 +46,11 @@ class Packer:
         shard_store: ShardStore,
         holdout: Holdout | None,
         label_of: Labeller = label_of_image,
+        regresses: bool = False,
     ) -> None:
         self._source, self._shard_store, self._holdout = source, shard_store, holdout
         self._label_of, self._stopping = label_of, threading.Event()
+        self._regresses = regresses
 
     def update(
         self, catalog: Catalog, wanted: Array, split_of: Callable[[str], Split | None], series: str
@@ -103,7 +105,7 @@ class Packer:
 
             def side(name: Split) -> _OpenShard:
                 if name not in sides:
-                    sides[name] = _OpenShard(Path(folder, name), stack)
+                    sides[name] = _OpenShard(Path(folder, name), stack, self._regresses)
                 return sides[name]
 
             for file in files:
@@ -119,7 +121,7 @@ class Packer:
                 except FormatError as error:
                     result.unreadable[file.key] = f"{file.path}: {error}"
                     continue
-                shard = side(split or self._holdout.split_of_file(file.path, content))
+                shard = side(self._holdout.split_of_file(file.path, content, split))
                 shard.content.write(content)
                 shard.end_row(file, self._label_of(file.path))
             result.packed = [
@@ -138,8 +140,8 @@ class Packer:
 
 
 class _OpenShard:
-    def __init__(self, path: Path, stack: ExitStack) -> None:
-        self._path = path
+    def __init__(self, path: Path, stack: ExitStack, regresses: bool) -> None:
+        self._path, self._regresses = path, regresses
         self.content = stack.enter_context(path.open("wb"))
         self._files: list[Entry] = []
         self._offsets = [0]
@@ -156,14 +158,18 @@ class _OpenShard:
     def finish(self, split: Split, place: float, shard_store: ShardStore) -> Packed:
         self.content.close()
         names = json.dumps([file.path for file in self._files]).encode()
+        y: Array = np.array(self._labels, np.int32)
+        classes = list(self._classes)
+        if self._regresses:
+            y, classes = np.array(classes, np.float64)[y], []
         tensors = {
             "bytes": RawTensor("U8", (self._offsets[-1],), self._path),
             "offsets": as_raw(np.array(self._offsets, np.int64)),
             "names": RawTensor("U8", (len(names),), names),
-            "y": as_raw(np.array(self._labels, np.int32)),
+            "y": as_raw(y),
         }
         folder = self._path.parent
-        shard = write_shard(folder, tensors, {"classes": list(self._classes)}, place)
+        shard = write_shard(folder, tensors, {"classes": classes}, place)
         self._path.unlink()
         shard_store.keep(shard, folder / shard.name)
         return Packed(shard, split, np.array([file.key for file in self._files], np.int64))

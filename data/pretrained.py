@@ -1,4 +1,4 @@
-"""Checks a torchvision model's name, and stores pretrained weights before anything is rented."""
+"""Checks a published model's name, and stores pretrained weights before anything is rented."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow.core.errors import BadInput, is_disk_full
+from gpuflow.core.job.data import Image
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job
 from gpuflow.core.job.training import OWN_MODELS, Model, is_weights_name
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
 from gpuflow.data.source import Source
+from gpuflow.data.timm_models import download_from_hub, timm_config
 from gpuflow.training.formats.files import FormatError, digest_of
 from gpuflow.training.formats.tensorfile import read_header
 
@@ -28,6 +30,8 @@ _REGISTERED = re.compile(r"^@register_model\(\).*?^def (\w+)", re.DOTALL | re.MU
 
 
 def check_model_name(model: Model) -> None:
+    if model.is_timm:
+        timm_config(model)
     if not model.is_torchvision or model.name in _defined_classifiers():
         return
     import torchvision
@@ -35,7 +39,7 @@ def check_model_name(model: Model) -> None:
     known = torchvision.models.list_models(torchvision.models)
     if model.name not in known:
         raise BadInput(
-            f"model.name: {model.name} is not mlp, cnn, a torchvision classifier or "
+            f"model.name: {model.name} is not mlp, cnn, a torchvision classifier, timm:NAME or "
             f"file.py:function.{suggestion(model.name, [*OWN_MODELS, *known])}"
         )
 
@@ -47,28 +51,57 @@ def _defined_classifiers() -> set[str]:
     return {name for source in sources for name in _REGISTERED.findall(source)}
 
 
-def store_pretrained(job: Job, store: Store) -> tuple[Job, str | None]:
-    """The job with the input that published weights expect, and the weights' key in the store."""
-    location = job.model.pretrained
-    if location is False:
-        return job, None
-    if location is True or is_weights_name(location):
-        weights = _published(job.model)
-        location, expects = weights.url, weights.transforms()
-        defaults = {"size": expects.crop_size[0], "mean": expects.mean, "std": expects.std}
-        image = job.data.image.model_copy(
-            update={
-                key: value for key, value in defaults.items() if not getattr(job.data.image, key)
-            }
+def with_expected_input(job: Job) -> Job:
+    """What the job leaves open is as the published model has it."""
+    model, given, expected = job.model, job.data.image, {}
+    if model.is_timm:
+        config = timm_config(model)
+        names = "mean", "std", "crop_pct", "crop_mode", "interpolation"
+        expected = {"size": config.input_size[-1], **{key: getattr(config, key) for key in names}}
+        side = given.size or expected["size"]
+        if config.fixed_input_size and tuple(config.input_size[1:]) != (side, side):
+            model = model.model_copy(update={"args": {"img_size": side, **model.args}})
+    elif _is_published(model):
+        steps = _published(model).transforms()
+        expected = {"size": steps.crop_size[0], "mean": steps.mean, "std": steps.std}
+    image = Image(**expected | given.model_dump(exclude_none=True))
+    data = job.data.model_copy(update={"image": image})
+    return job.model_copy(update={"model": model, "data": data})
+
+
+def store_pretrained(model: Model, store: Store) -> str | None:
+    """The weights' key in the store."""
+    if model.pretrained is False:
+        return None
+    if not _is_published(model):
+        return _stored(str(model.pretrained), store)
+    if not model.is_timm:
+        return _stored(_published(model).url, store)
+    if model.pretrained is not True:
+        raise BadInput(
+            "model.pretrained: give true, and name timm's weights as in timm:resnet18.a1_in1k"
         )
-        job = job.model_copy(update={"data": job.data.model_copy(update={"image": image})})
-    return job, _stored(str(location), store)
+    config = timm_config(model)
+    if not config.hf_hub_id:
+        if not config.url:
+            raise BadInput(f"model.pretrained: {model.name} has no published weights")
+        return _stored(config.url, store)
+    if (name := digest_of(config.hf_hub_id, config.hf_hub_filename)) not in store.children(
+        keys.PRETRAINED
+    ):
+        note(f"Fetching the pretrained weights of {config.hf_hub_id} from Hugging Face")
+        store.upload(download_from_hub(config), keys.pretrained(name))
+    return keys.pretrained(name)
+
+
+def _is_published(model: Model) -> bool:
+    return model.pretrained is True or is_weights_name(str(model.pretrained))
 
 
 def _published(model: Model) -> Any:
     if not model.is_torchvision:
         raise BadInput(
-            f"model.pretrained: only torchvision's models have published weights. "
+            f"model.pretrained: only torchvision's and timm's models have published weights. "
             f"For {model.name}, give the path or URL of a weights file."
         )
     import torchvision

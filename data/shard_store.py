@@ -15,7 +15,7 @@ from gpuflow.core.store import Store, keys
 from gpuflow.training.formats.arrays import Array, as_raw, map_arrays
 from gpuflow.training.formats.files import FormatError, digest_of
 from gpuflow.training.formats.parts import Part
-from gpuflow.training.formats.shards import FORMAT, Shard, Split
+from gpuflow.training.formats.shards import FORMAT, SPLITS, Dataset, Shard, Split
 from gpuflow.training.formats.tensorfile import write_tensors
 
 
@@ -36,12 +36,29 @@ class ShardStore:
         key = keys.shard_index(f"{digest_of(FORMAT, identity)}.json")
         with suppress(FormatError):
             stored = Part.load(self.store.read(key) or b"")
-            if self.has([*stored.train, *stored.test]):
+            if self.has(shard for split in SPLITS for shard in stored.shards(split)):
                 return stored
         part = make_part()
         self.store.write(key, part.dump())
-        self.shards_written += len(part.train) + len(part.test)
+        self.shards_written += sum(len(part.shards(split)) for split in SPLITS)
         return part
+
+    def dataset(self, identity: Any, make_dataset: Callable[[], Dataset]) -> Dataset:
+        """Likewise, for a source that cannot be listed without being read."""
+        key = keys.shard_index(f"{digest_of(FORMAT, 'dataset', identity)}.json")
+        with suppress(FormatError):
+            if self.has((stored := Dataset.load(self.store.read(key) or b"")).all_shards):
+                return stored
+        self.store.write(key, (dataset := make_dataset()).dump())
+        return dataset
+
+    def remembered(self, identity: Any, find: Callable[[], Any]) -> Any:
+        """Something small that takes a pass over the data to find."""
+        key = keys.shard_index(f"{digest_of(FORMAT, 'value', identity)}.json")
+        with suppress(ValueError):
+            return json.loads(self.store.read(key) or b"")
+        self.store.write(key, json.dumps(value := find()).encode())
+        return value
 
 
 @dataclass(frozen=True)

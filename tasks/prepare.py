@@ -22,7 +22,7 @@ from gpuflow.core.run.run import Options
 from gpuflow.core.store import Store, keys, open_store, require_writable
 from gpuflow.data.bundle import CodeBundle, packed_inputs
 from gpuflow.data.checks import check_code, check_model_args, check_surroundings
-from gpuflow.data.pretrained import check_model_name, store_pretrained
+from gpuflow.data.pretrained import check_model_name, store_pretrained, with_expected_input
 from gpuflow.data.sharding import shard_dataset
 from gpuflow.infra.lifecycle.warm import warm_clusters_for
 from gpuflow.infra.targets.offers import with_machines
@@ -115,9 +115,8 @@ def _fill(prepared: Prepared, asked: Job, bundle_key: str | None) -> None:
     else:
         check_model_name(job.model)
         bundled = bundle.files.get(str(job.model.pretrained))
-        prepared.job, record.pretrained = (
-            (job, bundled) if bundled else store_pretrained(job, store)
-        )
+        prepared.job = with_expected_input(job)
+        record.pretrained = bundled or store_pretrained(job.model, store)
     if job.data.source is not None:
         dataset = dataset_for(job, store, record.rehearsal)
         _check_fit(prepared.job, dataset)

@@ -11,7 +11,8 @@ from typing import Any
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.problems import suggestion
-from gpuflow.core.job.schema import TRAINERS_METRICS, Job, overridden, runs_own_program
+from gpuflow.core.job.schema import Job, overridden, runs_own_program
+from gpuflow.training.formats.scores import METRICS_OF_TASK
 
 MOST_TRIALS = 1000
 # All trials share these.
@@ -46,10 +47,11 @@ def combinations(job: Job, grid: Mapping[str, list[Any]]) -> list[tuple[dict[str
 
 def check_metric(job: Job, metric: str) -> None:
     """What the user's own program reports is known only once it has run."""
-    if not runs_own_program(job) and metric not in TRAINERS_METRICS:
+    known = METRICS_OF_TASK[job.train.task]
+    if not runs_own_program(job) and metric not in known:
         raise BadInput(
-            f"--metric: the built-in trainer reports {', '.join(TRAINERS_METRICS)}, and no "
-            f"{metric}.{suggestion(metric, TRAINERS_METRICS)}"
+            f"--metric: the built-in trainer reports {', '.join(known)}, and no "
+            f"{metric}.{suggestion(metric, known)}"
         )
 
 

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.schema import Job, overridden, runs_in_workspace, runs_own_program
 from gpuflow.core.progress import note
-from gpuflow.training.formats.shards import Dataset, Shard
+from gpuflow.training.formats.shards import SPLITS, Dataset, Shard
 
 REHEARSAL_STEPS = 5
 # For a program whose steps cannot be counted.
 REHEARSAL_SECONDS = 60
 
 _MAX_NODES = 2
-_SAMPLES = {"train": 2048, "test": 256}
+_SAMPLES = {"train": 2048, "test": 256, "validation": 256}
 
 
 def rehearsal_job(job: Job) -> Job:
@@ -42,8 +41,7 @@ def rehearsal_dataset(dataset: Dataset) -> Dataset:
     """A script keeps all its files, since it may need any of them."""
     if dataset.kind == "files":
         return dataset
-    train, test = _first(dataset.train, _SAMPLES["train"]), _first(dataset.test, _SAMPLES["test"])
-    return replace(dataset, train=train, test=test)
+    return dataset.with_shards({at: _first(dataset.shards(at), _SAMPLES[at]) for at in SPLITS})
 
 
 def _first(shards: list[Shard], samples: int) -> list[Shard]:

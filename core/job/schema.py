@@ -12,6 +12,7 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator, mo
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.clouds import CloudTarget
+from gpuflow.core.job.data import Data
 from gpuflow.core.job.document import read_document, with_overrides
 from gpuflow.core.job.fields import (
     Location,
@@ -27,11 +28,12 @@ from gpuflow.core.job.managed import DatabricksTarget, volume_url
 from gpuflow.core.job.problems import explain, suggestion
 from gpuflow.core.job.retraining import Gate, Mlflow, Notify, Retention, Schedule
 from gpuflow.core.job.targets import AnyTarget, Fallback, LocalTarget, SshTarget, Target
-from gpuflow.core.job.training import Data, Environment, Evaluate, Model, Train
+from gpuflow.core.job.training import Environment, Evaluate, Model, Train
+from gpuflow.training.formats.scores import LOWER_IS_BETTER, METRICS_OF_TASK
 
 # Within the 120 days for which GCP accepts a deadline.
 _LONGEST_SECONDS = 100 * 86400
-TRAINERS_METRICS = ("accuracy", "precision", "recall", "f1")
+_USUAL_VALIDATION = 0.1
 # The fields of `train` that put the user's own program in the built-in trainer's place.
 OWN_PROGRAMS = ("script", "command", "notebook", "main_class")
 NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
@@ -146,14 +148,37 @@ class Job(Section):
             raise ValueError("train.warm_start: a notebook or JAR is not given the champion")
         if runs_own_program(self):
             return self
+        known = METRICS_OF_TASK[self.train.task]
         for name in self.gate.metrics:
-            if name not in TRAINERS_METRICS:
+            if name not in known:
                 raise ValueError(
-                    f"gate: the built-in trainer reports {', '.join(TRAINERS_METRICS)}, "
-                    f"and no {name}.{suggestion(name, TRAINERS_METRICS)}"
+                    f"gate: the built-in trainer reports {', '.join(known)}, "
+                    f"and no {name}.{suggestion(name, known)}"
                 )
-            if self.gate.min.get(name, 0) > 1:
-                raise ValueError(f"gate.min.{name}: scores are from 0 to 1, so no model could pass")
+            if self.gate.min.get(name, 0) > 1 and name not in LOWER_IS_BETTER:
+                scale = "r2 is at most 1" if name == "r2" else "scores are from 0 to 1"
+                raise ValueError(f"gate.min.{name}: {scale}, so no model could pass")
+        if (compare := self.gate.compare) and self.train.regresses:
+            better = "lower" if compare.metric in LOWER_IS_BETTER else "higher"
+            compare = compare.model_copy(update={"better": better})
+            self.gate = self.gate.model_copy(update={"compare": compare})
+        return self
+
+    @model_validator(mode="after")
+    def _check_trainer(self) -> Self:
+        if runs_own_program(self):
+            return self
+        split, image = self.data.split, self.data.image
+        if self.train.early_stop and split.validation == 0:
+            raise ValueError("train.early_stop needs a data.split.validation above 0")
+        if self.train.early_stop and split.validation is None:
+            validation = min(_USUAL_VALIDATION, (1 - split.fraction) / 2)
+            split = split.model_copy(update={"validation": validation})
+            self.data = self.data.model_copy(update={"split": split})
+        if (image.crop_pct or image.crop_mode or image.interpolation) and not self.model.is_timm:
+            raise ValueError(
+                "data.image: crop_pct, crop_mode and interpolation are for timm models"
+            )
         return self
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow.core.errors import BadInput
+from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job
 from gpuflow.core.progress import note
 from gpuflow.training.formats.shards import Dataset, Split
@@ -35,8 +36,8 @@ def settings_for(job: Job) -> Settings:
     )
 
 
-def check_trainable(dataset: Dataset) -> None:
-    if len(dataset.classes) < 2:
+def check_trainable(job: Job, dataset: Dataset) -> None:
+    if len(dataset.classes) == 1:
         raise BadInput(
             f"The data in {dataset.source}: the only class is {dataset.classes[0]!r}, and a "
             "classifier needs two. If that is a folder of classes, name that folder instead."
@@ -47,13 +48,28 @@ def check_trainable(dataset: Dataset) -> None:
             f"The data in {dataset.source}: {train} samples fall to training and {test} are held "
             "out, and neither may be none. Add data, or change data.split."
         )
+    if job.data.split.validation and not dataset.validation:
+        raise BadInput(
+            f"The data in {dataset.source}: no sample falls to validation. Add data, or raise "
+            "data.split.validation."
+        )
+    weights = job.train.class_weights
+    for name in weights if isinstance(weights, dict) else ():
+        if name not in dataset.classes:
+            hint = suggestion(name, dataset.classes)
+            raise BadInput(f"train.class_weights: the data has no class {name!r}.{hint}")
 
 
 def preprocessing_for(job: Job, dataset: Dataset) -> dict[str, Any]:
     """Raises BadInput if the model or the augmentations do not suit the data."""
+    target = {key: value for key, value in dataset.features.items() if key == "target"}
+    return _inputs(job, dataset) | target
+
+
+def _inputs(job: Job, dataset: Dataset) -> dict[str, Any]:
     features = dataset.features
     if dataset.kind == "table" or len(features.get("shape", ())) == 1:
-        if job.model.name == "cnn" or job.model.is_torchvision:
+        if job.model.name == "cnn" or job.model.takes_rgb:
             raise BadInput(f"model.name: {job.model.name} takes images, and the data has none")
         if job.train.augment:
             raise BadInput("train.augment applies to images, and the data has none")
@@ -73,13 +89,20 @@ def architecture_for(job: Job, dataset: Dataset, preprocessing: dict[str, Any]) 
         pretrained = bool(job.model.pretrained)
         args = {"aux_logits": False, "init_weights": True, "transform_input": pretrained, **args}
     shape = input_shape(preprocessing)
-    return {"name": name, "args": args, "input_shape": shape, "num_classes": len(dataset.classes)}
+    # A regression has one output.
+    outputs = len(dataset.classes) or 1
+    return {"name": name, "args": args, "input_shape": shape, "num_classes": outputs}
 
 
 def _image_files(job: Job) -> dict[str, Any]:
     side = job.data.image.size or _DEFAULT_SIDES.get(job.model.name, 224)
     statistics = _statistics(job, _IMAGENET, 3)
-    return {"kind": "images", "shape": [3, side, side], "scale": 255, **statistics}
+    inputs = {"kind": "images", "shape": [3, side, side], "scale": 255, **statistics}
+    if job.model.is_timm:
+        inputs["fit"] = job.data.image.model_dump(
+            include={"crop_pct", "crop_mode", "interpolation"}
+        )
+    return inputs
 
 
 def _image_arrays(job: Job, features: dict[str, Any]) -> dict[str, Any]:
@@ -88,13 +111,13 @@ def _image_arrays(job: Job, features: dict[str, Any]) -> dict[str, Any]:
     colour = {"color", "trivial"} & set(job.train.augment)
     if colour and (not is_8_bit or channels not in (1, 3)):
         raise BadInput(f"train.augment: {min(colour)} needs 8-bit grey or RGB images")
-    if job.model.is_torchvision:
+    if job.model.takes_rgb:
         if channels not in (1, 3):
             raise BadInput(f"model.name: {job.model.name} cannot take {channels} channels")
         channels = 3
     scale = 255 if is_8_bit else 1
     measured = {key: [value / scale for value in features[key]] for key in ("mean", "std")}
-    published = is_8_bit and job.model.is_torchvision and job.model.pretrained
+    published = is_8_bit and job.model.takes_rgb and job.model.pretrained
     return {
         "kind": "arrays",
         "source": {key: features[key] for key in ("shape", "dtype")},

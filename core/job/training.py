@@ -1,4 +1,4 @@
-"""The `data`, `model`, `train`, `evaluate` and `environment` sections."""
+"""The `model`, `train`, `evaluate` and `environment` sections."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ from gpuflow.core.job.fields import (
     shaped,
     shorthand_for,
 )
+from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.retraining import REFERENCE
+from gpuflow.training.formats.scores import METRICS_OF_TASK
+from gpuflow.training.formats.spec import TIMM, is_users_model
 
 OWN_MODELS = ("mlp", "cnn")
 REGISTRY_USER, REGISTRY_PASSWORD = "GPUFLOW_REGISTRY_USER", "GPUFLOW_REGISTRY_PASSWORD"
@@ -61,16 +64,24 @@ class Model(Section):
 
     @property
     def file(self) -> str | None:
-        return self.name.rpartition(":")[0] or None
+        return self.name.rpartition(":")[0] if is_users_model(self.name) else None
+
+    @property
+    def is_timm(self) -> bool:
+        return self.name.startswith(TIMM)
 
     @property
     def is_torchvision(self) -> bool:
-        return self.name not in OWN_MODELS and self.file is None
+        return self.name not in OWN_MODELS and ":" not in self.name
+
+    @property
+    def takes_rgb(self) -> bool:
+        return self.is_torchvision or self.is_timm
 
     @field_validator("name", mode="before")
     @classmethod
     def _locate_file(cls, name: Any, info: ValidationInfo) -> Any:
-        if not isinstance(name, str) or not (":" in name or name.endswith(".py")):
+        if not isinstance(name, str) or not (is_users_model(name) or name.endswith(".py")):
             return name
         file, _, function = name.rpartition(":")
         if not file.endswith(".py") or not function.isidentifier():
@@ -126,6 +137,21 @@ class Checkpointing(Section):
     scratch: Texts | None = None
 
 
+class EarlyStop(Section):
+    metric: Name = "loss"
+    patience: Count = 3
+
+
+def _early_stop(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+def _class_weights(value: Any) -> Any:
+    if value not in (None, "balanced") and not isinstance(value, dict):
+        raise ValueError("should be balanced, or weights by class, such as {fraud: 10}")
+    return value
+
+
 def _words(value: Any) -> Any:
     return shlex.split(value) if isinstance(value, str) else value
 
@@ -139,6 +165,7 @@ def _command(value: Any) -> Any:
 
 
 class Train(Section):
+    task: Literal["classification", "regression"] = "classification"
     strategy: Literal["ddp", "average", "diloco", "fsdp"] = "ddp"
     sync_every: Count = 50
     outer: Outer = Outer()
@@ -159,6 +186,12 @@ class Train(Section):
     seed: Annotated[Whole, Field(lt=2**62)] = 0
     checkpoint: Checkpointing = Checkpointing()
     warm_start: bool = False
+    early_stop: Annotated[
+        EarlyStop | None, shorthand_for("metric"), BeforeValidator(_early_stop)
+    ] = None
+    class_weights: Annotated[
+        dict[Text, Positive] | Literal["balanced"] | None, BeforeValidator(_class_weights)
+    ] = None
 
     script: LocalPath | None = None
     command: Annotated[list[Text] | str, BeforeValidator(_command)] | None = None
@@ -167,6 +200,22 @@ class Train(Section):
     main_class: Name | None = None
     args: Annotated[list[Text], BeforeValidator(_words)] = Field(default_factory=list)
     workdir: LocalPath | None = None
+
+    @property
+    def regresses(self) -> bool:
+        return self.task == "regression"
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        if self.class_weights and self.regresses:
+            raise ValueError("class_weights need classes, and the task is regression")
+        known = "loss", *METRICS_OF_TASK[self.task]
+        if self.early_stop and (metric := self.early_stop.metric) not in known:
+            raise ValueError(
+                f"early_stop.metric: {self.task} has {', '.join(known)}, and no {metric}."
+                f"{suggestion(metric, known)}"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_own_code(self) -> Self:
@@ -241,62 +290,3 @@ def registry_login(environment: Environment, secrets: dict[str, str]) -> tuple[s
     if not environment.image or REGISTRY_PASSWORD not in secrets:
         return None
     return (environment.env | secrets)[REGISTRY_USER], secrets[REGISTRY_PASSWORD]
-
-
-NAMED_SOURCES = ("sklearn:", "torchvision:")
-
-
-def _source(value: Any, info: ValidationInfo) -> Any:
-    if isinstance(value, str) and value.startswith(NAMED_SOURCES):
-        return value
-    return absolute_unless_url(value, info)
-
-
-class HeldOut(Section):
-    fraction: Annotated[Number, Field(gt=0, lt=1)] = 0.2
-    by: Text | None = None
-    test: Texts | None = None
-
-
-class Image(Section):
-    size: Count | None = None
-    mean: Annotated[list[Number] | None, OneOrMore] = None
-    std: Annotated[list[Positive] | None, OneOrMore] = None
-
-
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise ValueError(f"should be a name such as cp1251 or shift_jis, not {name!r}") from None
-    return name
-
-
-class Data(Section):
-    source: Annotated[str, BeforeValidator(_source)] | None = None
-    on_nodes: str | None = None
-    split: HeldOut = HeldOut()
-    image: Image = Image()
-    skip_unreadable: bool = False
-    label: Text | None = None
-    features: Texts | None = None
-    drop: Texts = Field(default_factory=list)
-    categorical: Texts = Field(default_factory=list)
-    missing: Texts = Field(default_factory=list)
-    decimal: Literal[".", ","] | None = None
-    encoding: Annotated[Text, AfterValidator(_encoding)] | None = None
-    each_node: Literal["all", "share"] = "all"
-
-    @model_validator(mode="after")
-    def _check_choices(self) -> Self:
-        if self.source and self.on_nodes:
-            raise ValueError("give source or on_nodes, not both")
-        if self.on_nodes is not None and not self.on_nodes.startswith("/"):
-            raise ValueError("on_nodes should be an absolute path on the nodes")
-        if self.on_nodes and self.split.test is not None:
-            raise ValueError("split.test is for a source. On nodes, name the folder test.")
-        if self.features is not None and self.drop:
-            raise ValueError("give features or drop, not both")
-        if self.label is not None and self.label in (self.features or ()):
-            raise ValueError(f"the label, {self.label}, cannot also be one of the features")
-        return self

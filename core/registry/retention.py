@@ -52,5 +52,4 @@ def _expired(store: Store, name: str, kept_runs: int) -> set[str]:
 def _shards_of(store: Store, run_id: str) -> set[str]:
     if (manifest := store.read(keys.of_run(run_id, keys.DATASET))) is None:
         return set()
-    dataset = Dataset.load(manifest)
-    return {shard.name for shard in (*dataset.train, *dataset.test)}
+    return {shard.name for shard in Dataset.load(manifest).all_shards}

@@ -54,6 +54,8 @@ class RunRecord(RunResult):
     flow_run_id: str | None = None
     began_in: str | None = None
     history: History = Field(default_factory=History)
+    # For regression: the label and the prediction of some held-out samples.
+    scatter: list[tuple[float, float]] = Field(default_factory=list)
     # Which of the job's targets is in use: 0 for `target`, then the fallbacks.
     choice: int = 0
     rentals: list[Rental] = Field(default_factory=list)

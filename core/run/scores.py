@@ -1,4 +1,4 @@
-"""Scores, from a confusion matrix or from a script's metrics.json."""
+"""Scores, from the built-in trainer's totals or from a script's metrics.json."""
 
 from __future__ import annotations
 
@@ -10,36 +10,15 @@ from typing import Any
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.progress import note
 from gpuflow.core.result import ClassScores
+from gpuflow.training.formats.scores import Totals, class_scores, metrics_of
 
 # Beyond this a confusion matrix is unreadable as a table, and the commonest mistakes are shown.
 MATRIX_CLASSES = 20
 
 
-def score(
-    confusion: Sequence[Sequence[int]], classes: Sequence[str]
-) -> tuple[dict[str, float], list[ClassScores]]:
-    """By scikit-learn's definitions, which is not imported for them as that takes seconds.
-
-    Macro means go over the classes that occur or are predicted, and 0/0 counts as 0.
-    """
-    import numpy as np
-
-    counts = np.array(confusion)
-    right, actual, predicted = counts.diagonal(), counts.sum(axis=1), counts.sum(axis=0)
-    each = {
-        "precision": right / predicted.clip(min=1),
-        "recall": right / actual.clip(min=1),
-        "f1": 2 * right / (actual + predicted).clip(min=1),
-    }
-    metrics = {"accuracy": float(right.sum() / counts.sum())}
-    metrics |= {name: float(of[actual + predicted > 0].mean()) for name, of in each.items()}
-    per_class = [
-        ClassScores(name=name, precision=precision, recall=recall, f1=f1, samples=int(samples))
-        for name, precision, recall, f1, samples in zip(
-            classes, *each.values(), actual, strict=True
-        )
-    ]
-    return metrics, per_class
+def score(totals: Totals, classes: Sequence[str]) -> tuple[dict[str, float], list[ClassScores]]:
+    of_classes = zip(classes, class_scores(totals), strict=True) if classes else ()
+    return metrics_of(totals), [ClassScores(name=name, **scores) for name, scores in of_classes]
 
 
 def commonest_mistakes(

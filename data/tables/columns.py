@@ -1,21 +1,18 @@
-"""Decides how to read each surveyed column, and reads it so, for training and for a model."""
+"""Decides how to read each surveyed column, and reads it so."""
 
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuflow.core.job.training import Data
-from gpuflow.data.tables import numbers
-from gpuflow.data.tables.files import Batch, Table, open_table
-from gpuflow.data.tables.survey import MAX_CATEGORIES, ColumnSurvey, Sighting, find_column, survey
-from gpuflow.training.formats.array_files import Opener
+from gpuflow.data.tables import dates, numbers
+from gpuflow.data.tables.survey import MAX_CATEGORIES, ColumnSurvey, Sighting
+from gpuflow.data.tables.table import Batch, Table
 from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.parts import CONTINUOUS_LABEL
 
@@ -23,6 +20,7 @@ _AS_TEXT = "add the column to data.categorical to take its values as they stand"
 _AS_MISSING = "list it in data.missing to leave such rows out"
 # Below this many values a column can be all different by chance.
 _FEW = 20
+_LARGEST_LABEL = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -30,16 +28,47 @@ class NumberColumn:
     survey: ColumnSurvey
     decimal: str
 
-    def read(self, batch: Batch) -> Array:
+    def exact(self, batch: Batch) -> Array:
         cells = batch.cells[self.survey.name]
-        blank = numbers.is_among(cells, numbers.BLANKS_AMONG_NUMBERS + self.survey.extra_blanks)
-        values = numbers.parse_numbers(cells, blank, self.decimal)
-        huge = Sighting()
+        return numbers.parse_numbers(
+            cells, numbers.is_among(cells, self.survey.blanks), self.decimal
+        )
+
+    def read(self, batch: Batch) -> Array:
+        cells, values, huge = batch.cells[self.survey.name], self.exact(batch), Sighting()
         huge.see(np.abs(values) > np.finfo(np.float32).max, batch.rows, cells)
         if huge:
             raise self.survey.problem(huge, "is too large for a 32-bit number")
         # Adding zero makes -0 and 0 one value.
         return values.astype(np.float32) + np.float32(0)
+
+
+@dataclass(frozen=True)
+class DateColumn:
+    survey: ColumnSurvey
+    # None if it has no date whose order matters.
+    day_first: bool | None
+
+    def exact(self, batch: Batch) -> Array:
+        """In seconds since 1970."""
+        cells = batch.cells[self.survey.name]
+        coded, odd = cells.dictionary_encode(), Sighting()
+        distinct = (dates.seconds_of(c, bool(self.day_first)) for c in coded.dictionary.to_pylist())
+        seconds = np.fromiter(distinct, np.float64)[np.asarray(coded.indices)]
+        blank = numbers.is_among(cells, self.survey.blanks)
+        odd.see(np.isnan(seconds) & ~blank, batch.rows, cells)
+        if odd:
+            raise self.survey.problem(
+                odd,
+                "is no date or time that can be read. Write it as 2024-03-31, list it in "
+                f"data.missing, add the column to data.drop, or {_AS_TEXT}.",
+            )
+        return np.where(blank, np.nan, seconds)
+
+    def read(self, batch: Batch) -> Array:
+        """A column for each of the parts."""
+        seconds = self.exact(batch)
+        return np.column_stack([dates.part_of(seconds, part) for part in dates.PARTS])
 
 
 @dataclass(frozen=True)
@@ -60,6 +89,9 @@ class CategoryColumn:
         return np.take(lookup, np.asarray(pc.index_in(batch.cells[self.survey.name], spellings)))
 
 
+Column = NumberColumn | DateColumn | CategoryColumn
+
+
 @dataclass(frozen=True)
 class DecimalHints:
     """What is known of the decimal mark from outside a column, strongest first."""
@@ -76,14 +108,12 @@ class DecimalHints:
 
 
 def feature_column(
-    survey: ColumnSurvey, rows: int, decimal: DecimalHints, as_text: bool
-) -> NumberColumn | CategoryColumn:
+    survey: ColumnSurvey, rows: int, decimal: DecimalHints, as_text: bool, day_first: bool | None
+) -> Column:
     if not as_text:
         filled = survey.numbers.count + survey.text.count
         if survey.dates.count > filled / 2:
-            raise survey.problem(
-                survey.dates, "is a date or time. Turn it into numbers, or add it to data.drop."
-            )
+            return date_column(survey, day_first)
         if survey.numbers.count + survey.amounts.count >= filled / 2:
             return number_column(survey, decimal)
         if rows > _FEW and len(survey.values) > 0.9 * rows:
@@ -98,6 +128,43 @@ def feature_column(
             f"is one of over {MAX_CATEGORIES} categories. Add the column to data.drop.",
         )
     return _text_column(survey, as_text)
+
+
+def date_column(survey: ColumnSurvey, given: bool | None, usual: bool | None = None) -> DateColumn:
+    """`given` says whether the day comes first. `usual` counts where the dates leave that open."""
+    seen = {True: survey.day_first, False: survey.month_first}
+    day_first = given
+    if day_first is None:
+        day_first = seen[True].count > seen[False].count if any(seen.values()) else usual
+    if day_first is None and survey.either_first:
+        raise survey.problem(
+            survey.either_first,
+            "could have its day or its month first. Set data.day_first to true or false.",
+        )
+    if day_first is not None and (odd := seen[not day_first]):
+        raise survey.problem(odd, f"is no date with the {'day' if day_first else 'month'} first.")
+    return DateColumn(survey, day_first)
+
+
+def target_column(survey: ColumnSurvey, decimal: DecimalHints) -> NumberColumn:
+    """The label of a regression."""
+    if survey.text:
+        raise survey.problem(
+            survey.text,
+            f"is no number, and train.task is regression. Correct it, or {_AS_MISSING}.",
+        )
+    return number_column(survey, decimal)
+
+
+def read_labels(column: NumberColumn | CategoryColumn, batch: Batch) -> Array:
+    """Classes' positions or, for regression, floats."""
+    if isinstance(column, CategoryColumn):
+        return column.read(batch)
+    values, odd = column.exact(batch), Sighting()
+    odd.see(~(np.abs(values) < _LARGEST_LABEL), batch.rows, batch.cells[column.survey.name])
+    if odd:
+        raise column.survey.problem(odd, f"is no label. Fill or delete the row, or {_AS_MISSING}.")
+    return values
 
 
 def number_column(survey: ColumnSurvey, decimal: DecimalHints) -> NumberColumn:
@@ -185,27 +252,3 @@ def _text_column(survey: ColumnSurvey, as_text: bool) -> CategoryColumn:
                 f"Use one spelling, or {_AS_TEXT}.",
             )
     return CategoryColumn(survey, meanings)
-
-
-def read_rows(
-    open_file: Opener, path: str, columns: list[dict[str, Any]], data: Data
-) -> Iterator[tuple[Sequence[int], Array]]:
-    """Batches of row numbers and rows. A category that training never saw becomes -1."""
-    table = open_table(open_file, path, [column["name"] for column in columns], data.encoding)
-    by_name = {find_column(table, column["name"], "the model"): column for column in columns}
-    surveys, _ = survey(table, list(by_name), data)
-    decimal = DecimalHints.of(table, surveys.values(), data.decimal)
-    known = {
-        name: {category: number for number, category in enumerate(column["categories"])}
-        for name, column in by_name.items()
-        if "categories" in column
-    }
-    numbers = {name: number_column(surveys[name], decimal) for name in by_name if name not in known}
-    for batch in table.batches(list(by_name)):
-        values = [
-            numbers[name].read(batch)
-            if name in numbers
-            else [known[name].get(category_of(c, surveys[name]), -1) for c in cells.to_pylist()]
-            for name, cells in batch.cells.items()
-        ]
-        yield batch.rows, np.column_stack(values).astype(np.float32)

@@ -29,12 +29,26 @@ _PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 _EITHER_WAY = rf"^{_SIGN}[1-9]\d{{0,2}}[.,]\d{{3}}$"
 
 
+def contains(cells: pa.Array, text: str) -> Array:
+    return _mask(pc.match_substring(cells, text))
+
+
 def matches(cells: pa.Array, pattern: str) -> Array:
     return _mask(pc.match_substring_regex(cells, pattern))
 
 
 def is_among(cells: pa.Array, words: tuple[str, ...]) -> Array:
     return _mask(pc.is_in(pc.utf8_lower(cells), pa.array(words, pa.string())))
+
+
+def plain_numbers(cells: pa.Array, blank: Array) -> Array | None:
+    """Their values, if all that are not blank are written as a program writes them."""
+    try:
+        text = pc.if_else(pa.array(blank), "nan", cells) if blank.any() else cells
+        values = np.asarray(text.cast(pa.float64()).to_numpy(zero_copy_only=False))
+    except pa.ArrowInvalid:
+        return None
+    return values if (np.isfinite(values) | blank).all() else None
 
 
 def is_number(cells: pa.Array, decimal: str) -> Array:
@@ -48,6 +62,8 @@ def is_ambiguous(cells: pa.Array) -> Array:
 
 def parse_numbers(cells: pa.Array, blank: Array, decimal: str) -> Array:
     """Cells must be blank or numbers. Blanks become NaN."""
+    if decimal == "." and (values := plain_numbers(cells, blank)) is not None:
+        return values
     text = pc.if_else(pa.array(blank), "nan", cells)
     text = pc.replace_substring_regex(text, f"^\\+|[{',' if decimal == '.' else '.'}{_GAPS}]", "")
     text = pc.replace_substring(pc.replace_substring(text, "\u2212", "-"), ",", ".")

@@ -4,80 +4,111 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpuflow.core.job.training import Data
+from gpuflow.core.job.data import Data
 from gpuflow.core.progress import note
 from gpuflow.core.units import count
 from gpuflow.data.shard_store import ShardStore
 from gpuflow.data.source import Source
+from gpuflow.data.tables import dates
 from gpuflow.data.tables.columns import (
     CategoryColumn,
+    Column,
+    DateColumn,
     DecimalHints,
-    NumberColumn,
     feature_column,
     label_column,
+    read_labels,
+    target_column,
 )
-from gpuflow.data.tables.files import Batch, Table, folded, open_table
+from gpuflow.data.tables.files import open_table
 from gpuflow.data.tables.numbers import is_among
+from gpuflow.data.tables.splitting import Cutoffs, RowSplitter
 from gpuflow.data.tables.survey import ColumnSurvey, find_column, survey
-from gpuflow.training.formats.array_shards import ArrayShardWriter
+from gpuflow.data.tables.table import Batch, Table, folded
 from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.holdout import Holdout, hash_text, scramble
 from gpuflow.training.formats.parts import (
     Part,
-    finish_part,
+    PartWriter,
     join_moments,
     mean_and_std,
     moments_of,
 )
-from gpuflow.training.formats.shards import SPLITS, Split
+from gpuflow.training.formats.shards import Split
 
-_DEFAULT_LABEL = "label"
+DEFAULT_LABEL = "label"
 # pandas writes its row numbers under these names. In sorted data they give the label away.
 _ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 
-def shard_table(
-    source: Source, data: Data, shard_store: ShardStore, paths: Sequence[str], split: Split | None
-) -> Part:
-    label_name = data.label or _DEFAULT_LABEL
-    table = open_table(
-        source.open, paths[0], [label_name, *(data.features or data.drop)], data.encoding
-    )
-    label = find_column(table, label_name, "data.label")
-    by = [find_column(table, data.split.by, "data.split.by")] if data.split.by and not split else []
-    names = _feature_names(table, data, label)
-    as_text = {find_column(table, name, "data.categorical") for name in data.categorical}
-    surveys, rows = survey(table, [label, *names], data, label)
-    decimal = DecimalHints.of(table, surveys.values(), data.decimal)
-    labels = label_column(surveys[label], rows, decimal, label in as_text)
-    features = [_Feature(feature_column(surveys[n], rows, decimal, n in as_text)) for n in names]
+@dataclass(frozen=True)
+class TableSharder:
+    source: Source
+    data: Data
+    shard_store: ShardStore
+    regresses: bool
 
-    holdout = Holdout(data.split.fraction)
-    writers = {each: ArrayShardWriter(shard_store.scratch) for each in SPLITS}
-    for batch in _labelled(table, list(dict.fromkeys([label, *names, *by])), surveys[label]):
-        x = np.column_stack([feature.column.read(batch) for feature in features]).astype(np.float32)
-        y = labels.read(batch)
-        if split:
-            held_out = np.full(len(y), split == "test")
-        elif by:
-            groups = map(hash_text, batch.cells[by[0]].to_pylist())
-            held_out = holdout.held_out(np.fromiter(groups, np.uint64))
-        else:
-            hashes = [feature.hashes(x[:, at]) for at, feature in enumerate(features)]
-            held_out = holdout.held_out(scramble(np.add.reduce(hashes)))
-        writers["test"].add(x[held_out], y[held_out])
-        writers["train"].add(x[~held_out], y[~held_out])
-        for feature, values in zip(features, x[~held_out].T, strict=True):
-            feature.learn(values)
-    categories = {each.name: each.categories for each in features if each.categories is not None}
-    metadata = {"classes": labels.categories, "categories": categories}
-    learnt = {feature.name: feature.learnt() for feature in features}
-    return finish_part(table.path, writers, metadata, learnt, shard_store.keep)
+    def open(self, path: str) -> Table:
+        data = self.data
+        known = [data.label or DEFAULT_LABEL, *(data.features or data.drop)]
+        return open_table(self.source.open, path, known, data)
+
+    def shard(
+        self, path: str, split: Split | None, holdout: Holdout, cutoffs: Cutoffs | None
+    ) -> Part:
+        table, data = self.open(path), self.data
+        label = find_column(table, data.label or DEFAULT_LABEL, "data.label")
+        if not holdout.decides(split):
+            holdout, cutoffs = replace(holdout, by=None), None
+        splitter = RowSplitter(table, data, holdout, cutoffs)
+        names = _feature_names(table, data, label)
+        as_text = {find_column(table, name, "data.categorical") for name in data.categorical}
+        surveys, rows = survey(table, [label, *names], data, label)
+        decimal = DecimalHints.of(table, surveys.values(), data.decimal)
+        labels = (
+            target_column(surveys[label], decimal)
+            if self.regresses
+            else label_column(surveys[label], rows, decimal, label in as_text)
+        )
+        columns = [
+            feature_column(surveys[n], rows, decimal, n in as_text, data.day_first) for n in names
+        ]
+        features = [
+            _Feature(column, part)
+            for column in columns
+            for part in (dates.PARTS if isinstance(column, DateColumn) else [None])
+        ]
+        writer = PartWriter(self.shard_store.scratch)
+        wanted = list(dict.fromkeys([label, *names, *splitter.columns]))
+        for batch in labelled(table, wanted, surveys[label]):
+            x = np.column_stack([column.read(batch) for column in columns]).astype(np.float32)
+            sides = splitter.sides(batch, split, partial(_row_hashes, features, x))
+            writer.add(x, read_labels(labels, batch), sides)
+            for feature, values in zip(
+                features, np.ascontiguousarray(x[sides["train"]].T), strict=True
+            ):
+                feature.learn(values)
+        categories = {
+            each.name: each.categories for each in features if each.categories is not None
+        }
+        classes = labels.categories if isinstance(labels, CategoryColumn) else []
+        learnt = {feature.name: feature.learnt() for feature in features}
+        metadata = {"classes": classes, "categories": categories}
+        return writer.finish(table.path, metadata, learnt, self.shard_store.keep)
+
+
+def _row_hashes(features: list[_Feature], x: Array) -> Array:
+    total = np.zeros(len(x), np.uint64)
+    for feature, values in zip(features, np.ascontiguousarray(x.T), strict=True):
+        total += feature.hashes(values)
+    return scramble(total)
 
 
 def join_columns(parts: Sequence[Part]) -> dict[str, Any]:
@@ -90,12 +121,16 @@ def join_columns(parts: Sequence[Part]) -> dict[str, Any]:
                 "Name the columns to use in data.features."
             )
     columns = [_join_column(name, parts) for name in first.features]
-    kinds = [f"{each['name']}{' (categories)' * ('categories' in each)}" for each in columns]
+    kinds = list(dict.fromkeys(each["name"] + _kind(each) for each in columns))
     note(f"Features: {', '.join(kinds[:30])}{', ...' * (len(kinds) > 30)}")
     return {"columns": columns}
 
 
-def _labelled(table: Table, columns: list[str], label: ColumnSurvey) -> Iterator[Batch]:
+def _kind(column: dict[str, Any]) -> str:
+    return " (categories)" * ("categories" in column) + " (dates)" * ("date_part" in column)
+
+
+def labelled(table: Table, columns: list[str], label: ColumnSurvey) -> Iterator[Batch]:
     """Without the rows whose label is listed in data.missing."""
     left_out = 0
     for batch in table.batches(columns):
@@ -111,8 +146,12 @@ def _labelled(table: Table, columns: list[str], label: ColumnSurvey) -> Iterator
 
 
 class _Feature:
-    def __init__(self, column: NumberColumn | CategoryColumn) -> None:
-        self.column, self.name = column, column.survey.name
+    def __init__(self, column: Column, date_part: str | None) -> None:
+        self.name = column.survey.name + (f" ({date_part})" if date_part else "")
+        self._about = {}
+        if isinstance(column, DateColumn):
+            about = {"name": column.survey.name, "date_part": date_part}
+            self._about["date"] = about | {"day_first": column.day_first}
         self.categories = column.categories if isinstance(column, CategoryColumn) else None
         self._category_hashes = np.fromiter(map(hash_text, self.categories or ()), np.uint64)
         self._seen: set[int] = set()
@@ -137,7 +176,7 @@ class _Feature:
 
     def learnt(self) -> dict[str, Any]:
         if self.categories is None:
-            return {"moments": self._moments, "missing": self._missing}
+            return {"moments": self._moments, "missing": self._missing, **self._about}
         return {"categories": [self.categories[position] for position in sorted(self._seen)]}
 
 
@@ -172,4 +211,10 @@ def _join_column(name: str, parts: Sequence[Part]) -> dict[str, Any]:
         return {"name": name, "categories": sorted(categories)}
     mean, std = mean_and_std(join_moments([each["moments"] for each in learnt]))
     missing = any(each["missing"] for each in learnt)
-    return {"name": name, "mean": mean, "std": std, "flag_missing": missing}
+    column = {"name": name, "mean": mean, "std": std, "flag_missing": missing}
+    if dated := [each["date"] for each in learnt if "date" in each]:
+        column |= max(dated, key=lambda each: each["day_first"] is not None)
+        if column["date_part"] != dates.PARTS[0]:
+            # Scaled to the few weeks of training, a later month would be far out of range.
+            column |= {"mean": 0.0, "std": 1.0, "flag_missing": False}
+    return column

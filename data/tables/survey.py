@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
+from gpuflow.core.job.data import Data
 from gpuflow.core.job.problems import suggestion
-from gpuflow.core.job.training import Data
-from gpuflow.data.tables import numbers
-from gpuflow.data.tables.files import Table, folded
+from gpuflow.data.tables import dates, numbers
+from gpuflow.data.tables.table import Table, folded
 from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.parts import MAX_NUMBERED_CLASSES
 
 MAX_CATEGORIES = 1000
 
-_DATE = r"^\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}\b|^\d{1,2}:\d\d\b|^\d{1,2}[- ][A-Za-z]{3,9}[- ]\d{2,4}$"
 _AMOUNT = r"^[-+(']?\s*(?:[$€£¥]|[A-Z]{3} )?\s*-?\d[\d.,\s']*(?:[$€£¥%)-]| [A-Za-zµ°/]{1,4})?$"
 
 
@@ -35,7 +35,7 @@ class Sighting:
     def see(self, mask: Array, rows: Sequence[int], cells: pa.Array) -> None:
         if not self.count and mask.any():
             first = int(mask.argmax())
-            self.row, self.value = rows[first], cells[first].as_py()
+            self.row, self.value = int(rows[first]), cells[first].as_py()
         self.count += int(mask.sum())
 
 
@@ -43,9 +43,11 @@ class ColumnSurvey:
     def __init__(self, table: Table, name: str, extra_blanks: Sequence[str], distinct: int) -> None:
         self.name, self._path, self.is_typed = name, table.path, name in table.typed
         self.extra_blanks = tuple(word.lower() for word in extra_blanks)
+        self.blanks = numbers.BLANKS_AMONG_NUMBERS + self.extra_blanks
         self.numbers, self.ambiguous, self.text = Sighting(), Sighting(), Sighting()
         self.only_with = {".": Sighting(), ",": Sighting()}
         self.dates, self.amounts = Sighting(), Sighting()
+        self.day_first, self.month_first, self.either_first = Sighting(), Sighting(), Sighting()
         # The first row of each value, until there are more than `distinct` of them.
         self.values: dict[str, int] = {}
         self._distinct = distinct
@@ -55,21 +57,41 @@ class ColumnSurvey:
         return len(self.values) > self._distinct
 
     def see(self, rows: Sequence[int], cells: pa.Array) -> None:
-        filled = ~numbers.is_among(cells, numbers.BLANKS_AMONG_NUMBERS + self.extra_blanks)
-        dot, comma = filled & numbers.is_number(cells, "."), filled & numbers.is_number(cells, ",")
-        text = filled & ~dot & ~comma
-        self.numbers.see(dot | comma, rows, cells)
-        self.only_with["."].see(dot & ~comma, rows, cells)
-        self.only_with[","].see(comma & ~dot, rows, cells)
-        self.ambiguous.see(filled & numbers.is_ambiguous(cells), rows, cells)
-        if text.any():
-            self.text.see(text, rows, cells)
-            self.dates.see(text & numbers.matches(cells, _DATE), rows, cells)
-            self.amounts.see(text & numbers.matches(cells, _AMOUNT), rows, cells)
+        blank = numbers.is_among(cells, self.blanks)
+        # Once the decimal mark is known, plain numbers have no more to tell.
+        is_known = self.is_typed or self.only_with["."]
+        if self.overflowed and numbers.plain_numbers(cells, blank) is not None:
+            has_dot = numbers.contains(cells, ".") & ~blank
+            if is_known or not has_dot.any():
+                self.numbers.see(~blank, rows, cells)
+                self.only_with["."].see(has_dot, rows, cells)
+                return
+        coded = cells.dictionary_encode()
+        distinct, codes = coded.dictionary, np.asarray(coded.indices)
+        for sighting, mask in self._sorts(distinct):
+            sighting.see(mask[codes], rows, cells)
         if not self.overflowed:
-            values = cells.to_pylist()
-            first_rows = dict(zip(reversed(values), reversed(rows), strict=True))
-            self.values = first_rows | self.values
+            firsts = np.unique(codes, return_index=True)[1][: self._distinct + 1].tolist()
+            values = distinct[: len(firsts)].to_pylist()
+            self.values = {v: rows[at] for v, at in zip(values, firsts, strict=True)} | self.values
+
+    def _sorts(self, cells: pa.Array) -> Iterator[tuple[Sighting, Array]]:
+        filled = ~numbers.is_among(cells, self.blanks)
+        dot, comma = filled & numbers.is_number(cells, "."), filled & numbers.is_number(cells, ",")
+        yield self.numbers, dot | comma
+        yield self.only_with["."], dot & ~comma
+        yield self.only_with[","], comma & ~dot
+        yield self.ambiguous, filled & numbers.is_ambiguous(cells)
+        if (text := filled & ~dot & ~comma).any():
+            yield self.text, text
+            for sighting, pattern in (
+                (self.amounts, _AMOUNT),
+                (self.dates, dates.DATE),
+                (self.day_first, dates.DAY_FIRST),
+                (self.month_first, dates.MONTH_FIRST),
+                (self.either_first, dates.EITHER_FIRST),
+            ):
+                yield sighting, text & numbers.matches(cells, pattern)
 
     def problem(self, where: Sighting, text: str) -> FormatError:
         place = f"{self._path}, row {where.row}, column {self.name}"

@@ -115,9 +115,9 @@ def needed_modules(job: Job, dataset: Dataset | None) -> list[str]:
         return ["torch"] if job.train.script else []
     images = dataset is not None and dataset.kind == "images"
     # What lies on the nodes is not known before their Python has looked at it.
-    vision = images or job.data.on_nodes or job.model.is_torchvision
+    vision = images or job.data.on_nodes or job.model.takes_rgb
     vision = vision or "trivial" in job.train.augment
-    return ["torch", "numpy", *(["torchvision"] if vision else [])]
+    return ["torch", "numpy", *(["torchvision"] if vision else []), *["timm"] * job.model.is_timm]
 
 
 def read_requirements(archive: bytes) -> tuple[str, dict[str, Any]]:

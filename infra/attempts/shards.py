@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Any
 
-from gpuflow.core.job.training import Data
+from gpuflow.core.job.data import Data
 from gpuflow.core.store import Store, keys
 from gpuflow.training.formats.files import has_checksum
 from gpuflow.training.formats.launch import NodeShare
@@ -27,7 +27,7 @@ def bounds_of(
     bounds: Bounds = {split: [0] for split in SPLITS}
     for name, count in gpus.items():
         for split, so_far in bounds.items():
-            own = even_bounds(resident[name][split], count or 1)
+            own = even_bounds(resident[name].get(split, 0), count or 1)
             so_far += [so_far[-1] + bound for bound in own[1:]]
     return bounds
 

@@ -31,7 +31,7 @@ def take_scores(run: Run) -> None:
     if runs_own_program(run.job):
         _take_scripts_scores(run)
     else:
-        _score_confusion(run)
+        _take_trainers_scores(run)
     if run.record.metrics:
         note(", ".join(f"{name} {value:.4g}" for name, value in run.record.metrics.items()))
 
@@ -70,7 +70,7 @@ def _champions_scores(context: RunContext, champion: Version) -> dict[str, float
         counted = _score_late_champion(context, champion)
     if "problem" in counted:
         raise CannotScore(counted["problem"])
-    return score(counted["confusion"], counted["classes"])[0]
+    return score(counted, counted["classes"])[0]
 
 
 def _score_late_champion(context: RunContext, champion: Version) -> dict[str, Any]:
@@ -94,13 +94,17 @@ def _model_key(run: Run, name: str) -> str:
     return keys.of_run(run.id, keys.MODEL, name)
 
 
-def _score_confusion(run: Run) -> None:
+def _take_trainers_scores(run: Run) -> None:
     """The ranks have counted their answers already, in the launch that trained them."""
     report, dataset = _trainers_report(run), run.dataset()
     assert dataset is not None
     record = run.record
-    record.confusion, record.samples_per_second = report["confusion"], report["samples_per_second"]
-    record.metrics, record.per_class = score(report["confusion"], dataset.classes)
+    record.confusion, record.scatter = report.get("confusion"), report.get("scatter", [])
+    record.samples_per_second, record.best_epoch = (
+        report["samples_per_second"],
+        report.get("best_epoch"),
+    )
+    record.metrics, record.per_class = score(report, dataset.classes)
     run.store.write(_model_key(run, METRICS), json.dumps(record.metrics, indent=1).encode())
 
 

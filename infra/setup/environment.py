@@ -84,7 +84,7 @@ async def _describe(
 _BUILD_SECONDS = 3600
 # The newest Python is left out, as pinned packages often have no wheels for it.
 _USUAL_PYTHONS = ">=3.10,<3.14"
-_OLDEST = {"torch": ">=2.6"}
+_OLDEST = {"torch": ">=2.6", "timm": ">=1.0.15"}
 _NETWORK_FAULTS = ("error sending request", "Request failed after", "timed out", "dns error")
 _DOWNLOAD = """
 set -e

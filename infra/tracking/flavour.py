@@ -25,7 +25,8 @@ _FOR_RUNS_ONLY = "asyncssh", "prefect", "uv"
 
 
 def add_flavour(folder: Path, preprocessing: dict[str, Any]) -> None:
-    outputs = Schema([ColSpec("string", "label"), ColSpec("double", "confidence")])
+    classes = [ColSpec("string", "label"), ColSpec("double", "confidence")]
+    outputs = Schema([ColSpec("double", "label")] if "target" in preprocessing else classes)
     needs = (each for each in requires("gpuflow") or () if "extra ==" not in each)
     with scratch_folder() as scratch:
         mlflow.pyfunc.save_model(
@@ -49,7 +50,8 @@ def add_flavour(folder: Path, preprocessing: dict[str, Any]) -> None:
 def _inputs(preprocessing: dict[str, Any]) -> Schema:
     if preprocessing["kind"] == "table":
         # As `double`, MLflow would refuse a column that pandas has read as whole numbers.
-        return Schema([ColSpec(AnyType(), each["name"]) for each in preprocessing["columns"]])
+        names = dict.fromkeys(each["name"] for each in preprocessing["columns"])
+        return Schema([ColSpec(AnyType(), name) for name in names])
     if preprocessing["kind"] == "images":
         return Schema([ColSpec("binary", "image")])
     source = preprocessing["source"]

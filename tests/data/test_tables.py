@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from gpuflow.core import BadInput
-from gpuflow.core.job.training import Data
+from gpuflow.core.job.data import Data
 from gpuflow.data.inputs import read_inputs
 from gpuflow.training.trainer.preprocess import BatchPreprocessor
 

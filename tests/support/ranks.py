@@ -17,6 +17,7 @@ from torch import nn
 from gpuflow.training.formats.events import JOURNAL, JournalParser
 from gpuflow.training.formats.holdout import Holdout
 from gpuflow.training.formats.parts import Part, join_array_features, join_parts, shard_arrays
+from gpuflow.training.formats.scores import metrics_of
 from gpuflow.training.formats.shards import SPLITS, even_bounds
 from gpuflow.training.formats.spec import DATASET, RESTORE, SPEC, Settings, TrainerSpec
 from gpuflow.training.runner.survey import survey
@@ -61,19 +62,21 @@ def blobs(count, seed=0, shape=(28, 28), classes=10):
 
 
 class Bench:
-    def __init__(self, folder, train=640, test=100, shape=(28, 28)):
+    def __init__(self, folder, train=640, test=100, shape=(28, 28), chunks=None, regresses=False):
         self.folder, self.shards = folder, folder / "shards"
         self.shards.mkdir()
-        chunks = [(*blobs(train, 0, shape), "train"), (*blobs(test, 1, shape), "test")]
+        chunks = chunks or [(*blobs(train, 0, shape), "train"), (*blobs(test, 1, shape), "test")]
 
         def keep(shard, path):
             shutil.move(path, self.shards / shard.name)
 
-        part = shard_arrays("blobs", chunks, None, Holdout(0.2), folder, keep)
+        part = shard_arrays("blobs", chunks, None, Holdout(0.2), folder, keep, regresses)
         self.dataset = join_parts("arrays", "blobs", "1", [part], join_array_features([part]))
         statistics = {key: self.dataset.features[key] for key in ("shape", "mean", "std")}
         source = {key: self.dataset.features[key] for key in ("shape", "dtype")}
         self.preprocessing = {"kind": "arrays", "source": source, "scale": 1, **statistics}
+        if regresses:
+            self.preprocessing["target"] = self.dataset.features["target"]
 
     def users_model(self, source):
         (self.folder / "code").mkdir(exist_ok=True)
@@ -81,7 +84,7 @@ class Bench:
         return "net.py:build"
 
     def architecture(self, model):
-        shape, classes = self.preprocessing["shape"], len(self.dataset.classes)
+        shape, classes = self.preprocessing["shape"], len(self.dataset.classes) or 1
         return {"name": model, "args": {}, "input_shape": shape, "num_classes": classes}
 
     def train(
@@ -143,6 +146,10 @@ class Outcome:
     @property
     def confusion(self):
         return np.array(self.report["confusion"])
+
+    @property
+    def metrics(self):
+        return metrics_of(self.report)
 
     def events(self, kind):
         journal = self.attempt / JOURNAL

@@ -54,12 +54,16 @@ def idx_pairs(paths: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def read_labelled(
-    open_file: Opener, paths: Sequence[str], features: list[str] | None, label: str | None
+    open_file: Opener,
+    paths: Sequence[str],
+    features: list[str] | None,
+    label: str | None,
+    validates: bool = False,
 ) -> Iterator[Chunk]:
     """From a pair of IDX files, or from one .npz file."""
     if is_idx(paths[0]):
         return read_idx(open_file, *paths)
-    return read_npz(open_file, paths[0], features[0] if features else None, label)
+    return read_npz(open_file, paths[0], features[0] if features else None, label, validates)
 
 
 def read_idx(open_file: Opener, images: str, labels: str) -> Iterator[Chunk]:
@@ -73,11 +77,13 @@ def read_idx(open_file: Opener, images: str, labels: str) -> Iterator[Chunk]:
 
 
 def read_npz(
-    open_file: Opener, path: str, features: str | None = None, label: str | None = None
+    open_file: Opener, path: str, features: str | None, label: str | None, validates: bool
 ) -> Iterator[Chunk]:
     with _reading(path), open_file(path) as raw, zipfile.ZipFile(raw) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist()]
         for x_name, y_name, split in _npz_arrays(names, features, label, path):
+            if split == "validation" and not validates:
+                continue
             with archive.open(f"{y_name}.npy") as member:
                 y = _joined(_npy_rows(member, f"{path}: array {y_name}")[1])
             with archive.open(f"{x_name}.npy") as member:
@@ -118,7 +124,11 @@ def _npz_arrays(
             return None
 
         if train := pair("train"):
-            test = pair("test") or pair("val") or pair("valid")
+            val = pair("val") or pair("valid")
+            if (test := pair("test")) and val:
+                # First, so that it is known by then that none need be taken from training.
+                return [(*val, "validation"), (*train, "train"), (*test, "test")]
+            test = test or val
             return [(*train, "train"), (*test, "test")] if test else [(*train, None)]
         if whole := pair(""):
             return [(*whole, None)]

@@ -34,7 +34,8 @@ class ArrayShardWriter:
 
     def add(self, x: Array, y: Array) -> None:
         if self._record is None:
-            self._record = np.dtype([("x", x.dtype, x.shape[1:]), ("y", np.int32)])
+            label = np.float64 if y.dtype.kind == "f" else np.int32
+            self._record = np.dtype([("x", x.dtype, x.shape[1:]), ("y", label)])
         records = np.empty(len(y), self._record)
         records["x"], records["y"] = x, y
         _append(self._spill, records)

@@ -91,7 +91,9 @@ def _matches(path: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, each.rstrip("/")) for name in names for each in patterns)
 
 
-def splits_by_role(roles: Collection[str | None]) -> dict[str | None, Split | None]:
+def splits_by_role(
+    roles: Collection[str | None], validates: bool = False
+) -> dict[str | None, Split | None]:
     """Each usable role's split, or None where samples are to be split by hash.
 
     A role that is absent from the result is left unused.
@@ -101,7 +103,10 @@ def splits_by_role(roles: Collection[str | None]) -> dict[str | None, Split | No
     held_out = next((role for role in ("test", "val") if role in roles), None)
     if held_out is None:
         return {"train": None, None: None}
-    return {"train": "train", None: "train", held_out: "test"}
+    splits: dict[str | None, Split | None] = {"train": "train", None: "train", held_out: "test"}
+    if validates and "val" in roles:
+        splits.setdefault("val", "validation")
+    return splits
 
 
 class ImageLabel(NamedTuple):
@@ -132,6 +137,18 @@ def _label_of_folder(folder: str, test: tuple[str, ...] | None) -> ImageLabel | 
     name = unicodedata.normalize("NFC", next(iter(parts[depth:]), ""))
     label = ImageLabel(role, name, "/".join(parts[:depth]))
     return label if name and not is_clutter(folder) else None
+
+
+def role_of_folder(path: str, test: Sequence[str] | None) -> str | None:
+    """Of a file whose label does not come from its folder."""
+    if test is not None:
+        return "test" if _matches(path, test) else None
+    top = path.rpartition("/")[0].partition("/")[0]
+    return None if _stem(top) else _named_part(top)[0]
+
+
+def role_of_word(word: str) -> str | None:
+    return _ROLES.get(word.lower())
 
 
 def is_bare_role(name: str) -> bool:

@@ -5,14 +5,18 @@ from __future__ import annotations
 import hashlib
 import re
 import unicodedata
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from .arrays import Array
 from .files import FormatError
-from .shards import Split
+from .shards import SPLITS, Split
+
+# For each split, which of some samples fall to it.
+Sides = dict[Split, Array]
 
 
 def hash64(content: bytes | memoryview) -> int:
@@ -39,18 +43,44 @@ class Holdout:
     fraction: float
     # Samples that agree on this stay together: a column, or a pattern in a file's path.
     by: str | None = None
+    validation: float = 0
 
-    def held_out(self, hashes: Array) -> Array:
-        return hashes < np.uint64(self.fraction * 2**64)
+    @property
+    def identity(self) -> dict[str, Any]:
+        """As release 210f0af has it where it can be, so that data keeps its version."""
+        return {key: value for key, value in vars(self).items() if value or key != "validation"}
 
-    def split_of_file(self, path: str, content: bytes) -> Split:
+    def beside(self, given: Collection[Split | None]) -> Holdout:
+        """A source that has a validation part of its own needs no second one."""
+        return replace(self, validation=0) if "validation" in given else self
+
+    def decides(self, given: Split | None) -> bool:
+        """Whether the hash has a say, for samples that the source puts in this split."""
+        return given is None or (given == "train" and self.validation > 0)
+
+    def sides(self, count: int, given: Split | None, hashes: Callable[[], Array]) -> Sides:
+        if not self.decides(given):
+            return {split: np.full(count, split == given) for split in SPLITS}
+        # Validation lies above the test part, which it therefore never changes.
+        hashed, low, high = hashes(), self.fraction, self.fraction + self.validation
+        is_low = hashed < np.uint64(low * 2**64)
+        validation = ~is_low & (hashed < np.uint64(high * 2**64))
+        test = is_low & (given is None)
+        return {"train": ~test & ~validation, "test": test, "validation": validation}
+
+    def split_of_hash(self, given: Split | None, hashed: Callable[[], int]) -> Split:
+        sides = self.sides(1, given, lambda: np.array([hashed()], np.uint64))
+        return next(split for split in SPLITS if sides[split][0])
+
+    def split_of_file(self, path: str, content: bytes, given: Split | None = None) -> Split:
+        return self.split_of_hash(given, lambda: self._hash_of_file(path, content))
+
+    def _hash_of_file(self, path: str, content: bytes) -> int:
         if self.by is None:
-            hashed = hash64(content)
-        elif match := _pattern(self.by).search(path):
-            hashed = hash_text(match.group(1 if match.groups() else 0) or "")
-        else:
-            raise FormatError(f"data.split.by: {self.by!r} does not match {path}")
-        return "test" if hashed < self.fraction * 2**64 else "train"
+            return hash64(content)
+        if match := _pattern(self.by).search(path):
+            return hash_text(match.group(1 if match.groups() else 0) or "")
+        raise FormatError(f"data.split.by: {self.by!r} does not match {path}")
 
 
 def _pattern(text: str) -> re.Pattern[str]:

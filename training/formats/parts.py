@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,11 @@ from .array_shards import ArrayShardWriter
 from .arrays import Array
 from .files import FormatError, dump_versioned, load_versioned
 from .folders import sorted_classes
-from .holdout import Holdout, hash_rows
+from .holdout import Holdout, Sides, hash_rows
 from .shards import FORMAT, SPLITS, Dataset, Kind, Shard, Split, interleaved
 
 MAX_NUMBERED_CLASSES = 30_000
-CONTINUOUS_LABEL = (
-    "The built-in trainer only classifies. For regression, bring your own code with train.script."
-)
+CONTINUOUS_LABEL = "To predict a number, set train.task to regression."
 
 # Takes a finished shard's file away.
 Keep = Callable[[Shard, Path], None]
@@ -33,6 +32,12 @@ class Part:
     train: list[Shard]
     test: list[Shard]
     features: dict[str, Any]
+    validation: list[Shard] = field(default_factory=list)
+    # For regression: the moments of its training labels.
+    target: list[float] | None = None
+
+    def shards(self, split: Split) -> list[Shard]:
+        return {"train": self.train, "test": self.test, "validation": self.validation}[split]
 
     def dump(self) -> bytes:
         return dump_versioned(asdict(self), FORMAT)
@@ -43,8 +48,35 @@ class Part:
 
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> Part:
-        train, test = ([Shard.from_dict(entry) for entry in document[split]] for split in SPLITS)
-        return cls(document["name"], document["classes"], train, test, document["features"])
+        shards: dict[str, Any] = {
+            at: [Shard.from_dict(entry) for entry in document.get(at, ())] for at in SPLITS
+        }
+        return cls(**document | shards)
+
+
+class PartWriter:
+    """Takes rows with their classes' numbers or, for regression, with floats."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._writers = {split: ArrayShardWriter(scratch) for split in SPLITS}
+        self._target: list[float] | None = None
+
+    def add(self, x: Array, y: Array, sides: Sides) -> None:
+        for split, writer in self._writers.items():
+            writer.add(x[sides[split]], y[sides[split]])
+        if y.dtype.kind == "f":
+            self._target = join_moments([self._target or [0, 0, 0], moments_of(y[sides["train"]])])
+
+    def finish(
+        self, name: str, metadata: dict[str, Any], features: dict[str, Any], keep: Keep
+    ) -> Part:
+        shards: dict[Split, list[Shard]] = {split: [] for split in SPLITS}
+        for split, writer in self._writers.items():
+            for shard, path in writer.finish(metadata):
+                keep(shard, path)
+                shards[split].append(shard)
+        train, test, validation = shards.values()
+        return Part(name, metadata["classes"], train, test, features, validation, self._target)
 
 
 def moments_of(values: Array) -> list[float]:
@@ -91,45 +123,28 @@ def shard_arrays(
     holdout: Holdout,
     scratch: Path,
     keep: Keep,
+    regresses: bool = False,
 ) -> Part:
     """Write samples to shards. Those with no split of their own take `split`, or go by hash."""
-    writers = {each: ArrayShardWriter(scratch) for each in SPLITS}
+    writer = PartWriter(scratch)
     classes: dict[str, int] = {}
     features: dict[str, Any] = {}
     for samples, labels, own_split in chunks:
-        x, y = standard_layout(samples, name), _class_numbers(labels, classes, name)
+        x, holdout = standard_layout(samples, name), holdout.beside([own_split])
+        y = _numbers(labels, name) if regresses else _class_numbers(labels, classes, name)
         layout = {"shape": list(x.shape[1:]), "dtype": x.dtype.name}
         features = features or {**layout, "moments": [[0.0, 0.0, 0.0]] * x.shape[1]}
         _require_same_layout(features, layout, f"{name}: its training and held-out samples")
-        if given := own_split or split:
-            held_out = np.full(len(y), given == "test")
-        else:
-            held_out = holdout.held_out(hash_rows(x))
-        writers["test"].add(x[held_out], y[held_out])
-        x, y = x[~held_out], y[~held_out]
-        writers["train"].add(x, y)
+        sides = holdout.sides(len(y), own_split or split, partial(hash_rows, x))
+        writer.add(x, y, sides)
+        x = x[sides["train"]]
         features["moments"] = [
             join_moments([before, moments_of(x[:, channel])])
             for channel, before in enumerate(features["moments"])
         ]
-    if not classes:
+    if not features:
         raise FormatError(f"{name} holds no samples")
-    return finish_part(name, writers, {"classes": list(classes)}, features, keep)
-
-
-def finish_part(
-    name: str,
-    writers: dict[Split, ArrayShardWriter],
-    metadata: dict[str, Any],
-    features: dict[str, Any],
-    keep: Keep,
-) -> Part:
-    shards: dict[Split, list[Shard]] = {split: [] for split in SPLITS}
-    for split, writer in writers.items():
-        for shard, path in writer.finish(metadata):
-            keep(shard, path)
-            shards[split].append(shard)
-    return Part(name, metadata["classes"], shards["train"], shards["test"], features)
+    return writer.finish(name, {"classes": list(classes)}, features, keep)
 
 
 def join_array_features(parts: Sequence[Part]) -> dict[str, Any]:
@@ -145,15 +160,28 @@ def join_array_features(parts: Sequence[Part]) -> dict[str, Any]:
 def join_parts(
     kind: Kind, source: str, version: str, parts: Sequence[Part], features: dict[str, Any]
 ) -> Dataset:
-    return Dataset(
-        kind,
-        source,
-        version,
-        sorted_classes(name for part in parts for name in part.classes),
-        interleaved(shard for part in parts for shard in part.train),
-        interleaved(shard for part in parts for shard in part.test),
-        features,
-    )
+    classes = sorted_classes(name for part in parts for name in part.classes)
+    if moments := [part.target for part in parts if part.target]:
+        features = features | target_of(join_moments(moments))
+    shards = {at: interleaved(each for part in parts for each in part.shards(at)) for at in SPLITS}
+    return Dataset(kind, source, version, classes, [], [], features).with_shards(shards)
+
+
+def target_of(moments: Sequence[float]) -> dict[str, Any]:
+    """What a dataset's features say of the labels of a regression."""
+    if moments[0] > 1 and not moments[2]:
+        raise FormatError(
+            f"every label to train on is {moments[1]:g}, so there is nothing to learn"
+        )
+    return {"target": {"mean": moments[1], "std": (moments[2] / max(moments[0], 1)) ** 0.5 or 1.0}}
+
+
+def _numbers(labels: Array, where: str) -> Array:
+    if labels.dtype.kind not in "buif" or labels.size != len(labels):
+        raise FormatError(f"{where}: for regression, each sample needs one number as its label")
+    if not np.isfinite(labels).all():
+        raise FormatError(f"{where}: some labels are NaN or infinite. Drop those samples.")
+    return labels.reshape(-1).astype(np.float64)
 
 
 def _require_same_layout(one: dict[str, Any], other: dict[str, Any], what: str) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,8 +20,8 @@ FORMAT = 1
 SUFFIX = ".safetensors"
 
 Kind = Literal["arrays", "table", "images", "files"]
-Split = Literal["train", "test"]
-SPLITS: tuple[Split, ...] = ("train", "test")
+Split = Literal["train", "test", "validation"]
+SPLITS: tuple[Split, ...] = ("train", "test", "validation")
 
 # Even a small file has several shards, so that each node needs only its own part of it.
 _MIN_SHARDS = 16
@@ -59,10 +59,20 @@ class Dataset:
     train: list[Shard]
     test: list[Shard]
     # What preprocessing needs: shapes and statistics of arrays, or a table's columns.
+    # For regression there are no classes, and `target` has the labels' statistics.
     features: dict[str, Any] = field(default_factory=dict)
+    validation: list[Shard] = field(default_factory=list)
 
     def shards(self, split: Split) -> list[Shard]:
-        return self.train if split == "train" else self.test
+        return {"train": self.train, "test": self.test, "validation": self.validation}[split]
+
+    @property
+    def all_shards(self) -> list[Shard]:
+        return [*self.train, *self.test, *self.validation]
+
+    def with_shards(self, shards: Mapping[Split, list[Shard]]) -> Dataset:
+        train, test, validation = (shards[split] for split in SPLITS)
+        return replace(self, train=train, test=test, validation=validation)
 
     def samples(self, split: Split) -> int:
         return sum(shard.samples for shard in self.shards(split))
@@ -73,14 +83,19 @@ class Dataset:
         return digest_of([(shard.sha256, shard.omitted) for shard in self.train])
 
     def dump(self) -> bytes:
-        return dump_versioned(asdict(self), FORMAT)
+        return dump_versioned(without_empty_validation(asdict(self)), FORMAT)
 
     @classmethod
     def load(cls, data: bytes) -> Dataset:
         document = load_versioned(data, FORMAT, "The shard manifest")
         for split in SPLITS:
-            document[split] = [Shard.from_dict(entry) for entry in document[split]]
+            document[split] = [Shard.from_dict(entry) for entry in document.get(split, ())]
         return cls(**document)
+
+
+def without_empty_validation(document: dict[str, Any]) -> dict[str, Any]:
+    """So that a worker of an earlier release, which shares the store, can still read it."""
+    return {key: value for key, value in document.items() if value or key != "validation"}
 
 
 def shard_count(total_bytes: int, rows: int, shard_bytes: int, min_rows: int) -> int:

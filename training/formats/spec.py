@@ -17,6 +17,8 @@ CHAMPION_SCORES = "champion.json"
 SAVE_REQUEST = "save-now"
 # In an archive of requirements, the member that names the file to install from.
 REQUIREMENTS_POINTER = ".gpuflow-requirements"
+# Before the name of one of that library's models.
+TIMM = "timm:"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Settings:
     seed: int
     checkpoint_steps: int | None
     checkpoint_seconds: float
+    early_stop: dict[str, Any] | None = None
+    class_weights: str | dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,10 @@ class TrainerSpec:
     def load(cls, attempt: Path) -> TrainerSpec:
         document = json.loads((attempt / SPEC).read_text())
         return cls(**{**document, "settings": Settings(**document["settings"])})
+
+
+def is_users_model(name: str) -> bool:
+    return ":" in name and not name.startswith(TIMM)
 
 
 def input_shape(preprocessing: dict[str, Any]) -> list[int]:

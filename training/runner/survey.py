@@ -26,21 +26,24 @@ _CHECK_SIDE = 8
 _BATCH = 4096
 
 
-def survey(source: str, folder: str, data: dict[str, Any]) -> dict[str, Any]:
+def survey(
+    source: str, folder: str, data: dict[str, Any], regresses: bool = False
+) -> dict[str, Any]:
     """Write shards into `folder`. Returns their kind and parts, or what is wrong with the data."""
     if not os.access(source, os.R_OK):
         return {"problem": "it is absent or unreadable there"}
     shutil.rmtree(folder, ignore_errors=True)
     Path(folder).mkdir(parents=True)
-    root, holdout = Path(source), Holdout(data["split"]["fraction"], data["split"].get("by"))
+    root, split = Path(source), data["split"]
+    holdout = Holdout(split["fraction"], split.get("by"), split.get("validation") or 0)
     paths = [root.name] if root.is_file() else sorted(_walk(root))
     root = root.parent if root.is_file() else root
     try:
         images = {path: label for path in paths if (label := folders.label_of_image(path))}
-        if images and not idx_pairs(paths):
+        if images and not idx_pairs(paths) and not regresses:
             part, skipped = _images(root, images, Path(folder), holdout, data["skip_unreadable"])
             return {"kind": "images", "parts": [asdict(part)], "skipped": skipped}
-        parts = _arrays(root, paths, Path(folder), holdout, data)
+        parts = _arrays(root, paths, Path(folder), holdout, data, regresses)
         return {"kind": "arrays", "parts": [asdict(part) for part in parts], "skipped": []}
     except FormatError as error:
         return {"problem": str(error)}
@@ -53,7 +56,12 @@ def _walk(root: Path) -> Iterator[str]:
 
 
 def _arrays(
-    root: Path, paths: list[str], folder: Path, holdout: Holdout, data: dict[str, Any]
+    root: Path,
+    paths: list[str],
+    folder: Path,
+    holdout: Holdout,
+    data: dict[str, Any],
+    regresses: bool,
 ) -> Iterator[Part]:
     def open_file(path: str) -> IO[bytes]:
         return (root / path).open("rb")
@@ -69,11 +77,14 @@ def _arrays(
             "per class, IDX files and .npz; a train.script can read anything."
         )
     roles = folders.roles_of_files([group[0] for group in files])
-    splits = folders.splits_by_role(roles)
+    splits = folders.splits_by_role(roles, holdout.validation > 0)
+    holdout = holdout.beside(splits.values())
     for group, role in zip(files, roles, strict=True):
         if role in splits:
-            chunks = read_labelled(open_file, group, data["features"], data["label"])
-            yield shard_arrays(group[0], chunks, splits[role], holdout, folder, keep)
+            chunks = read_labelled(
+                open_file, group, data["features"], data["label"], holdout.validation > 0
+            )
+            yield shard_arrays(group[0], chunks, splits[role], holdout, folder, keep, regresses)
 
 
 def _images(
@@ -86,7 +97,10 @@ def _images(
     """One shard per split, whose rows are the files' paths and not their contents."""
     from ..formats.images import decode_image
 
-    splits = folders.splits_by_role({label.role for label in labels.values()})
+    splits = folders.splits_by_role(
+        {label.role for label in labels.values()}, holdout.validation > 0
+    )
+    holdout = holdout.beside(splits.values())
     unreadable: list[str] = []
 
     def side_of(path: str) -> Split | None:
@@ -96,7 +110,7 @@ def _images(
         except (OSError, FormatError) as error:
             unreadable.append(f"{path}: {error}")
             return None
-        return splits[labels[path].role] or holdout.split_of_file(path, content)
+        return holdout.split_of_file(path, content, splits[labels[path].role])
 
     # Shuffled, since each of this node's ranks takes a range of the rows.
     used = sorted((path for path in labels if labels[path].role in splits), key=hash_text)
@@ -112,8 +126,8 @@ def _images(
     names = {split: dict[str, str]() for split in (*SPLITS, None)}
     for path, side in zip(used, sides, strict=True):
         names[side][path] = labels[path].name
-    train, test = (_listing(root, names[split], classes, folder) for split in SPLITS)
-    return Part(str(root), classes, train, test, {}), sorted(unreadable)
+    train, test, validation = (_listing(root, names[split], classes, folder) for split in SPLITS)
+    return Part(str(root), classes, train, test, {}, validation), sorted(unreadable)
 
 
 def _listing(root: Path, paths: dict[str, str], classes: list[str], folder: Path) -> list[Shard]:

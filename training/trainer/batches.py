@@ -46,7 +46,7 @@ def feeder_for(
     workers = _default_workers(device) if settings.workers is None else settings.workers
     names = settings.augment if split == "train" else ()
     feeder = Feeder(samples, spec.preprocessing, device, settings.batch_size, workers, names)
-    if split == "train" and settings.epochs > 1:
+    if split != "test" and settings.epochs > 1:
         feeder.hold_on_gpu_if_small()
     return feeder
 
@@ -66,7 +66,7 @@ class Feeder:
         workers: int = 0,
         augmentations: Sequence[str] = (),
     ) -> None:
-        self._samples, self.ids = samples, samples.ids
+        self.samples, self.ids = samples, samples.ids
         self.device, self.batch_size = device, batch_size
         self._workers = workers
         self._preprocessing, self._augment = preprocessing, augmentations
@@ -88,15 +88,15 @@ class Feeder:
             self._decoder = GpuDecoder(self.device, note)
 
     def hold_on_gpu_if_small(self) -> None:
-        if self.device.type != "cuda" or self._samples.are_files or not self.ids:
+        if self.device.type != "cuda" or self.samples.are_files or not self.ids:
             return
         memory = torch.cuda.get_device_properties(self.device).total_memory
-        if len(self.ids) * self._samples.row_bytes > _RESIDENT_SHARE * memory:
+        if len(self.ids) * self.samples.row_bytes > _RESIDENT_SHARE * memory:
             return
-        rows, held = max(1, _BLOCK_BYTES // self._samples.row_bytes), list[Tensor]()
+        rows, held = max(1, _BLOCK_BYTES // self.samples.row_bytes), list[Tensor]()
         for at in range(0, len(self.ids), rows):
             block = [
-                *map(torch.from_numpy, self._samples.arrays(np.array(self.ids[at : at + rows])))
+                *map(torch.from_numpy, self.samples.arrays(np.array(self.ids[at : at + rows])))
             ]
             held = held or [
                 each.new_empty((len(self.ids), *each.shape[1:]), device=self.device)
@@ -109,7 +109,7 @@ class Feeder:
     def fetch(self, batches: Iterable[tuple[Array, str]]) -> Generator[Batch, None, None]:
         """Takes each batch's samples and seed. It reads ahead in them, across epochs too."""
         requests = ((self._filled(ids), len(ids), seed) for ids, seed in batches)
-        are_files = self._samples.are_files
+        are_files = self.samples.are_files
         # The CPU's decoder applies it to each file.
         lacks_trivial = "trivial" in self._augment and (self._decoder or not are_files)
         for x, y in self._decode(requests) if are_files else self._gather(requests):
@@ -131,7 +131,7 @@ class Feeder:
         return np.concatenate([ids, np.resize(self.ids[:rows], rows - len(ids))])
 
     def _gather(self, requests: Iterator[_Request]) -> Iterator[Batch]:
-        fitting = _BLOCK_BYTES // (self._samples.row_bytes * self.batch_size)
+        fitting = _BLOCK_BYTES // (self.samples.row_bytes * self.batch_size)
         blocks = iter(lambda: list(islice(requests, max(1, min(fitting, _BLOCK_BATCHES)))), [])
         for block, (x, y) in self._fetched(blocks):
             start = 0
@@ -166,7 +166,7 @@ class Feeder:
                 yield block, self._on_device(batch)
 
     def _read(self, block: list[_Request]) -> Batch:
-        x, y = self._samples.arrays(_ids_of(block))
+        x, y = self.samples.arrays(_ids_of(block))
         return torch.from_numpy(x), torch.from_numpy(y)
 
     def _decode(self, requests: Iterator[_Request]) -> Iterator[Batch]:
@@ -175,7 +175,7 @@ class Feeder:
         per_file = [name for name in self._augment if name != "trivial" or not self._decoder]
         images = ImageLoader(self._preprocessing, per_file)
         loader = DataLoader(
-            ImageBatches(self._samples, images, leaves_jpegs=bool(self._decoder)),
+            ImageBatches(self.samples, images, leaves_jpegs=bool(self._decoder)),
             sampler=requests,
             batch_size=None,
             num_workers=self._workers,

@@ -19,8 +19,9 @@ from ..formats.shards import Dataset
 from ..formats.spec import CHAMPION_SCORES, DATASET, TrainerSpec
 from .all_reduce import process_group
 from .batches import Feeder, feeder_for
-from .inference import count_answers
 from .models import build_model, forget_modules, place
+from .objectives import Classification, Regression
+from .scoring import answers_of
 from .weights import head_of, read_weights
 
 _Result = TypeVar("_Result")
@@ -42,6 +43,8 @@ def start_from_champion(model: nn.Module, folder: Path, classes: list[str]) -> s
     description = ModelDescription.load(folder)
     if description.architecture is None:
         return "No warm start: the champion is a script's, which the built-in trainer cannot load"
+    if bool(description.classes) != bool(classes):
+        return "No warm start: the champion was trained for another train.task"
     given, own = read_weights(folder / WEIGHTS), model.state_dict()
     known = {name: row for row, name in enumerate(description.classes)}
     for name in head_of(model) if description.classes != classes else ():
@@ -60,25 +63,25 @@ def start_from_champion(model: nn.Module, folder: Path, classes: list[str]) -> s
 def score_champion(
     spec: TrainerSpec, dataset: Dataset, device: torch.device, journal: Journal
 ) -> dict[str, Any]:
-    """Its classes and confusion matrix, or else a problem. It never fails the training run."""
+    """Its classes and totals, or else a problem. It never fails the training run."""
     description = ModelDescription.load(Path(spec.champion_dir or ""))
     # Samples keep their numbers, and the classes that only the champion knows come after them.
     classes = list(dict.fromkeys([*dataset.classes, *description.classes]))
     numbers = {name: number for number, name in enumerate(classes)}
     meanings = [numbers[name] for name in description.classes]
+    target = (description.preprocessing or {}).get("target")
+    objective = Regression(target) if target else Classification(len(classes), device, meanings)
     try:
         model, feeder = _on_all_ranks(lambda: _load(spec, dataset, description, device), device)
         if spec.settings.strategy == "fsdp":
             from .fsdp import shard
 
             _on_all_ranks(lambda: shard(model, device), device)
-        counts = _on_all_ranks(
-            lambda: count_answers(model, feeder, meanings, len(classes), journal), device
-        )
+        answers = _on_all_ranks(lambda: answers_of(model, feeder, objective, journal), device)
     except _Unfit as problem:
         return {"run_id": description.run_id, "problem": str(problem)}
-    dist.all_reduce(counts)
-    return {"run_id": description.run_id, "classes": classes, "confusion": counts.tolist()}
+    totals = objective.totals(answers.labels, answers.values, in_full=False)
+    return {"run_id": description.run_id, "classes": classes, **totals}
 
 
 class _Unfit(Exception):
@@ -121,6 +124,8 @@ def _as_champion_reads(
     kind = preprocessing["kind"]
     if kind != dataset.kind:
         raise _Unfit(f"it takes {kind}, and the data is now {dataset.kind}")
+    if ("target" in preprocessing) != ("target" in dataset.features):
+        raise _Unfit("it was trained for another train.task")
     if kind == "arrays":
         source = preprocessing["source"]
         if any(dataset.features[key] != value for key, value in source.items()):
@@ -128,13 +133,17 @@ def _as_champion_reads(
     if kind != "table":
         return dataset, preprocessing
     columns = list(dataset.features["columns"])
-    places = {(each["name"], "categories" in each): at for at, each in enumerate(columns)}
+    places = {_identity(each): at for at, each in enumerate(columns)}
     taken = []
     for column in preprocessing["columns"]:
-        if (place := places.get((column["name"], "categories" in column))) is None:
+        if (place := places.get(_identity(column))) is None:
             raise _Unfit(f"its column {column['name']} is gone, or has another type")
         # Its own categories, since those of the data may be more by now.
         columns[place] = column
         taken.append(place)
     features = dataset.features | {"columns": columns}
     return replace(dataset, features=features), preprocessing | {"taken": taken}
+
+
+def _identity(column: dict[str, Any]) -> tuple[str, bool, str | None]:
+    return column["name"], "categories" in column, column.get("date_part")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from .models import is_sharded
+from .models import is_sharded, own_part
 from .strategies import Strategy
 
 # A block with less is gathered together with its parent, since each exchange has a fixed cost.
@@ -45,6 +45,17 @@ class Fsdp(Strategy):
             if dist.get_rank() == 0:
                 whole[name] = gathered.cpu()
         return whole
+
+    @torch.no_grad()
+    def load_whole(self, state: dict[str, Tensor]) -> None:
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        for name, tensor in self.model.state_dict().items():
+            own = own_part(tensor)
+            whole = own.new_empty(tensor.shape)
+            dist.broadcast(whole if rank else whole.copy_(state[name]), src=0)
+            if is_sharded(tensor):
+                whole = whole[rank * math.ceil(len(tensor) / ranks) :][: len(own)]
+            own.copy_(whole)
 
     def write_shards(self, tensors: dict[str, Tensor], folder: Path) -> list[Path]:
         # The tensors are on the host already, and the copy that has to survive is the store's.

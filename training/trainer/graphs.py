@@ -54,14 +54,17 @@ class CudaGraphs:
                 own.copy_(given)
             graph.replay()
             return
-        if self._is_memory_short:
-            # An eager call cannot use the graphs' memory. They are captured again afterwards.
-            self.release()
+        self.make_room()
         if self.is_on and self._calls[kind] == _WARM_UP_CALLS:
             with self._watching():
                 function(*tensors, **options)
         else:
             function(*tensors, **options)
+
+    def make_room(self) -> None:
+        """An eager call cannot use the graphs' memory. They are captured again afterwards."""
+        if self._is_memory_short:
+            self.release()
 
     def release(self) -> None:
         if self._graphs:

@@ -18,10 +18,12 @@ from ..formats.spec import Settings
 from .batches import Batch, Feeder
 from .checkpointing import Checkpointer
 from .models import has_channels_last, own_part
+from .objectives import Objective
 from .optimizers import fraction_done, learning_rate
 from .order import EpochPlan, Position, Step
 from .state import TrainingState
 from .step import Stepper
+from .validation import Validator
 
 _REPORT_SECONDS = 0.5
 _FIRST_REPORTED_STEP = 4
@@ -40,20 +42,22 @@ class TrainingLoop:
         bounds: list[int],
         attempt: Path,
         checkpointer: Checkpointer,
+        objective: Objective,
+        validator: Validator | None,
     ) -> None:
         self._state, self._settings, self._feeder, self._bounds = state, settings, feeder, bounds
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         self._journal = Journal(attempt)
-        self._checkpointer = checkpointer
+        self._checkpointer, self._validator = checkpointer, validator
         channels_last = has_channels_last(state.strategy.model)
         preprocess = partial(feeder.preprocess, channels_last=channels_last)
-        self._stepper = Stepper(state, settings, preprocess, self._note)
+        self._stepper = Stepper(state, settings, objective, preprocess, self._note)
         self._epochs_done = 0.0
         self._reported_step = state.tally.step
         self._reported_time = time.monotonic()
 
     def run(self) -> None:
-        tally = self._state.tally
+        tally, validator = self._state.tally, self._validator
         self._state.strategy.model.train()
         # The clock starts once every rank is ready.
         dist.barrier()
@@ -67,12 +71,26 @@ class TrainingLoop:
         )
         with closing(self._feeder.fetch(wanted)) as batches:
             for plan in plans:
-                if self._out_of_steps():
+                if self._out_of_steps() or (validator and validator.is_out_of_patience):
                     break
                 self._run_epoch(plan, batches)
+                self._validate()
+            # A resume may have begun after the last step.
+            self._validate()
             self._save()
         self._stepper.close()
-        self._state.strategy.finish(tally.step)
+        if validator:
+            validator.restore_best()
+        else:
+            self._state.strategy.agree(tally.step)
+
+    def _validate(self) -> None:
+        if self._validator and not self._validator.is_current:
+            self._report()
+            self._stepper.make_room()
+            self._validator.validate()
+            # Its time is no part of the training speed.
+            self._reported_time = time.monotonic()
 
     def _plans(self) -> Iterator[EpochPlan]:
         settings, start = self._settings, self._state.tally.position

@@ -14,18 +14,20 @@ from ..formats.events import Journal
 from ..formats.files import copy_file, write_json
 from ..formats.model import CODE, REPORT, WEIGHTS
 from ..formats.shards import Dataset
-from ..formats.spec import DATASET, RESTORE, TrainerSpec
+from ..formats.spec import DATASET, RESTORE, TrainerSpec, is_users_model
 from .all_reduce import process_group
-from .batches import feeder_for
+from .batches import Feeder, feeder_for
 from .champion import score_champion, start_from_champion
 from .checkpointing import Checkpointer
-from .inference import count_answers
 from .loop import DivergedError, TrainingLoop
 from .models import build_model, imported_files, keep_freed_memory, place
+from .objectives import Classification, Objective, Regression, class_weights
 from .optimizers import Optimizer
+from .scoring import answers_of
 from .state import TrainingState
 from .step import automatic_precision
 from .strategies import Averaging, Diloco, FlatDdp, OverlappedDdp, Strategy, broadcast
+from .validation import Validator
 from .weights import load_pretrained, save_weights
 
 # torch's DDP sends gradients in buckets of this size, so with less it has nothing to overlap.
@@ -63,16 +65,22 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
     # Only for training. Held-out images are decoded as in `predict`, so that the scores hold there.
     if settings.gpu_decode and dataset.kind == "images":
         feeder.decode_jpegs_on_gpu(journal.note)
-    TrainingLoop(state, settings, feeder, spec.bounds["train"], attempt, checkpointer).run()
+    objective, report = _objective(spec, dataset, feeder)
+    validator = None
+    if dataset.validation:
+        samples = feeder_for(spec, dataset, "validation", device)
+        validator = Validator(state, samples, objective, settings.early_stop, journal)
+    bounds = spec.bounds["train"]
+    TrainingLoop(state, settings, feeder, bounds, attempt, checkpointer, objective, validator).run()
     # Scoring is over too soon for that.
     torch.backends.cudnn.benchmark = False
-    model, output = state.strategy.model, Path(spec.output_dir)
-    classes, feeder = len(dataset.classes), feeder_for(spec, dataset, "test", device)
-    counts = count_answers(model, feeder, range(classes), classes, journal)
-    # Ranks meet only once, so uneven shares cannot hang.
-    dist.all_reduce(counts)
-    speed = state.tally.samples / state.tally.seconds
-    report: dict[str, Any] = {"confusion": counts.tolist(), "samples_per_second": speed}
+    feeder, output = feeder_for(spec, dataset, "test", device), Path(spec.output_dir)
+    answers = answers_of(state.strategy.model, feeder, objective, journal)
+    # Ranks meet only afterwards, so uneven shares cannot hang.
+    report |= objective.totals(answers.labels, answers.values, in_full=True)
+    report["samples_per_second"] = state.tally.samples / state.tally.seconds
+    if validator:
+        report |= {"validation": state.tally.validations, "best_epoch": validator.best_epoch}
     weights = state.strategy.whole_state()
     if rank == 0:
         save_weights(weights, output / WEIGHTS)
@@ -85,6 +93,20 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
         write_json(output / REPORT, report)
 
 
+def _objective(
+    spec: TrainerSpec, dataset: Dataset, training: Feeder
+) -> tuple[Objective, dict[str, Any]]:
+    """And what the report says of the training samples."""
+    if target := spec.preprocessing.get("target"):
+        return Regression(target), {}
+    counts = torch.from_numpy(training.samples.class_counts()).to(training.device)
+    dist.all_reduce(counts)
+    given = spec.settings.class_weights
+    weights = class_weights(given, dataset.classes, counts) if given else None
+    objective = Classification(len(dataset.classes), training.device, weights=weights)
+    return objective, {"class_counts": counts.tolist()}
+
+
 def _starting_state(
     spec: TrainerSpec, dataset: Dataset, attempt: Path, device: torch.device
 ) -> TrainingState:
@@ -93,7 +115,8 @@ def _starting_state(
     model = build_model(spec.architecture, Path(spec.code_dir))
     if rank == 0 and not spec.restored_ranks:
         if spec.pretrained:
-            Journal(attempt).write("note", text=load_pretrained(model, Path(spec.pretrained)))
+            done = load_pretrained(model, spec.architecture, Path(spec.pretrained))
+            Journal(attempt).write("note", text=done)
         if spec.champion_dir and spec.starts_from_champion:
             done = start_from_champion(model, Path(spec.champion_dir), dataset.classes)
             Journal(attempt).write("note", text=done)
@@ -131,5 +154,5 @@ def _strategy(model: nn.Module, spec: TrainerSpec, device: torch.device) -> Stra
         return Strategy(model)
     gradients = sum(each.nbytes for each in model.parameters() if each.requires_grad)
     if device.type == "cuda" and gradients > _DDP_BUCKET_BYTES:
-        return OverlappedDdp(model, may_skip_layers=":" in spec.architecture["name"])
+        return OverlappedDdp(model, may_skip_layers=is_users_model(spec.architecture["name"]))
     return FlatDdp(model)

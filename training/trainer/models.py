@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..formats.spec import TIMM, is_users_model
+
 
 def build_model(architecture: dict[str, Any], code: Path) -> nn.Module:
     name, args = architecture["name"], architecture["args"]
@@ -24,11 +26,27 @@ def build_model(architecture: dict[str, Any], code: Path) -> nn.Module:
         return mlp(shape, classes, **args)
     if name == "cnn":
         return cnn(shape, classes, **args)
-    if ":" in name:
+    if name.startswith(TIMM):
+        return timm_model(architecture)
+    if is_users_model(name):
         return _users_model(name, code, {"input_shape": shape, "num_classes": classes}, args)
     import torchvision
 
     model: nn.Module = torchvision.models.get_model(name, weights=None, num_classes=classes, **args)
+    return model
+
+
+def timm_model(architecture: dict[str, Any], weights: dict[str, Tensor] | None = None) -> nn.Module:
+    """timm itself fits published weights to a model: it renames and resizes some."""
+    import timm
+
+    model: nn.Module = timm.create_model(
+        architecture["name"].removeprefix(TIMM),
+        pretrained=weights is not None,
+        pretrained_cfg_overlay=weights and {"state_dict": weights},
+        num_classes=architecture["num_classes"],
+        **architecture["args"],
+    )
     return model
 
 
@@ -117,7 +135,7 @@ _NEVER = -1
 def place(model: nn.Module, architecture: dict[str, Any], device: torch.device) -> nn.Module:
     """Convolutions are faster with channels last, but a user's model may not expect that."""
     model.to(device)
-    if ":" not in architecture["name"]:
+    if not is_users_model(architecture["name"]):
         model.to(memory_format=torch.channels_last)
     return model
 

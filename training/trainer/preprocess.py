@@ -70,12 +70,22 @@ class ImageLoader:
 
         size, crops = spec["shape"][1], "crop" in augmentations
         self.size: int = size
+        # timm's models say how an image is to be fitted to them.
+        self._fit: dict[str, Any] = spec.get("fit", {})
         # A random crop enlarges a part, so it wants more pixels to start from.
-        self._decode_at = 2 * size if crops else size
+        self._decode_at = 2 * size if crops else int(size / self._fit.get("crop_pct", 1))
         self._crop = v2.RandomResizedCrop(size, scale=(0.35, 1)) if crops else None
-        fit = [self._crop] if crops else [v2.Resize(size), v2.CenterCrop(size)]
+        if self._crop:
+            steps = [v2.PILToTensor(), self._crop]
+        elif self._fit:
+            from timm.data.transforms_factory import create_transform
+
+            as_bytes = create_transform(size, use_prefetcher=True, **self._fit)
+            steps = [as_bytes, torch.tensor]
+        else:
+            steps = [v2.PILToTensor(), v2.Resize(size), v2.CenterCrop(size)]
         extra = [v2.TrivialAugmentWide()] if "trivial" in augmentations else []
-        self._transform: Callable[[Any], Tensor] = v2.Compose([v2.PILToTensor(), *fit, *extra])
+        self._transform: Callable[[Any], Tensor] = v2.Compose([*steps, *extra])
 
     def __call__(self, content: bytes) -> Tensor:
         from ..formats.images import decode_image
@@ -83,8 +93,16 @@ class ImageLoader:
         return self._transform(decode_image(content, self._decode_at))
 
     def draw_box(self, image: Any) -> Box | None:
-        """The random crop that a call would take. It needs only the image's size."""
-        return self._crop.make_params([image]) if self._crop else None
+        """The part that a call would take, unless it is the central square. Needs only a size."""
+        if self._crop:
+            return dict(self._crop.make_params([image]))
+        if not self._fit:
+            return None
+        whole = image.height, image.width
+        sides = whole if self._fit["crop_mode"] == "squash" else [min(whole)] * 2
+        height, width = (max(1, round(side * self._fit["crop_pct"])) for side in sides)
+        top, left = (image.height - height) // 2, (image.width - width) // 2
+        return {"top": top, "left": left, "height": height, "width": width}
 
 
 def _table_layout(columns: list[dict[str, Any]]) -> tuple[list[int], list[int]]:

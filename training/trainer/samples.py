@@ -17,6 +17,7 @@ from ..formats.shards import Dataset, Shard, Split, overlapping
 
 # Each mapping holds a file descriptor, and the usual limit is 1,024 or, on macOS, 256.
 _MAX_MAPPED = 200
+_COUNTED_AT_ONCE = 100_000
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class _Mapped:
     # A shard numbers classes and categories its own way, so that it outlives new ones.
     labels: Array
     categories: dict[int, Array]
+
+    def labels_of(self, rows: Array) -> Array:
+        stored: Array = self.arrays["y"][rows]
+        return stored if stored.dtype.kind == "f" else self.labels[stored]
 
 
 class Samples:
@@ -40,6 +45,7 @@ class Samples:
         self._columns: list[dict[str, Any]] = dataset.features.get("columns", [])
         self._shape = dataset.features.get("shape") or [len(self._columns)]
         self._dtype = np.dtype(dataset.features.get("dtype", "float32"))
+        self._label_type = np.float64 if "target" in dataset.features else np.int64
         self._mapped: OrderedDict[int, _Mapped] = OrderedDict()
 
     @property
@@ -47,18 +53,18 @@ class Samples:
         return int(np.prod(self._shape) * self._dtype.itemsize)
 
     def arrays(self, ids: Array) -> tuple[Array, Array]:
-        x, y = np.empty((len(ids), *self._shape), self._dtype), np.empty(len(ids), np.int64)
+        x, y = np.empty((len(ids), *self._shape), self._dtype), np.empty(len(ids), self._label_type)
         for shard, where, rows in self._by_shard(ids):
             x[where] = shard.arrays["x"][rows]
-            y[where] = shard.labels[shard.arrays["y"][rows]]
+            y[where] = shard.labels_of(rows)
             for column, numbers in shard.categories.items():
                 x[where, column] = numbers[x[where, column].astype(np.int64)]
         return x, y
 
     def files(self, ids: Array) -> tuple[list[bytes], Array]:
-        contents, y = [b""] * len(ids), np.empty(len(ids), np.int64)
+        contents, y = [b""] * len(ids), np.empty(len(ids), self._label_type)
         for shard, where, rows in self._by_shard(ids):
-            y[where] = shard.labels[shard.arrays["y"][rows]]
+            y[where] = shard.labels_of(rows)
             # Data that lies on the node is not copied: its shards hold the files' paths.
             in_place = "paths" in shard.arrays
             packed = shard.arrays["paths" if in_place else "bytes"]
@@ -67,6 +73,14 @@ class Samples:
                 entry = packed[offsets[row] : offsets[row + 1]].tobytes()
                 contents[index] = Path(os.fsdecode(entry)).read_bytes() if in_place else entry
         return contents, y
+
+    def class_counts(self) -> Array:
+        counts = np.zeros(len(self._classes), np.int64)
+        for at in range(0, len(self.ids), _COUNTED_AT_ONCE):
+            ids = self.ids[at : at + _COUNTED_AT_ONCE]
+            for shard, _, rows in self._by_shard(np.arange(ids.start, ids.stop)):
+                counts += np.bincount(shard.labels_of(rows), minlength=len(counts))
+        return counts
 
     def _by_shard(self, ids: Array) -> Iterator[tuple[_Mapped, Array, Array]]:
         if not len(ids):

@@ -26,6 +26,8 @@ class Tally:
     samples: int = 0
     seconds: float = 0.0
     position: Position = field(default_factory=Position)
+    # For each epoch: the step at its end, and the scores on the validation part.
+    validations: list[dict[str, float]] = field(default_factory=list)
 
 
 @dataclass
@@ -36,6 +38,13 @@ class TrainingState:
     device: torch.device
     data_layout: str
     tally: Tally = field(default_factory=Tally)
+    # On rank 0's host. They are replaced, never changed, since a save may be writing them.
+    best_weights: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def keep_as_best(self) -> None:
+        whole = self.strategy.whole_state()
+        if dist.get_rank() == 0:
+            self.best_weights = {name: each.to("cpu", copy=True) for name, each in whole.items()}
 
     def snapshot(self) -> dict[str, Any]:
         """A copy on the host. From a GPU it is whole only once the work queued so far is done."""
@@ -50,6 +59,7 @@ class TrainingState:
                 "scaler": self.scaler.state_dict(),
                 "tally": asdict(self.tally),
                 "data_layout": self.data_layout,
+                "best_weights": self.best_weights,
             }
         return state
 
@@ -80,6 +90,8 @@ class TrainingState:
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         self.tally = Tally(**{**state["tally"], "position": Position(**state["tally"]["position"])})
+        if rank == 0:
+            self.best_weights = {k: v.clone() for k, v in state.get("best_weights", {}).items()}
         if state["data_layout"] != self.data_layout:
             # The shards have changed, so it is unknown which samples this epoch has used.
             self.tally.position.taken = []

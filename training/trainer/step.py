@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import functional
 
 from ..formats.spec import Settings
 from .batches import Batch
 from .graphs import CudaGraphs
 from .models import logits_of
+from .objectives import Objective
 from .order import Step
 from .state import TrainingState
 
@@ -36,11 +36,13 @@ class Stepper:
         self,
         state: TrainingState,
         settings: Settings,
+        objective: Objective,
         preprocess: Callable[[Tensor], Tensor],
         note: Callable[[str], None],
     ) -> None:
         self._state, self._settings, self._preprocess = state, settings, preprocess
         self._strategy, self._ranks = state.strategy, dist.get_world_size()
+        self._objective = objective
         # Summed on the device, so that no step waits for the host.
         self.loss = torch.zeros((), device=state.device)
         self.loss_samples = 0
@@ -65,6 +67,11 @@ class Stepper:
             self._strategy.after_backward()
             self._run(self._update)
 
+    def make_room(self) -> None:
+        """For other work on the GPU, between two steps."""
+        if self._graphs:
+            self._graphs.make_room()
+
     def close(self) -> None:
         """Free the memory that only training needs."""
         if self._graphs:
@@ -83,7 +90,7 @@ class Stepper:
             with torch.autocast(state.device.type, half) if half else nullcontext():
                 logits = logits_of(strategy.forward(x))
                 real = logits if len(logits) == len(y) else logits[: len(y)]
-                loss = functional.cross_entropy(real, y, reduction="sum")
+                loss = self._objective.loss(real, y)
             state.scaler.scale(loss * weight).backward()
         self.loss += loss.detach()
         if last and not strategy.exchanges_after_backward:

@@ -50,7 +50,7 @@ class Strategy:
     def after_step(self, step: int) -> None:
         pass
 
-    def finish(self, step: int) -> None:
+    def agree(self, step: int) -> None:
         """Leave every rank with the same model."""
         # As in torch's DDP, rank 0's running statistics stand for all.
         broadcast(self.model.buffers())
@@ -58,6 +58,12 @@ class Strategy:
     def whole_state(self) -> dict[str, Tensor]:
         """The model's tensors, on rank 0 at least."""
         return self.model.state_dict()
+
+    def load_whole(self, state: dict[str, Tensor]) -> None:
+        """Give every rank the tensors that rank 0 passes."""
+        if dist.get_rank() == 0:
+            self.model.load_state_dict(state)
+        broadcast([*self.model.parameters(), *self.model.buffers()])
 
     def write_shards(self, tensors: dict[str, Tensor], folder: Path) -> list[Path]:
         """Returns this rank's files."""
@@ -128,7 +134,7 @@ class Averaging(Strategy):
         if step % self._sync_every == 0:
             self._synchronise()
 
-    def finish(self, step: int) -> None:
+    def agree(self, step: int) -> None:
         if step % self._sync_every:
             self._synchronise()
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..formats.files import replacing
+from ..formats.spec import TIMM
 from ..formats.tensorfile import RawTensor, read_header, write_tensors
+from .models import timm_model
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -51,8 +54,11 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     }
 
 
-def load_pretrained(model: nn.Module, path: Path) -> str:
+def load_pretrained(model: nn.Module, architecture: dict[str, Any], path: Path) -> str:
     """Load all but the head, which starts anew. Returns what was done, in words."""
+    if architecture["name"].startswith(TIMM):
+        model.load_state_dict(timm_model(architecture, read_weights(path)).state_dict())
+        return "Loaded the pretrained weights"
     given = {_modern_name(name): tensor for name, tensor in read_weights(path).items()}
     own = model.state_dict()
     head = head_of(model)

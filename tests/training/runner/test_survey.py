@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gpuflow.core import GpuflowError
-from gpuflow.core.job.training import Data
+from gpuflow.core.job.data import Data
 from gpuflow.infra.attempts.on_nodes import _joined, _shards_by_node
 from gpuflow.training.formats.parts import Part
 from gpuflow.training.runner.survey import survey

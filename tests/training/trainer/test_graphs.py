@@ -111,8 +111,8 @@ torch.cuda.mem_get_info = lambda: (1.5e9 - torch.cuda.memory_reserved(), 1.5e9)
     assert (outcome.codes, outcome.notes) == ([0], REPLAYED)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "convnext_tiny", "swin_t"])
-def test_torchvisions_models_are_captured(tmp_path, name):
+@pytest.mark.parametrize("name", ["resnet18", "convnext_tiny", "swin_t", "timm:resnet18"])
+def test_published_models_are_captured(tmp_path, name):
     bench = Bench(tmp_path, train=128, shape=(3, 32, 32))
     outcome = bench.train(1, name, precision="bf16", lr=0.001, **ON_GPU)
     assert (outcome.codes, outcome.notes) == ([0], REPLAYED)

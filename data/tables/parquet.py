@@ -1,0 +1,56 @@
+"""Reads Parquet."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from gpuflow.data.tables.table import BATCH_CELLS, Batch, clean, trimmed
+from gpuflow.training.formats.array_files import Opener
+from gpuflow.training.formats.files import FormatError
+
+
+class ParquetTable:
+    usual_decimal: str | None = "."
+
+    def __init__(self, open_file: Opener, path: str) -> None:
+        self.path, self._open_file = path, open_file
+        with self._parquet() as file:
+            self._fields = {clean(field.name): field for field in file.schema_arrow}
+        self.columns = list(self._fields)
+        self.typed: Collection[str] = {
+            name
+            for name, field in self._fields.items()
+            if pa.types.is_floating(field.type) or pa.types.is_decimal(field.type)
+        }
+
+    def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
+        stored = [self._fields[name].name for name in columns]
+        with self._parquet() as file:
+            first = 1
+            for batch in file.iter_batches(max(1, BATCH_CELLS // len(columns)), columns=stored):
+                cells = {name: self._text(name, batch[self._fields[name].name]) for name in columns}
+                yield Batch(range(first, first + len(batch)), cells)
+                first += len(batch)
+
+    def _text(self, name: str, values: pa.Array) -> pa.Array:
+        """Typed columns go through the same rules as text, so both formats read alike."""
+        try:
+            return trimmed(values.cast(pa.string()).fill_null(""))
+        except pa.ArrowException:
+            raise FormatError(
+                f"{self.path}, column {name}: {values.type} is neither numbers nor text. "
+                "Add it to data.drop."
+            ) from None
+
+    @contextmanager
+    def _parquet(self) -> Iterator[pa.parquet.ParquetFile]:
+        from pyarrow import parquet
+
+        with self._open_file(self.path) as raw:
+            try:
+                yield parquet.ParquetFile(raw, buffer_size=1 << 16, pre_buffer=False)
+            except pa.ArrowInvalid as error:
+                raise FormatError(f"{self.path} is truncated or is not Parquet ({error})") from None

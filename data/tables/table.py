@@ -1,0 +1,48 @@
+"""What every kind of table file gives: batches of text cells."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+BATCH_CELLS = 500_000
+
+
+@dataclass(frozen=True)
+class Batch:
+    # As an editor or a spreadsheet numbers them.
+    rows: Sequence[int]
+    cells: dict[str, pa.Array]
+
+
+class Table(Protocol):
+    path: str
+    columns: list[str]
+    # The decimal mark to assume where the numbers themselves leave it open.
+    usual_decimal: str | None
+    # Those that are stored as numbers, to which no decimal mark applies.
+    typed: Collection[str]
+
+    def batches(self, columns: Sequence[str]) -> Iterator[Batch]: ...
+
+
+def folded(name: str) -> str:
+    """Column names match whatever their case and spacing."""
+    return " ".join(clean(name).casefold().split())
+
+
+def clean(text: str) -> str:
+    return unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\u200b", "")).strip()
+
+
+def trimmed(cells: pa.Array) -> pa.Array:
+    if pc.all(pc.string_is_ascii(cells)).as_py():
+        return pc.ascii_trim_whitespace(cells)
+    coded = cells.dictionary_encode()
+    distinct = pa.array(map(clean, coded.dictionary.to_pylist()), pa.string())
+    return distinct.take(coded.indices)

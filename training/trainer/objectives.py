@@ -1,0 +1,102 @@
+"""What a model's outputs mean: its loss, its answers, and the totals that it is scored by."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from ..formats.scores import MOST_CONFUSION_CLASSES, Totals
+
+_SCATTER_POINTS = 500
+
+
+class Classification:
+    def __init__(
+        self,
+        classes: int,
+        device: torch.device,
+        meanings: Sequence[int] | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
+        """`meanings` has the class of each output, for a model that numbers them otherwise."""
+        self._classes, self._weights = classes, weights
+        self._meanings = torch.tensor(meanings or range(classes), device=device)
+
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        if self._weights is None:
+            return functional.cross_entropy(outputs, y, reduction="sum")
+        return (functional.cross_entropy(outputs, y, reduction="none") * self._weights[y]).sum()
+
+    def answers(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each sample's most likely class, and its probability."""
+        logits = outputs[:, : len(self._meanings)]
+        return self._meanings[logits.argmax(dim=1)], logits.softmax(dim=1).amax(dim=1)
+
+    def totals(self, y: Tensor, answers: Tensor, in_full: bool) -> Totals:
+        """Over all ranks."""
+        size, y, answers = self._classes, y.long(), answers.long()
+        if in_full and size <= MOST_CONFUSION_CLASSES:
+            counts = torch.bincount(y * size + answers, minlength=size * size)
+            return {"confusion": _summed(counts).view(size, size).tolist()}
+        each = y[y == answers], y, answers
+        counts = torch.stack([torch.bincount(labels, minlength=size) for labels in each])
+        return {"counts": _summed(counts).tolist()}
+
+
+class Regression:
+    """The model's one output is the label in standard deviations from its mean."""
+
+    def __init__(self, target: dict[str, float]) -> None:
+        self._mean, self._std = target["mean"], target["std"]
+
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        wanted = ((y - self._mean) / self._std).float()
+        return (outputs[:, 0].float() - wanted).square().sum() / 2
+
+    def answers(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """In the label's own units. There is no probability."""
+        values = outputs[:, 0].double() * self._std + self._mean
+        return values, torch.full_like(values, torch.nan)
+
+    def totals(self, y: Tensor, answers: Tensor, in_full: bool) -> Totals:
+        """Over all ranks."""
+        errors = answers - y
+        own = y.new_tensor(len(y)), y.sum(), errors.abs().sum(), errors.square().sum()
+        count, total, absolute, squared = _summed(torch.stack(own)).tolist()
+        spread = _summed((y - total / count).square().sum()).item()
+        totals: Totals = {"errors": [count, absolute, squared, spread]}
+        if in_full:
+            # Shards are shuffled, so the first samples stand for all.
+            points = from_all_ranks(torch.stack([y, answers], 1)[:_SCATTER_POINTS].tolist())
+            totals["scatter"] = points[:_SCATTER_POINTS]
+        return totals
+
+
+Objective = Classification | Regression
+
+
+def class_weights(given: str | dict[str, float], classes: list[str], counts: Tensor) -> Tensor:
+    """Their mean over the training samples is 1, so that they leave the learning rate alone."""
+    if isinstance(given, dict):
+        weights = torch.tensor(
+            [float(given.get(name, 1)) for name in classes], device=counts.device
+        )
+    else:
+        weights = 1 / counts.clamp(min=1)
+    return weights * (counts.sum() / (weights * counts).sum())
+
+
+def from_all_ranks(own: list[Any]) -> list[Any]:
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, own)
+    return [each for part in gathered for each in part]
+
+
+def _summed(tensor: Tensor) -> Tensor:
+    dist.all_reduce(tensor)
+    return tensor

@@ -1,0 +1,86 @@
+"""Scores the model after each epoch, keeps its best weights, and says when to stop."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..formats.events import Journal
+from ..formats.scores import LOWER_IS_BETTER, metrics_of
+from .batches import Feeder
+from .objectives import Objective
+from .scoring import answers_of
+from .state import TrainingState
+
+
+class Validator:
+    """All that it decides follows from the training state, so a resume decides the same."""
+
+    def __init__(
+        self,
+        state: TrainingState,
+        feeder: Feeder,
+        objective: Objective,
+        early_stop: dict[str, Any] | None,
+        journal: Journal,
+    ) -> None:
+        self._state, self._feeder, self._objective = state, feeder, objective
+        self._early_stop, self._journal = early_stop, journal
+
+    @property
+    def is_current(self) -> bool:
+        rounds = self._state.tally.validations
+        return bool(rounds) and rounds[-1]["step"] == self._state.tally.step
+
+    @property
+    def best_epoch(self) -> int | None:
+        """Counted from 1. Of equals, the first."""
+        if not self._early_stop or not self._state.tally.validations:
+            return None
+        metric = self._early_stop["metric"]
+        sign = 1 if metric in LOWER_IS_BETTER else -1
+        values = [sign * each[metric] for each in self._state.tally.validations]
+        values = [math.inf if math.isnan(value) else value for value in values]
+        return 1 + values.index(min(values))
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        if not self._early_stop or not (best := self.best_epoch):
+            return False
+        return bool(len(self._state.tally.validations) - best >= self._early_stop["patience"])
+
+    def validate(self) -> None:
+        state, step = self._state, self._state.tally.step
+        state.strategy.agree(step)
+        # Its few batches do not repay a search for the best kernels.
+        searches, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+        answers = answers_of(
+            state.strategy.model, self._feeder, self._objective, self._journal, True
+        )
+        torch.backends.cudnn.benchmark = searches
+        state.strategy.model.train()
+        sums = torch.stack([answers.loss, answers.loss.new_tensor(len(answers.labels))])
+        dist.all_reduce(sums)
+        totals = self._objective.totals(answers.labels, answers.values, in_full=False)
+        scores = {"loss": (sums[0] / sums[1]).item(), **metrics_of(totals)}
+        state.tally.validations.append({"step": step, **scores})
+        if self.best_epoch == len(state.tally.validations):
+            state.keep_as_best()
+        if dist.get_rank() == 0:
+            points = {f"val_{k}": [(step, v)] for k, v in scores.items() if math.isfinite(v)}
+            self._journal.write("curves", curves=points)
+
+    def restore_best(self) -> None:
+        if not self._early_stop or not (best := self.best_epoch):
+            return
+        rounds, metric = self._state.tally.validations, self._early_stop["metric"]
+        self._state.strategy.load_whole(self._state.best_weights)
+        if dist.get_rank() == 0:
+            stopped = f"Stopped early, after epoch {len(rounds)}. " * self.is_out_of_patience
+            self._journal.note(
+                f"{stopped}The model has the weights of epoch {best}, whose validation {metric} "
+                f"of {rounds[best - 1][metric]:.4g} was the best"
+            )
