@@ -29,11 +29,19 @@ def settings_for(job: Job) -> Settings:
     same = set(Settings.__dataclass_fields__) - {"optimizer", "lr"}
     return Settings(
         **train.model_dump(include=same),
-        lr=train.lr or (0.05 if train.optimizer.name == "sgd" else 0.001),
+        lr=train.lr or _usual_lr(job),
         optimizer=optimizer,
         checkpoint_steps=train.checkpoint.every_steps,
         checkpoint_seconds=train.checkpoint.every,
     )
+
+
+def _usual_lr(job: Job) -> float:
+    is_sgd = job.train.optimizer.name == "sgd"
+    # Larger steps would undo what the published weights have learnt.
+    if job.model.is_timm and job.model.pretrained:
+        return 0.01 if is_sgd else 0.0001
+    return (0.02 if job.train.regresses else 0.05) if is_sgd else 0.001
 
 
 def check_trainable(job: Job, dataset: Dataset) -> None:

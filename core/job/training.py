@@ -205,6 +205,15 @@ class Train(Section):
     def regresses(self) -> bool:
         return self.task == "regression"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _regression_defaults(cls, given: Any) -> Any:
+        """A squared error has no bound on its gradient, and shows the last steps' noise in full."""
+        if not isinstance(given, dict) or given.get("task") != "regression":
+            return given
+        usual = {"lr_schedule": "cosine", "clip_norm": 1}
+        return given | {key: value for key, value in usual.items() if given.get(key) is None}
+
     @model_validator(mode="after")
     def _check_task(self) -> Self:
         if self.class_weights and self.regresses:

@@ -79,8 +79,10 @@ class TextTable:
         try:
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(content),
-                pyarrow.csv.ReadOptions(False, len(content) + 1, autogenerate_column_names=True),
-                pyarrow.csv.ParseOptions(self._delimiter),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(content) + 1, autogenerate_column_names=True
+                ),
+                pyarrow.csv.ParseOptions(delimiter=self._delimiter),
                 pyarrow.csv.ConvertOptions(
                     column_types={f"f{at}": pa.string() for at in range(len(self.columns) + 1)}
                 ),

@@ -39,7 +39,7 @@ RESULT = """
     run_id name target rehearsal status error started_at finished_at job_id links zone nodes cost
     device backend torn_down recoveries data_version metrics per_class confusion model version
     verdict same_as report mlflow_run_id samples_per_second training_share stages
-    cluster warm_until sweep curves
+    cluster warm_until sweep curves best_epoch
 """
 INNER = {
     "NodeSummary": "name address gpus cloud_id public_address",

@@ -33,7 +33,7 @@ class Page(HTMLParser):
 
 
 def page_of(confusion, classes):
-    metrics, per_class = score(confusion, classes)
+    metrics, per_class = score({"confusion": confusion}, classes)
     verdict = Verdict(passed=False, checks=[Check(passed=False, text=HOSTILE)], champion=1)
     verdict.champion_metrics = {"f1": 0.4321, HOSTILE: 1}
     record = made_up_record(status="rejected", version=2, verdict=verdict, error=HOSTILE)

@@ -12,7 +12,7 @@ def test_scores_match_scikit_learns_on_the_samples_themselves(seed):
     # Class 4 is never predicted, 5 is never true, and 6 does not occur.
     true, predicted = dice.integers(0, 5, 200), dice.choice([0, 1, 2, 3, 5], 200)
     confusion = metrics.confusion_matrix(true, predicted, labels=range(7))
-    overall, per_class = score(confusion.tolist(), list("abcdefg"))
+    overall, per_class = score({"confusion": confusion.tolist()}, list("abcdefg"))
     assert overall["accuracy"] == pytest.approx(metrics.accuracy_score(true, predicted))
     for name in ("precision", "recall", "f1"):
         measure = getattr(metrics, f"{name}_score")

@@ -21,7 +21,7 @@ class Sharded:
         stop = self.dataset.samples(split) if stop is None else stop
         samples = Samples(self.dataset, split, start, stop, self.folder)
         x, y = (samples.files if samples.are_files else samples.arrays)(np.arange(start, stop))
-        return x, [self.dataset.classes[label] for label in y]
+        return x, [self.dataset.classes[label] for label in y] if self.dataset.classes else list(y)
 
     def samples(self, split):
         x, y = self.read(split)
@@ -39,6 +39,15 @@ def shard(store):
         return Sharded(shard_dataset(job, store), store)
 
     return shard
+
+
+@pytest.fixture
+def table(shard, tmp_path):
+    def table(content, name="table.csv", **data):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return shard(tmp_path / name, **data)
+
+    return table
 
 
 @pytest.fixture

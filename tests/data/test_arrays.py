@@ -112,7 +112,7 @@ def test_npz_files_as_people_save_them(shard, tmp_path, arrays):
     [
         ({"a": rows(9), "b": np.arange(9)}, "holds the arrays a, b"),
         ({"x": rows(9), "y": np.arange(8)}, "9 samples, but there are 8 labels"),
-        ({"x": rows(9), "y": np.arange(9) / 2}, "continuous.*train.script"),
+        ({"x": rows(9), "y": np.arange(9) / 2}, "continuous.*train.task"),
         ({"x": rows(9) * np.nan, "y": np.arange(9)}, "NaN"),
         ({"x": rows(9), "y": np.array([None] * 9)}, "Python objects"),
         ({"x": rows(9), "y": np.zeros(9)}, "only class"),

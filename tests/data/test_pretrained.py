@@ -8,7 +8,12 @@ import torchvision
 from gpuflow.core import BadInput
 from gpuflow.core.job.schema import job_from
 from gpuflow.core.job.trainer import architecture_for, preprocessing_for
-from gpuflow.data.pretrained import _defined_classifiers, check_model_name, store_pretrained
+from gpuflow.data.pretrained import (
+    _defined_classifiers,
+    check_model_name,
+    store_pretrained,
+    with_expected_input,
+)
 from gpuflow.training.formats.shards import Dataset
 from gpuflow.training.trainer.models import build_model, logits_of
 from gpuflow.training.trainer.weights import load_pretrained, save_weights
@@ -36,9 +41,9 @@ def web(tmp_path):
 def test_pretrained_weights_are_loaded_under_a_new_head(store, tmp_path, name, save):
     published = torchvision.models.get_model(name).state_dict()
     save(published, tmp_path / "weights")
-    job, key = store_pretrained(job_with(name=name, pretrained=str(tmp_path / "weights")), store)
-    model = built(job)
-    load_pretrained(model, Path(store.url(key)))
+    job = job_with(name=name, pretrained=str(tmp_path / "weights"))
+    model, key = built(job), store_pretrained(job.model, store)
+    load_pretrained(model, {"name": name}, Path(store.url(key)))
     *body, head, _ = model.state_dict().items()
     assert all(torch.equal(tensor, published[name]) for name, tensor in body)
     assert len(head[1]) == 3
@@ -48,11 +53,12 @@ def test_published_weights_are_fetched_once_and_set_the_input(store, tmp_path, w
     torch.save({}, tmp_path / "weights.pth")
     weights = torchvision.models.EfficientNet_V2_L_Weights.DEFAULT.value
     monkeypatch.setattr(weights, "url", f"{web}/weights.pth")
-    job, key = store_pretrained(job_with(name="efficientnet_v2_l", pretrained=True), store)
+    job = with_expected_input(job_with(name="efficientnet_v2_l", pretrained=True))
+    key = store_pretrained(job.model, store)
     spec = preprocessing_for(job, IMAGES)
     assert (spec["shape"], spec["mean"]) == ([3, 480, 480], [0.5] * 3)
     (tmp_path / "weights.pth").unlink()
-    assert store_pretrained(job, store)[1] == key
+    assert store_pretrained(job.model, store) == key
 
 
 def test_unusable_weights_are_refused(store, tmp_path, web):
@@ -63,10 +69,10 @@ def test_unusable_weights_are_refused(store, tmp_path, web):
         ("IMAGENET9", "has IMAGENET1K_V1"),
     ):
         with pytest.raises(BadInput, match=message):
-            store_pretrained(job_with(name="resnet18", pretrained=pretrained), store)
+            store_pretrained(job_with(name="resnet18", pretrained=pretrained).model, store)
     torch.save({"other.weight": torch.ones(1)}, tmp_path / "other.pth")
     with pytest.raises(ValueError, match="does not fit"):
-        load_pretrained(built(job_with(name="cnn")), tmp_path / "other.pth")
+        load_pretrained(built(job_with(name="cnn")), {"name": "cnn"}, tmp_path / "other.pth")
 
 
 def test_a_misspelt_model_gets_the_nearest_name():

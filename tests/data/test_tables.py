@@ -49,15 +49,6 @@ def german(price):
     return f"{float(price):,.2f}".translate(str.maketrans(",.", ".,"))
 
 
-@pytest.fixture
-def table(shard, tmp_path):
-    def table(content, name="table.csv", **data):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return shard(tmp_path / name, **data)
-
-    return table
-
-
 def test_a_clean_table_is_read_value_for_value(table):
     result = table(text())
     age, price, town = result.dataset.features["columns"]
@@ -124,9 +115,9 @@ REFUSED = [
     (cell(61, 3, "yes."), "row 61, column label: 'yes.' is also spelt 'yes'"),
     (text(column(0, lambda price: f"${price}")), "row 2, column price: '$"),
     (text(column(2, lambda age: age and f"{age}%")), "column age"),
-    (text(column(2, lambda age: f"2026-01-0{age or 1}")), "column age: '2026-01-0"),
+    (text(column(2, lambda age: f"2026-02-3{age or 0}")), "column age: '2026-02-3"),
     (text([[p, t, f"id-{p}", y] for p, t, _, y in ROWS]), "differs in nearly every row"),
-    (text([[1, t, a, p] for p, t, a, _ in ROWS]), "train.script"),
+    (text([[1, t, a, p] for p, t, a, _ in ROWS]), "train.task to regression"),
     (text([[1, t, a, int(float(p))] for p, t, a, _ in ROWS]), "continuous label"),
     (text(column(0, lambda price: f"1,{len(price)}00"), delimiter=";"), "Set data.decimal"),
     (text() + "1,2,3,4,5\n", "row 62: it has 5 cells, and the header 4"),
@@ -136,7 +127,7 @@ REFUSED = [
     (text(header=["price", "price", "age", "label"]), "two columns called price"),
     (text([]), "a header and no rows"),
     ("", "is empty"),
-    (b"PK\x03\x04", "Save it as CSV"),
+    (b"PK\x03\x04", "Save it as .xlsx or CSV"),
 ]
 
 

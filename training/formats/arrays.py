@@ -13,7 +13,14 @@ from .tensorfile import RawTensor, read_header
 
 Array = NDArray[Any]
 
-_DTYPES = {"U8": "uint8", "I32": "int32", "I64": "int64", "U64": "uint64", "F32": "float32", "F64": "float64"}
+_DTYPES = {
+    "U8": "uint8",
+    "I32": "int32",
+    "I64": "int64",
+    "U64": "uint64",
+    "F32": "float32",
+    "F64": "float64",
+}
 
 
 def as_raw(array: Array) -> RawTensor:

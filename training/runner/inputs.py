@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import array
-import json
 import os
 import shutil
 import zipfile
@@ -11,13 +9,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from ..formats.events import Journal
-from ..formats.files import CHUNK_BYTES, has_checksum, partial_path, replacing, sha256_of
+from ..formats.files import has_checksum, partial_path, sha256_of
 from ..formats.launch import NodeShare, StoreKeys
 from ..formats.storage import Storage, in_parallel
-from ..formats.tensorfile import read_header
+from . import file_shards
 from .diagnosis import Failure
 
 
@@ -36,7 +33,9 @@ def fetch_shards(
 ) -> dict[str, int]:
     """Those that the node lacks, if its disk has `room` times their size."""
     folder.mkdir(parents=True, exist_ok=True)
-    sound = in_parallel(_keep_if_sound, (folder / name for name in share.shards))
+    are_files = share.parts is not None
+    size_in_cache = file_shards.size_if_unchanged if are_files else _keep_if_sound
+    sound = in_parallel(size_in_cache, (folder / name for name in share.shards))
     lacking = [name for name, size in zip(share.shards, sound, strict=True) if size is None]
     total, sizes = share.shard_bytes - sum(filter(None, sound)), []
     if room * total > (free := shutil.disk_usage(folder).free):
@@ -46,9 +45,13 @@ def fetch_shards(
         )
 
     def fetch(name: str) -> bool:
+        # Another run on this host may be fetching the same, and unpacking uses a shard up.
+        copy = partial_path(folder / name) if are_files else folder / name
         with suppress(FileNotFoundError):
-            store.download(f"{keys.shards}/{name}", folder / name)
-        if (size := _keep_if_sound(folder / name)) is not None:
+            store.download(f"{keys.shards}/{name}", copy)
+        if (size := _keep_if_sound(copy, name)) is not None:
+            if are_files:
+                file_shards.unpack(copy, folder / name)
             sizes.append(size)
             journal.tell("fetching", done=sum(sizes), total=total)
         return size is not None
@@ -60,9 +63,9 @@ def fetch_shards(
     return {"shards": len(share.shards), "copied": len(lacking), "bytes": total}
 
 
-def _keep_if_sound(shard: Path) -> int | None:
+def _keep_if_sound(shard: Path, name: str = "") -> int | None:
     """Its size, or None if it is absent or damaged. A shard is named by its checksum."""
-    if not has_checksum(shard, shard.stem):
+    if not has_checksum(shard, Path(name or shard).stem):
         return None
     # The cache drops first what has gone unused for longest.
     shard.touch()
@@ -74,31 +77,6 @@ def unpack_code(archive: str, folder: str) -> None:
     with zipfile.ZipFile(archive) as code:
         for member in code.infolist():
             Path(code.extract(member, folder)).chmod(member.external_attr >> 16 & 0o777 | 0o600)
-
-
-def unpack_files(shard_dir: str, parts: list[dict[str, Any]], folder: str) -> None:
-    """Make `folder` hold exactly the given rows of the given shards."""
-    shutil.rmtree(folder, ignore_errors=True)
-    Path(folder).mkdir(parents=True)
-    for part in parts:
-        path = Path(shard_dir, part["name"])
-        extents = read_header(path).extents
-        with path.open("rb") as shard:
-            whole = {
-                name: os.pread(shard.fileno(), at.stop - at.start, at.start)
-                for name, at in extents.items()
-                if name in ("names", "offsets")
-            }
-            names, offsets = json.loads(whole["names"]), array.array("q", whole["offsets"])
-            omitted = set(part["omitted"])
-            rows = [row for row in range(len(names)) if row not in omitted]
-            for row in rows[part["start"] : part["stop"]]:
-                shard.seek(extents["bytes"].start + offsets[row])
-                size = offsets[row + 1] - offsets[row]
-                target = Path(folder, names[row])
-                with replacing(target, durable=False) as scratch, scratch.open("wb") as file:
-                    for done in range(0, size, CHUNK_BYTES):
-                        file.write(shard.read(min(CHUNK_BYTES, size - done)))
 
 
 def list_files(folder: str, note: Callable[[str], None]) -> dict[str, str]:

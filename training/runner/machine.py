@@ -147,6 +147,8 @@ class Host:
     fabric_env: dict[str, str] = field(default_factory=dict)
     # A folder that outlives the run, if the node does.
     tool_cache: str | None = None
+    # Where a script's data has been put.
+    data_dir: str | None = None
     # How far this node's clock is ahead of the controller's.
     clock_offset: float = 0
     # To store what a dead attempt has left: the ranks of the nodes that remain.

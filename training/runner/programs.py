@@ -161,7 +161,7 @@ class Programs:
         path, own_path = self._host.path, self._launch.env.get("PYTHONPATH")
         search = [self._code, f"{self._code}/src", *([own_path] if own_path else [])]
         return {
-            "GPUFLOW_DATA_DIR": self._share.data_dir or str(path(DATA)),
+            "GPUFLOW_DATA_DIR": self._share.data_dir or self._host.data_dir or str(path(DATA)),
             "GPUFLOW_CHECKPOINT_DIR": str(path(CHECKPOINT)),
             "GPUFLOW_OUTPUT_DIR": str(path(OUTPUT)),
             "PYTHONPATH": os.pathsep.join(search),

@@ -22,7 +22,8 @@ from ..formats.storage import Storage, download_all, in_parallel
 from . import environment, inputs, saves
 from .curves import CurveWatcher
 from .diagnosis import Failure, as_failure
-from .inputs import list_files, unpack_files
+from .file_shards import data_folder, link_files
+from .inputs import list_files
 from .machine import Host, free_port, sample_gpus
 from .peers import SILENCE_SECONDS, Channel, in_thread
 from .process import SECRET_NAMES, Process, end_marked
@@ -99,7 +100,9 @@ class Worker:
         if share.data_dir and not os.access(share.data_dir, os.R_OK):
             raise Failure(f"data.on_nodes, {share.data_dir}, is absent or unreadable there")
         if share.parts is not None:
-            unpack_files(self._host.shard_dir, share.parts, str(path(DATA)))
+            cache = Path(self._host.shard_dir)
+            link_files(cache, share.parts, folder := data_folder(cache, path(DATA)))
+            self._host.data_dir = str(folder)
         for name in (DATA, CHECKPOINT, OUTPUT):
             path(name).mkdir(exist_ok=True)
         if keys.code:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from gpuflow.training.formats.model import DESCRIPTION, ModelDescription
+from gpuflow.training.formats.scores import class_scores
 from gpuflow.training.trainer.champion import _as_champion_reads, start_from_champion
 from gpuflow.training.trainer.models import mlp
 from gpuflow.training.trainer.preprocess import BatchPreprocessor
@@ -42,11 +43,12 @@ def test_it_is_scored_with_its_own_code_and_class_names_or_says_why_not(tmp_path
     first = bench.train(1, model)
     folder, about = crown(bench, first, model)
     (code / "layers.py").write_text(LAYERS.format("Linear(784, 5), Linear(5, n)"))
-    assert scores_of(bench, folder, about, model)["confusion"] == first.confusion.tolist()
+    assert class_scores(scores_of(bench, folder, about, model)) == class_scores(first.report)
 
     renamed = scores_of(bench, folder, replace(about, classes=["gone", *about.classes[1:]]))
     assert renamed["classes"] == [*about.classes, "gone"]
-    assert renamed["confusion"][0] == [0] * 10 + [10]
+    right, actual, predicted = renamed["counts"]
+    assert (right[0], actual[0], predicted[0], predicted[10]) == (0, 10, 0, 10)
 
     (folder / "code/layers.py").write_text("import a_package_that_has_gone")
     assert "a_package_that_has_gone" in scores_of(bench, folder, about)["problem"]
