@@ -107,10 +107,11 @@ test-oldest: $(BIN)/uv
 		torch==2.6.0 torchvision==0.21.0 pytest pytest-timeout
 	.venv-oldest/bin/pytest tests/training
 
-# All but the first need root, for their test hosts.
+# All but the first two need root, for their test hosts.
 bench: install system-packages tools
 	$(INSTALL) . --group bench
 	$(BIN)/python benchmarks/trainers.py
+	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/slow_link.py
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/warm.py
