@@ -25,7 +25,8 @@ job, start = Job.load(sys.argv[1]), time.perf_counter()
 dataset = shard(job, open_store(sys.argv[2]))
 seconds = time.perf_counter() - start
 kilobytes = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
-print(json.dumps([seconds, kilobytes / 1000, [each.sha256 for each in dataset.train + dataset.test]]))
+checksums = [each.sha256 for each in dataset.train + dataset.test]
+print(json.dumps([seconds, kilobytes / 1000, checksums]))
 """
 
 

@@ -2,65 +2,163 @@
 
 from __future__ import annotations
 
+import socket
 import sys
+from datetime import datetime
 from typing import Annotated, Any
 
+import psutil
 import typer
 
 from gpuflow.cli.terminal import JsonOption, StoreOption, console, print_json, silence_prefect, tell
 from gpuflow.core.errors import BadInput
-from gpuflow.core.registry.versions import Version, Versions
-from gpuflow.core.store import Store, open_store
+from gpuflow.core.registry.versions import Promotion, Version, Versions
+from gpuflow.core.report.words import failed_checks
+from gpuflow.core.run.record import find_record
+from gpuflow.core.store import Store, keys, open_store
 
 _SHOWN_METRICS = 5
 
 
 def models(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="A job's name.")],
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A job's name.")] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List a job's model versions, newest first."""
+    """List a job's model versions and promotions, or every job with its champion."""
+    opened = open_store(store)
+    if name is None:
+        _list_jobs(opened, as_json)
+    else:
+        _list_versions(opened, Versions.of_known_job(opened, name), as_json)
+
+
+def _list_jobs(store: Store, as_json: bool) -> None:
     from gpuflow.cli.report import table
 
-    opened = open_store(store)
-    versions = Versions.of_known_job(opened, name)
-    promoted, known = [each.version for each in versions.promotions()], versions.all()
-    standings = dict.fromkeys(promoted, "former") | dict.fromkeys(promoted[-1:], "champion")
-    listed = [_facts(opened, v) | {"standing": standings.get(v.version, "rejected")} for v in known]
+    listed, rows = [], []
+    for name in sorted(store.children(keys.MODELS)):
+        versions = Versions(store, name)
+        if not (newest := versions.newest_number()):
+            continue
+        last = versions.last_promotion()
+        metrics = versions.get(last.version).metrics if last else {}
+        listed.append({"name": name, **_champion(last), "versions": newest, "metrics": metrics})
+        champion = f"{name}@{last.version}{', pinned' * last.pinned}" if last else "none"
+        score = next((f"{key} {value:.4f}" for key, value in metrics.items()), "")
+        rows.append([name, champion, _when(last.at) if last else "", score, newest])
     if as_json:
-        print_json({"name": name, "champion": next(reversed(promoted), None), "versions": listed})
+        print_json({"models": listed})
+    elif rows:
+        console(sys.stdout).print(table(["job", "champion", "since", "score", "versions"], rows, 4))
+    else:
+        print(f"There are no models in {store.location}")
+
+
+def _list_versions(store: Store, versions: Versions, as_json: bool) -> None:
+    from gpuflow.cli.report import table
+
+    name, promotions, known = versions.name, versions.promotions(), versions.all()
+    promoted = [each.version for each in promotions]
+    standings = dict.fromkeys(promoted, "former") | dict.fromkeys(promoted[-1:], "champion")
+    listed = [
+        _facts(store, each) | {"standing": standings.get(each.version) or _unpromoted(store, each)}
+        for each in known
+    ]
+    if as_json:
+        history = [each.model_dump(mode="json") for each in reversed(promotions)]
+        champion = _champion(promotions[-1] if promotions else None)
+        print_json({"name": name, **champion, "versions": listed, "promotions": history})
         return
     metrics = list(dict.fromkeys(key for each in known for key in each.metrics))[:_SHOWN_METRICS]
     rows = (
         [
             f"{name}@{each.version}",
             facts["standing"],
-            f"{each.created_at.astimezone():%Y-%m-%d %H:%M}",
+            _when(each.created_at),
             each.run_id,
             *(each.metrics.get(key, "") for key in metrics),
         ]
         for each, facts in zip(known, listed, strict=True)
     )
-    console(sys.stdout).print(table(["version", "standing", "made", "run", *metrics], rows, 4))
+    (out := console(sys.stdout)).print(
+        table(["version", "standing", "made", "run", *metrics], rows, 4)
+    )
+    if promotions:
+        steps = (
+            [
+                f"to {p.version}{', pinned' * p.pinned}",
+                _when(p.at),
+                p.who or f"by {p.by}",
+                p.why or "",
+            ]
+            for p in reversed(promotions)
+        )
+        out.print()
+        out.print(table(["promotion", "when", "who", "why"], steps, 4))
 
 
 def promote(
     reference: Annotated[str, typer.Argument(metavar="NAME@VERSION", help="As in mnist@3.")],
     store: StoreOption = None,
+    pin: Annotated[
+        bool, typer.Option("--pin", help="Keep it champion until the next promote.")
+    ] = False,
+    why: Annotated[str | None, typer.Option("--why", help="A reason, for the history.")] = None,
 ) -> None:
     """Make a version the champion, whatever the gate said. An older one rolls back."""
     if "@" not in reference:
         raise BadInput(f"Name a version, as in {reference}@1. `gpuflow models` lists them.")
     opened = open_store(store)
     versions, version = find_version(opened, reference)
-    while (last := versions.last_promotion()) is None or last.version != version.version:
-        if versions.promote(version.version, after=last, by="hand"):
-            before = f", in place of version {last.version}" if last else ""
-            print(text := f"{reference} is the champion{before}", flush=True)
-            _emit_promoted(versions.name, text, _facts(opened, version))
+    record, who = (
+        find_record(opened, version.run_id),
+        f"{psutil.Process().username()}@{socket.gethostname()}",
+    )
+    failed = failed_checks(record) if record else []
+    if failed:
+        tell("\n  ".join([f"Warning: the gate has rejected {reference}", *failed]))
+    if not versions.may_hold_model(version):
+        tell(f"Warning: {reference} holds no weights")
+    while True:
+        last = versions.last_promotion()
+        is_champion = last is not None and last.version == version.version
+        if last and is_champion and last.pinned == pin:
+            print(f"{reference} is the champion already")
             return
-    print(f"{reference} is the champion already")
+        usual = _usual_reason(last, version, bool(failed), pin)
+        if versions.promote(version.version, last, "hand", who, why or usual, pin):
+            break
+    before = f", in place of version {last.version}" if last and not is_champion else ""
+    pinning = ". It is pinned" if pin else ". It is no longer pinned" * is_champion
+    print(text := f"{reference} is the champion{before}{pinning}", flush=True)
+    if last and last.version > version.version and not pin:
+        tell("The next run that passes the gate will replace it. --pin prevents that.")
+    if not is_champion:
+        _emit_promoted(versions.name, text, _facts(opened, version))
+
+
+def _usual_reason(last: Promotion | None, version: Version, was_rejected: bool, pin: bool) -> str:
+    if last and last.version == version.version:
+        return "pinned" if pin else "unpinned"
+    if was_rejected:
+        return "against the gate's verdict"
+    return (
+        f"a rollback from {last.version}" if last and last.version > version.version else "approved"
+    )
+
+
+def _unpromoted(store: Store, version: Version) -> str:
+    record = find_record(store, version.run_id)
+    return "held" if record and record.verdict and record.verdict.held else "rejected"
+
+
+def _champion(last: Promotion | None) -> dict[str, Any]:
+    return {"champion": last.version if last else None, "pinned": bool(last and last.pinned)}
+
+
+def _when(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
 def find_version(store: Store, reference: str) -> tuple[Versions, Version]:
@@ -70,7 +168,7 @@ def find_version(store: Store, reference: str) -> tuple[Versions, Version]:
     if at and not number.isdecimal():
         raise BadInput(f"{reference}: a version is a number, as in {name}@1")
     if (version := versions.get(int(number)) if at else versions.champion()) is None:
-        raise BadInput(f"{name} has no champion, as no model has passed its gate. Name a version.")
+        raise BadInput(f"{name} has no champion, as no model has been promoted. Name a version.")
     versions.require_model(version)
     return versions, version
 

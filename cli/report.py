@@ -33,6 +33,7 @@ def print_result(result: RunResult, status: str | None = None) -> None:
         "cost": result.cost != 0
         and (f"about {dollars(result.cost)}" if result.cost else "unknown"),
         "training": result.training_share and f"{result.training_share:.0%} of the nodes' time",
+        "best epoch": result.best_epoch,
         "model": result.model,
         "report": result.report,
         **{name: f"{value:.4f}" for name, value in result.metrics.items()},
@@ -79,15 +80,16 @@ def _describe(node: NodeSummary) -> str:
 
 
 def _score_tables(result: RunResult) -> list[Table]:
-    if result.confusion is None:
+    if not result.per_class:
         return []
     classes, per_class = [each.name for each in result.per_class], result.per_class
+    counts = result.confusion or []
     if len(classes) <= MATRIX_CLASSES:
-        rows = ([name, *row] for name, row in zip(classes, result.confusion, strict=True))
+        rows = ([name, *row] for name, row in zip(classes, counts, strict=True))
         title, confusion = "class", table(["true \\ predicted", *classes], rows)
     else:
         per_class = sorted(per_class, key=lambda each: each.f1)[:_LISTED]
-        mistakes = commonest_mistakes(result.confusion, classes, _LISTED)
+        mistakes = commonest_mistakes(counts, classes, _LISTED)
         title, confusion = "weakest classes", table(["true", "taken for", "samples"], mistakes, 2)
     scores = (each.model_dump().values() for each in per_class)
     return [table([title, "precision", "recall", "f1", "samples"], scores), confusion]

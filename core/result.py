@@ -38,6 +38,10 @@ class Verdict(BaseModel):
     champion: int | None = None
     champion_metrics: dict[str, float] = Field(default_factory=dict)
     same_data: bool = False
+    # What fails no check, and is still a reason for doubt.
+    warnings: list[str] = Field(default_factory=list)
+    # Why a model that has passed is not promoted.
+    held: Literal["approval", "pin"] | None = None
 
 
 class RunResult(BaseModel):

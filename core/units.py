@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from gpuflow.core.errors import BadInput
 
@@ -45,3 +46,8 @@ def count(number: int, noun: str) -> str:
 
 def dollars(amount: float | None) -> str:
     return "an unknown sum" if amount is None else f"${amount:,.2f}"
+
+
+def listed(names: Sequence[str], most: int = 10) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + f" and {more:,} more" * (more > 0)

@@ -32,7 +32,8 @@ def shard_files(source: Source, catalog: Catalog, shard_store: ShardStore) -> Da
     series = digest_of("files", source.location)
     index = Packer(source, shard_store, None).update(catalog, wanted, lambda _: "train", series)
     shards = _shards(index, "train")
-    return Dataset("files", source.location, version_of("files", wanted), [], shards, [])
+    size = {"bytes": sum(file.size for file in catalog.with_keys(wanted))}
+    return Dataset("files", source.location, version_of("files", wanted), [], shards, [], size)
 
 
 def shard_images(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.data import Data
+from gpuflow.core.progress import note
 from gpuflow.data.source import Source
 from gpuflow.data.tables import tables_among
 from gpuflow.training.formats.array_files import is_idx, read_samples
@@ -18,28 +20,48 @@ from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.folders import is_clutter, is_image
 from gpuflow.training.formats.parts import standard_layout
 
-_BATCH = 64
+_BATCH, _TABLE_BATCH = 64, 4096
 
 # Each sample's file and, if that holds several, its row; and the samples.
 Inputs = tuple[list[tuple[str, int | None]], Array]
 
 
 def read_inputs(
-    location: str, preprocessing: dict[str, Any], data: Data, load_image: Callable[[bytes], Array]
+    location: str,
+    preprocessing: dict[str, Any],
+    data: Data,
+    load_image: Callable[[bytes], Array],
+    skipped: list[str] | None = None,
 ) -> Iterator[Inputs]:
+    """Given `skipped`, the files that cannot be read are added to it, and stop nothing."""
     source = Source(location, "INPUT")
     paths = sorted(file.path for file in source.files() if not is_clutter(file.path))
 
     def shown(path: str) -> str:
         return location if source.is_one_file else f"{location.rstrip('/')}/{path}"
 
+    @contextmanager
+    def reading(path: str) -> Iterator[None]:
+        try:
+            yield
+        except (FormatError, BadInput) as error:
+            if skipped is None:
+                remedy = "" if source.is_one_file else "\n--skip-unreadable passes over such files."
+                named = "" if path in str(error) else f"{shown(path)} cannot be used: "
+                raise BadInput(f"{named}{error}{remedy}") from None
+            skipped.append(shown(path))
+            note(f"Skipped {shown(path)}: {error}")
+
     if preprocessing["kind"] == "table":
         from gpuflow.data.tables.inputs import read_rows
 
         tables = tables_among(paths, source.is_one_file)
         for path in _at_least_one(tables, location, "CSV, Parquet or Excel tables"):
-            for rows, x in read_rows(source.open, path, preprocessing["columns"], data):
-                yield [(shown(path), row) for row in rows], x
+            with reading(path):
+                for rows, x in read_rows(source.open, path, preprocessing["columns"], data, False):
+                    for at in range(0, len(x), _TABLE_BATCH):
+                        part = slice(at, at + _TABLE_BATCH)
+                        yield [(shown(path), row) for row in rows[part]], x[part]
         return
     takes_images = len(preprocessing["shape"]) == 3
     images = [path for path in paths if takes_images and is_image(path)]
@@ -47,16 +69,22 @@ def read_inputs(
     wanted = "images" if preprocessing["kind"] == "images" else "arrays (.npy, .npz or IDX)"
     _at_least_one(images + arrays, location, wanted)
     for start in range(0, len(images), _BATCH):
-        batch = images[start : start + _BATCH]
-        loaded = [_loaded(source, path, shown(path), load_image) for path in batch]
-        yield [(shown(path), None) for path in batch], np.stack(loaded)
+        loaded = {}
+        for path in images[start : start + _BATCH]:
+            with reading(path):
+                loaded[shown(path)] = load_image(source.read(path))
+        if loaded:
+            yield [(name, None) for name in loaded], np.stack(list(loaded.values()))
     for path in arrays:
         done = 0
-        for chunk in read_samples(source.open, path):
-            samples = _fitting(standard_layout(chunk, path), preprocessing["source"], shown(path))
-            for x in np.split(samples, range(_BATCH, len(samples), _BATCH)):
-                yield [(shown(path), done + row) for row in range(len(x))], x
-                done += len(x)
+        with reading(path):
+            for chunk in read_samples(source.open, path):
+                samples = _fitting(
+                    standard_layout(chunk, path), preprocessing["source"], shown(path)
+                )
+                for x in np.split(samples, range(_BATCH, len(samples), _BATCH)):
+                    yield [(shown(path), done + row) for row in range(len(x))], x
+                    done += len(x)
 
 
 def _holds_samples(path: str) -> bool:
@@ -68,13 +96,6 @@ def _at_least_one(paths: list[str], location: str, wanted: str) -> list[str]:
     if not paths:
         raise BadInput(f"{location}: this model takes {wanted}, and none was found")
     return paths
-
-
-def _loaded(source: Source, path: str, shown: str, load_image: Callable[[bytes], Array]) -> Array:
-    try:
-        return load_image(source.read(path))
-    except FormatError as error:
-        raise BadInput(f"{shown} cannot be used: {error}") from None
 
 
 def _fitting(x: Array, trained_on: dict[str, Any], shown: str) -> Array:

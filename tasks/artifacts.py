@@ -90,6 +90,7 @@ def attach_summary(record: RunRecord) -> None:
     if verdict and verdict.checks:
         checks = ((c.text, "passed" if c.passed else "FAILED") for c in verdict.checks)
         parts.append(_table(["gate", "outcome"], checks))
+    parts += [_cell(f"Warning: {text}") for text in (verdict.warnings if verdict else ())]
     if verdict and verdict.champion:
         header = ["metric", "this run", f"champion, version {verdict.champion}"]
         parts += [_table(header, words.score_rows(record)), _cell(words.basis(verdict))]
@@ -107,12 +108,13 @@ def attach_summary(record: RunRecord) -> None:
 
 def attach_scores(record: RunRecord) -> None:
     tables = {"scores": _table(["metric", "value"], record.metrics.items())}
-    if record.confusion is not None:
-        classes = [each.name for each in record.per_class]
+    classes = [each.name for each in record.per_class]
+    if classes:
         tables["per-class"] = _table(
             ["class", "precision", "recall", "f1", "samples"],
             (each.model_dump().values() for each in record.per_class),
         )
+    if record.confusion is not None:
         if len(classes) <= MATRIX_CLASSES:
             rows = ([name, *row] for name, row in zip(classes, record.confusion, strict=True))
             tables["confusion"] = _table(["true / predicted", *classes], rows)

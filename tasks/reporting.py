@@ -25,6 +25,7 @@ from gpuflow.tasks.secrets import tracking_uri
 
 _EVENTS: dict[Occasion, str] = {
     "promoted": "gpuflow.model.promoted",
+    "held": "gpuflow.model.held",
     "rejected": "gpuflow.model.rejected",
     "failed": "gpuflow.run.failed",
     "may-still-be-billing": "gpuflow.run.may-still-be-billing",
@@ -48,7 +49,8 @@ def notify_outcome(record: RunRecord, notify: Notify | None, unconfirmed: str | 
     if record.status == "failed":
         tell("failed", record.name, f"{record.error}{footer}", facts, notify)
     elif record.status in ("completed", "rejected") and record.verdict:
-        occasion: Occasion = "promoted" if record.status == "completed" else "rejected"
+        occasion: Occasion = "promoted" if record.verdict.passed else "rejected"
+        occasion = "held" if record.verdict.held else occasion
         tell(occasion, record.name, in_full(record) + footer, facts, notify)
 
 

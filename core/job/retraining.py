@@ -11,10 +11,20 @@ from zoneinfo import ZoneInfo, available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import Field, field_validator, model_validator
 
-from gpuflow.core.job.fields import Count, Name, Number, OneOrMore, Section, shaped, shorthand_for
+from gpuflow.core.job.fields import (
+    Count,
+    Name,
+    Number,
+    OneOrMore,
+    Section,
+    Text,
+    shaped,
+    shorthand_for,
+)
 from gpuflow.core.job.problems import suggestion
 
-Occasion = Literal["promoted", "rejected", "failed", "may-still-be-billing"]
+Occasion = Literal["promoted", "held", "rejected", "failed", "may-still-be-billing"]
+Share = Annotated[Number, Field(ge=0, le=1)]
 REFERENCE = re.compile(r"env:[A-Za-z_]\w*|block:[a-z0-9-]+")
 
 
@@ -28,6 +38,13 @@ class Gate(Section):
     min: dict[str, Number] = Field(default_factory=dict)
     max: dict[str, Number] = Field(default_factory=dict)
     compare: Annotated[Compare | None, shorthand_for("metric")] = None
+    # By metric: a floor for every class, or floors for some.
+    per_class: dict[Literal["precision", "recall", "f1"], Share | dict[Text, Share]] = Field(
+        default_factory=dict
+    )
+    allow_lost_classes: bool = False
+    max_shrink: Share = 0.3
+    approve: bool = False
 
     @property
     def metrics(self) -> list[str]:

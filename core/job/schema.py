@@ -146,6 +146,10 @@ class Job(Section):
     def _check_gate(self) -> Self:
         if runs_in_workspace(self) and self.train.warm_start:
             raise ValueError("train.warm_start: a notebook or JAR is not given the champion")
+        if self.gate.per_class and (runs_own_program(self) or self.train.regresses):
+            raise ValueError(
+                "gate.per_class is for the built-in trainer's classifiers. Use gate.min."
+            )
         if runs_own_program(self):
             return self
         known = METRICS_OF_TASK[self.train.task]

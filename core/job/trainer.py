@@ -61,11 +61,12 @@ def check_trainable(job: Job, dataset: Dataset) -> None:
             f"The data in {dataset.source}: no sample falls to validation. Add data, or raise "
             "data.split.validation."
         )
-    weights = job.train.class_weights
-    for name in weights if isinstance(weights, dict) else ():
-        if name not in dataset.classes:
-            hint = suggestion(name, dataset.classes)
-            raise BadInput(f"train.class_weights: the data has no class {name!r}.{hint}")
+    by_class = {f"gate.per_class.{name}": each for name, each in job.gate.per_class.items()}
+    for field, given in {"train.class_weights": job.train.class_weights, **by_class}.items():
+        for name in given if isinstance(given, dict) else ():
+            if name not in dataset.classes:
+                hint = suggestion(name, dataset.classes)
+                raise BadInput(f"{field}: the data has no class {name!r}.{hint}")
 
 
 def preprocessing_for(job: Job, dataset: Dataset) -> dict[str, Any]:

@@ -5,15 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from gpuflow.core.job.retraining import Compare, Gate
 from gpuflow.core.job.schema import runs_own_program
 from gpuflow.core.progress import note
+from gpuflow.core.registry.checks import (
+    bound_checks,
+    class_checks,
+    comparison,
+    data_checks,
+    sample_warnings,
+)
 from gpuflow.core.registry.versions import Version, Versions
-from gpuflow.core.result import Check, Verdict
+from gpuflow.core.result import Check, ClassScores, Status, Verdict
+from gpuflow.core.run.data_summary import stored_summary
+from gpuflow.core.run.record import Baseline, find_record
 from gpuflow.core.run.run import Run
-
-# So that 0.3 - 0.1 counts as 0.2.
-_ROUNDING = 1e-12
+from gpuflow.core.run.settings import differing_settings
+from gpuflow.core.store import keys
+from gpuflow.training.formats.model import may_be_model
 
 
 class CannotScore(Exception):
@@ -21,39 +29,61 @@ class CannotScore(Exception):
 
 
 # Scores a champion on the run's held-out data.
-Scorer = Callable[[Version], dict[str, float]]
+Scorer = Callable[[Version], tuple[dict[str, float], list[ClassScores]]]
 
 
 def pass_through_gate(run: Run, scorer: Scorer) -> Verdict:
-    """Safe to repeat: a run gets one version, and is promoted at most once."""
+    """Safe to repeat: a run gets at most one version, and is promoted at most once."""
     record, versions = run.record, Versions(run.store, run.record.name)
-    own = versions.add(
-        Version(
-            version=0,
-            run_id=run.id,
-            created_at=datetime.now(UTC),
-            metrics=record.metrics,
-            data_version=record.data_version,
-            fingerprint=record.fingerprint,
-            is_script=runs_own_program(run.job),
-        )
-    )
-    record.version = own.version
+    has_weights = _has_weights(run)
+    # A program that has only scores may keep its model elsewhere.
+    if not has_weights and not record.metrics:
+        return _without_model(run, versions.champion())
     while True:
         promotions = versions.promotions()
-        if any(each.version == own.version for each in promotions):
-            was_passed = record.verdict is not None and record.verdict.passed
-            return record.verdict if record.verdict and was_passed else Verdict(passed=True)
+        if any(each.version == record.version for each in promotions):
+            if record.verdict and record.verdict.passed:
+                return record.verdict.model_copy(update={"held": None})
+            return Verdict(passed=True)
         last = promotions[-1] if promotions else None
         champion = versions.get(last.version) if last else None
-        record.verdict = _judge(run, champion, scorer)
+        if champion and not has_weights and versions.may_hold_model(champion):
+            return _without_model(run, champion)
+        if record.version is None:
+            record.version = versions.add(_draft(run)).version
+            continue
+        record.verdict = verdict = _judge(run, champion, scorer)
+        if not has_weights:
+            verdict.warnings.append("this version holds scores, and no weights")
+        if verdict.passed:
+            is_pinned = last is not None and last.pinned
+            verdict.held = "pin" if is_pinned else "approval" if run.job.gate.approve else None
         run.save()
-        if record.verdict.passed:
-            if versions.promote(own.version, after=last, by="gate"):
-                return record.verdict
+        if verdict.passed and not verdict.held:
+            why = "; ".join(check.text for check in verdict.checks) or "there was nothing to check"
+            if versions.promote(record.version, last, "gate", f"the gate, for {run.id}", why):
+                return verdict
         elif versions.last_promotion() == last:
-            return record.verdict
+            return verdict
         note("The champion has changed meanwhile, so the model is judged again")
+
+
+def status_after(run: Run, verdict: Verdict) -> Status:
+    """A program need not make a model. Only a check that its job asks for rejects it."""
+    checks = verdict.checks if run.record.version else verdict.checks[1:]
+    return "completed" if all(check.passed for check in checks) else "rejected"
+
+
+def _draft(run: Run) -> Version:
+    return Version(
+        version=0,
+        run_id=run.id,
+        created_at=datetime.now(UTC),
+        metrics=run.record.metrics,
+        data_version=run.record.data_version,
+        fingerprint=run.record.fingerprint,
+        is_script=runs_own_program(run.job),
+    )
 
 
 def needs_scoring(run: Run, champion: Version) -> bool:
@@ -72,41 +102,25 @@ def champion_for_nodes(run: Run) -> Version | None:
     return champion if is_used else None
 
 
-def bound_checks(gate: Gate, metrics: dict[str, float]) -> list[Check]:
-    checks = []
-    for bounds, words, sign in ((gate.min, "at least", 1), (gate.max, "at most", -1)):
-        for name, bound in bounds.items():
-            has = f"is {metrics[name]:.6g}" if name in metrics else "was not reported"
-            passed = name in metrics and sign * (metrics[name] - bound) >= 0
-            checks.append(Check(passed=passed, text=f"{name} {has}, and must be {words} {bound:g}"))
-    return checks
-
-
-def comparison(compare: Compare, own: dict[str, float], champions: dict[str, float]) -> Check:
-    name = compare.metric
-    if name not in own:
-        return Check(passed=False, text=f"{name} was not reported, and gate.compare needs it")
-    if name not in champions:
-        return Check(passed=False, text=f"the champion has no {name} to compare with")
-    lead = (own[name] - champions[name]) * (1 if compare.better == "higher" else -1)
-    slack = f", within {compare.tolerance:g}" if compare.tolerance else ""
-    return Check(
-        passed=lead + compare.tolerance >= -_ROUNDING,
-        text=f"{name} is {own[name]:.6g}, and must be as {compare.better[:-2]} as the "
-        f"champion's {champions[name]:.6g}{slack}",
-    )
-
-
 def _judge(run: Run, champion: Version | None, scorer: Scorer) -> Verdict:
-    compare, metrics = run.job.gate.compare, run.record.metrics
-    verdict = Verdict(passed=False, checks=bound_checks(run.job.gate, metrics))
-    if champion is not None:
+    gate, record = run.job.gate, run.record
+    compare, metrics = gate.compare, record.metrics
+    verdict = Verdict(
+        passed=False,
+        checks=[*bound_checks(gate, metrics), *class_checks(gate, record.per_class)],
+        warnings=sample_warnings(record.data, record.per_class),
+    )
+    record.baseline = baseline = _baseline(run, champion) if champion else None
+    if champion and baseline:
         verdict.champion, verdict.champion_metrics = champion.version, champion.metrics
         is_builtin = not (champion.is_script or runs_own_program(run.job))
-        verdict.same_data = is_builtin and champion.data_version == run.record.data_version
+        verdict.same_data = is_builtin and champion.data_version == record.data_version
+        if record.data and baseline.data and champion.is_script == runs_own_program(run.job):
+            verdict.checks += data_checks(gate, record.data, baseline.data)
         try:
             if needs_scoring(run, champion):
-                verdict.champion_metrics, verdict.same_data = scorer(champion), True
+                verdict.champion_metrics, baseline.per_class = scorer(champion)
+                verdict.same_data = True
             if compare:
                 verdict.checks.append(comparison(compare, metrics, verdict.champion_metrics))
         except CannotScore as error:
@@ -117,3 +131,26 @@ def _judge(run: Run, champion: Version | None, scorer: Scorer) -> Verdict:
         verdict.checks.append(comparison(compare, metrics, {}))
     verdict.passed = all(check.passed for check in verdict.checks)
     return verdict
+
+
+def _baseline(run: Run, champion: Version) -> Baseline:
+    record = find_record(run.store, champion.run_id)
+    baseline = Baseline(data=stored_summary(run.store, champion.run_id, record))
+    if record:
+        before, now = differing_settings([record, run.record])
+        baseline.settings = {name: (before[name], now[name]) for name in now}
+        baseline.per_class = record.per_class
+    return baseline
+
+
+def _has_weights(run: Run) -> bool:
+    return not runs_own_program(run.job) or may_be_model(run.store.sizes(run.key(keys.MODEL)))
+
+
+def _without_model(run: Run, champion: Version | None) -> Verdict:
+    text = "no weights were saved, in $GPUFLOW_OUTPUT_DIR or as a checkpoint"
+    gate, metrics = run.job.gate, run.record.metrics
+    checks = [Check(passed=False, text=text), *bound_checks(gate, metrics)]
+    if gate.compare and gate.compare.metric not in metrics:
+        checks.append(comparison(gate.compare, metrics, {}))
+    return Verdict(passed=False, checks=checks, champion=champion.version if champion else None)

@@ -8,6 +8,7 @@ from gpuflow.core.run.lease import has_live_owner
 from gpuflow.core.run.record import RunRecord, find_record, run_ids
 from gpuflow.core.store import Store, keys
 from gpuflow.core.units import count, size
+from gpuflow.training.formats.model import has_weights, may_be_model
 from gpuflow.training.formats.shards import Dataset
 
 
@@ -23,7 +24,8 @@ def apply_retention(store: Store, name: str, kept_runs: int) -> None:
     for shard in shards:
         store.delete(keys.shard(shard))
     for run_id in expired:
-        if files := store.sizes(keys.of_run(run_id, keys.CHECKPOINTS)):
+        files = store.sizes(keys.of_run(run_id, keys.CHECKPOINTS))
+        if files and not _are_only_weights(store, run_id, files):
             store.delete(keys.of_run(run_id, keys.CHECKPOINTS))
             freed, emptied = freed + sum(files.values()), emptied + 1
         # Last, so that a removal that was cut short is finished by the next.
@@ -47,6 +49,12 @@ def _expired(store: Store, name: str, kept_runs: int) -> set[str]:
         spared.add(champion.run_id)
     old = (record.run_id for record in finished if record.torn_down)
     return {run_id for run_id in old if run_id not in spared and not has_live_owner(store, run_id)}
+
+
+def _are_only_weights(store: Store, run_id: str, checkpoints: dict[str, int]) -> bool:
+    """Release 210f0af has made versions whose model is only a log."""
+    model = store.sizes(keys.of_run(run_id, keys.MODEL))
+    return not has_weights(model) and (has_weights(checkpoints) or not may_be_model(model))
 
 
 def _shards_of(store: Store, run_id: str) -> set[str]:

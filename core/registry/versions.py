@@ -16,6 +16,7 @@ from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import NAME_PATTERN
 from gpuflow.core.store import Store, keys
 from gpuflow.training.formats.files import FormatError, dump_versioned
+from gpuflow.training.formats.model import may_be_model
 
 FORMAT = 1
 _Entry = TypeVar("_Entry", bound=BaseModel)
@@ -41,6 +42,11 @@ class Promotion(BaseModel):
     version: int
     by: Literal["gate", "hand"]
     at: datetime
+    # Release 210f0af has recorded neither.
+    who: str | None = None
+    why: str | None = None
+    # No run may then promote another.
+    pinned: bool = False
 
 
 class Versions:
@@ -62,6 +68,9 @@ class Versions:
     def all(self) -> list[Version]:
         """Newest first."""
         return [self._read(Version, "versions", n) for n in reversed(self._numbers("versions"))]
+
+    def newest_number(self) -> int:
+        return max(self._numbers("versions"), default=0)
 
     def get(self, number: int) -> Version:
         if number not in self._numbers("versions"):
@@ -92,11 +101,30 @@ class Versions:
         last = self.last_promotion()
         return self.get(last.version) if last else None
 
-    def promote(self, version: int, after: Promotion | None, by: Literal["gate", "hand"]) -> bool:
+    def promote(
+        self,
+        version: int,
+        after: Promotion | None,
+        by: Literal["gate", "hand"],
+        who: str | None = None,
+        why: str | None = None,
+        pinned: bool = False,
+    ) -> bool:
         """False if `after` is no longer the last promotion."""
         number = after.number + 1 if after else 1
-        entry = Promotion(number=number, version=version, by=by, at=datetime.now(UTC))
+        entry = Promotion(
+            number=number,
+            version=version,
+            by=by,
+            at=datetime.now(UTC),
+            who=who,
+            why=why,
+            pinned=pinned,
+        )
         return self._create("promotions", number, entry)
+
+    def may_hold_model(self, version: Version) -> bool:
+        return not version.is_script or may_be_model(self._store.sizes(version.folder))
 
     def require_model(self, version: Version) -> None:
         if self._store.read(keys.model_description(version.run_id)) is None:

@@ -7,6 +7,7 @@ import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gpuflow.core.run.history import GPU_CURVES, History
 from gpuflow.core.units import duration
@@ -18,6 +19,8 @@ _LOG_RATIO = 20
 _LARGEST = 1e100
 _COLOURS = "#2563eb", "#d97706", "#15803d", "#dc2626", "#7c3aed", "#0891b2", "#db2777", "#57534e"
 _MAP_PIXELS = 500
+# JPEG would smear one of this size, which is shown enlarged.
+_SMALL_PICTURE = 48
 _RIGHT, _WRONG = (37, 99, 235), (220, 38, 38)
 
 
@@ -119,9 +122,35 @@ def confusion_map(confusion: Sequence[Sequence[int]]) -> str:
     )
     tint = np.where((right >= wrong)[..., None], _RIGHT, _WRONG)
     strength = np.sqrt(np.maximum(right, wrong))[..., None]
-    buffer = io.BytesIO()
-    Image.fromarray((255 - strength * (255 - tint)).astype(np.uint8)).save(buffer, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return _url(Image.fromarray((255 - strength * (255 - tint)).astype(np.uint8)), "png")
+
+
+def picture_url(size: Sequence[int], pixels: str) -> str:
+    """From rows of RGB, in base64."""
+    from PIL import Image
+
+    image = Image.frombytes("RGB", (size[0], size[1]), base64.b64decode(pixels))
+    return _url(image, "png" if max(size) <= _SMALL_PICTURE else "jpeg")
+
+
+def _url(image: Any, kind: str) -> str:
+    image.save(buffer := io.BytesIO(), kind)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def scatter(points: Sequence[tuple[float, float]]) -> Plot:
+    """Predictions over labels, on one scale, so that the right ones lie on the diagonal."""
+    values = [_bounded(value) for point in points for value in point]
+    low, high = min(values), max(values)
+    marks = _round_marks(low, high if high > low else low + (abs(low) or 1))
+
+    def place(value: float) -> float:
+        return round(100 * (_bounded(value) - marks[0]) / (marks[-1] - marks[0]), 2)
+
+    dots = [(place(label), 100 - place(value)) for label, value in points]
+    ticks = [(place(mark), f"{mark:.10g}") for mark in marks]
+    upwards = [(100 - at, text) for at, text in ticks]
+    return Plot("Predictions", "label", [(colour(0), dots)], ticks, upwards, False)
 
 
 def _round_marks(lowest: float, highest: float) -> list[float]:

@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpuflow.core.errors import BadInput
 from gpuflow.core.job.grid import spelled
-from gpuflow.core.job.schema import job_from
 from gpuflow.core.report import charts
 from gpuflow.core.report.page import filled
 from gpuflow.core.run.history import importance
 from gpuflow.core.run.record import RunRecord
-from gpuflow.core.run.scores import dotted
+from gpuflow.core.run.settings import differing_settings
 from gpuflow.training.formats.curves import MOST_CURVES
 
 
@@ -29,19 +27,16 @@ class Compared:
 
 
 def side_by_side(records: Sequence[RunRecord]) -> list[Compared]:
-    settings = [_settings(record) for record in records]
-    names = dict.fromkeys(name for each in settings for name in each)
-    differing = [n for n in names if any(each.get(n) != settings[0].get(n) for each in settings)]
     return [
         Compared(
             record.run_id,
             record.status,
-            {name: own.get(name) for name in differing},
+            own,
             record.metrics,
             _seconds(record),
             record.cost_so_far(),
         )
-        for record, own in zip(records, settings, strict=True)
+        for record, own in zip(records, differing_settings(records), strict=True)
     ]
 
 
@@ -68,19 +63,3 @@ def sweep_page(
 def _seconds(record: RunRecord) -> float | None:
     end = record.finished_at
     return round((end - record.started_at).total_seconds(), 1) if end else None
-
-
-def _settings(record: RunRecord) -> dict[str, Any]:
-    # A release may add fields, whose defaults then make no difference.
-    found = dict(dotted(_with_defaults(record.job)))
-    if record.sweep:
-        # Each trial has had its share of the sweep's.
-        found.pop("limits.max_cost", None)
-    return found | record.model_dump(include={"data_version", "code_version"})
-
-
-def _with_defaults(job: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return job_from(job).model_dump(mode="json")
-    except BadInput:
-        return job

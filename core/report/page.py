@@ -7,7 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 from gpuflow.core.progress import tolerated
-from gpuflow.core.report import charts, words
+from gpuflow.core.report import changes, charts, words
 from gpuflow.core.run.record import RunRecord
 from gpuflow.core.run.run import Run
 from gpuflow.core.run.scores import MATRIX_CLASSES, commonest_mistakes
@@ -27,7 +27,9 @@ def store_report(run: Run) -> None:
 def render(record: RunRecord) -> str:
     classes, confusion = [each.name for each in record.per_class], record.confusion or []
     is_large = len(classes) > MATRIX_CLASSES
-    seen = (each for each in record.per_class if each.samples)
+    rows = changes.class_rows(record)
+    seen = [row for row in rows if row.own.samples]
+    fallen = sorted((row for row in rows if (row.change or 0) < 0), key=lambda row: row.change or 0)
     return filled(
         "report.html",
         title=record.run_id,
@@ -39,9 +41,16 @@ def render(record: RunRecord) -> str:
         plots=[charts.plot(name, [curve]) for name, curve in record.history.all_curves().items()],
         time_line=charts.time_line(record.history),
         classes=classes,
-        confusion_map=charts.confusion_map(confusion) if is_large else None,
+        confusion_map=charts.confusion_map(confusion) if is_large and confusion else None,
+        is_large=is_large,
         mistakes=commonest_mistakes(confusion, classes, _LISTED) if is_large else [],
-        weakest=sorted(seen, key=lambda each: each.f1)[:_LISTED],
+        class_rows=rows,
+        weakest=sorted(seen, key=lambda row: row.own.f1)[:_LISTED],
+        fallen=fallen[:_LISTED],
+        data_rows=changes.data_rows(record),
+        changed_classes=changes.changed_classes(record),
+        setting_rows=changes.setting_rows(record),
+        scatter=charts.scatter(record.scatter) if record.scatter else None,
     )
 
 

@@ -11,12 +11,23 @@ def headline(result: RunResult) -> str:
         return f"Skipped: the data, code and settings are those of {result.same_as}."
     if verdict is None or result.status not in ("completed", "rejected"):
         return f"The {'rehearsal' if result.rehearsal else 'run'} is {result.status}."
-    if verdict.passed:
-        before = f", in place of version {verdict.champion}" if verdict.champion else ""
-        return f"Promoted: {model} is the champion{before}."
     stays = (
         f"Version {verdict.champion} stays champion" if verdict.champion else "There is none yet"
     )
+    if result.version is None:
+        return f"No model: nothing can become the champion. {stays}."
+    if verdict.held:
+        why = (
+            f"version {verdict.champion} is pinned"
+            if verdict.held == "pin"
+            else "it awaits approval"
+        )
+        return (
+            f"Held: {model} has passed, but {why}. `gpuflow promote {model}` makes it the champion."
+        )
+    if verdict.passed:
+        before = f", in place of version {verdict.champion}" if verdict.champion else ""
+        return f"Promoted: {model} is the champion{before}."
     return f"Rejected: {model} is kept, and is not the champion. {stays}."
 
 
@@ -26,7 +37,8 @@ def failed_checks(result: RunResult) -> list[str]:
 
 
 def in_full(result: RunResult) -> str:
-    return "\n".join([headline(result), *(f"  {text}" for text in failed_checks(result))])
+    warnings = [f"Warning: {text}" for text in result.verdict.warnings] if result.verdict else []
+    return "\n  ".join([headline(result), *failed_checks(result), *warnings])
 
 
 def basis(verdict: Verdict) -> str:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job
-from gpuflow.core.result import RunResult
+from gpuflow.core.result import ClassScores, RunResult
 from gpuflow.core.run.history import History
 from gpuflow.core.store import Store, keys
 from gpuflow.training.formats.files import dump_versioned
@@ -38,6 +38,39 @@ class Rental(BaseModel):
         return max(0, end - self.began_at)
 
 
+class DataSummary(BaseModel):
+    source: str
+    # By split. For the user's own program, its files count as `train`.
+    samples: dict[str, int]
+    # Known only for those files.
+    bytes: int | None = None
+    # Each one's training samples, or None where release 210f0af has not counted them.
+    classes: dict[str, int | None] = Field(default_factory=dict)
+
+    @property
+    def learnt(self) -> list[str]:
+        return [name for name, samples in self.classes.items() if samples != 0]
+
+
+class Mistake(BaseModel):
+    label: str
+    predicted: str
+    confidence: float
+    # A file's name, or a row's values.
+    sample: str = ""
+    # A JPEG or PNG, as a data: URL.
+    picture: str | None = None
+
+
+class Baseline(BaseModel):
+    """The champion that a run was judged against."""
+
+    data: DataSummary | None = None
+    per_class: list[ClassScores] = Field(default_factory=list)
+    # Those that differ, by their dotted names: the champion's value, and the run's.
+    settings: dict[str, tuple[Any, Any]] = Field(default_factory=dict)
+
+
 class RunRecord(RunResult):
     # Fields that a later release adds survive a rewrite by this one.
     model_config = ConfigDict(extra="allow")
@@ -54,6 +87,9 @@ class RunRecord(RunResult):
     flow_run_id: str | None = None
     began_in: str | None = None
     history: History = Field(default_factory=History)
+    data: DataSummary | None = None
+    baseline: Baseline | None = None
+    mistakes: list[Mistake] = Field(default_factory=list)
     # For regression: the label and the prediction of some held-out samples.
     scatter: list[tuple[float, float]] = Field(default_factory=list)
     # Which of the job's targets is in use: 0 for `target`, then the fallbacks.

@@ -8,17 +8,20 @@ from typing import Any
 import numpy as np
 
 from gpuflow.core.job.data import Data
+from gpuflow.core.progress import note
+from gpuflow.core.units import listed
 from gpuflow.data.tables import dates
 from gpuflow.data.tables.columns import DecimalHints, category_of, date_column, number_column
 from gpuflow.data.tables.files import open_table
-from gpuflow.data.tables.survey import ColumnSurvey, find_column, survey
-from gpuflow.data.tables.table import Batch
+from gpuflow.data.tables.numbers import is_among
+from gpuflow.data.tables.survey import MAX_CATEGORIES, ColumnSurvey, find_column, survey
+from gpuflow.data.tables.table import Batch, folded
 from gpuflow.training.formats.array_files import Opener
 from gpuflow.training.formats.arrays import Array
 
 
 def read_rows(
-    open_file: Opener, path: str, columns: list[dict[str, Any]], data: Data
+    open_file: Opener, path: str, columns: list[dict[str, Any]], data: Data, keeps_all: bool = True
 ) -> Iterator[tuple[Sequence[int], Array]]:
     """Batches of row numbers and rows. A category that training never saw becomes -1."""
     # A date has several of the model's columns, which follow one another.
@@ -28,8 +31,28 @@ def read_rows(
     surveys, _ = survey(table, list(by_name), data)
     decimal = DecimalHints.of(table, surveys.values(), data.decimal)
     readers = [_reader(column, surveys[name], decimal, data) for name, column in by_name.items()]
+    empty: list[int] = []
     for batch in table.batches(list(by_name)):
-        yield batch.rows, np.column_stack([each.read(batch) for each in readers]).astype(np.float32)
+        is_empty = np.logical_and.reduce([_blank(batch, surveys[n], c) for n, c in by_name.items()])
+        empty += np.asarray(batch.rows)[is_empty].tolist()
+        if not keeps_all:
+            batch = batch.only(~is_empty)
+        if batch.rows:
+            x = np.column_stack([each.read(batch) for each in readers])
+            yield batch.rows, x.astype(np.float32)
+    if empty:
+        fate = "Warning: a prediction rests on nothing for" if keeps_all else "Left out"
+        rows = f"row{'s' * (len(empty) > 1)} {listed([str(row) for row in empty])}"
+        note(f"{fate} {rows} of {path}, with no value in any column that the model takes")
+    for each in readers:
+        if isinstance(each, _Categories) and each.unseen:
+            note(f"Warning: {path}, {each.about_unseen()}")
+
+
+def _blank(batch: Batch, found: ColumnSurvey, column: dict[str, Any]) -> Array:
+    """As in a row of units, whose `-` stands for none."""
+    categories = {name.lower() for name in column.get("categories", ()) if name}
+    return is_among(batch.cells[found.name], tuple({*found.blanks} - categories))
 
 
 def _reader(column: dict[str, Any], found: ColumnSurvey, decimal: DecimalHints, data: Data) -> Any:
@@ -43,9 +66,21 @@ def _reader(column: dict[str, Any], found: ColumnSurvey, decimal: DecimalHints, 
 class _Categories:
     def __init__(self, found: ColumnSurvey, known: list[str]) -> None:
         self._survey, self._numbers = found, {name: at for at, name in enumerate(known)}
+        # The first row of each.
+        self.unseen: dict[str, int] = {}
 
     def read(self, batch: Batch) -> Array:
         coded = batch.cells[self._survey.name].dictionary_encode()
         names = [category_of(cell, self._survey) for cell in coded.dictionary.to_pylist()]
         numbers = np.array([self._numbers.get(name, -1) for name in names])
-        return np.asarray(numbers[np.asarray(coded.indices)])
+        codes = np.asarray(coded.indices)
+        if (numbers < 0).any() and len(self.unseen) < MAX_CATEGORIES:
+            for name, at in zip(names, np.unique(codes, return_index=True)[1], strict=True):
+                if name not in self._numbers:
+                    self.unseen.setdefault(name, batch.rows[at])
+        return np.asarray(numbers[codes])
+
+    def about_unseen(self) -> str:
+        hints = {folded(name): f"; it saw {name!r}" for name in self._numbers}
+        names = [f"{c!r} (row {row}{hints.get(folded(c), '')})" for c, row in self.unseen.items()]
+        return f"column {self._survey.name}: training never saw {listed(names)}"

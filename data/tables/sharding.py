@@ -136,11 +136,8 @@ def labelled(table: Table, columns: list[str], label: ColumnSurvey) -> Iterator[
     for batch in table.batches(columns):
         keep = ~is_among(batch.cells[label.name], label.extra_blanks)
         left_out += len(keep) - int(keep.sum())
-        if keep.all():
-            yield batch
-        elif keep.any():
-            cells = {name: each.filter(keep) for name, each in batch.cells.items()}
-            yield Batch(np.asarray(batch.rows)[keep].tolist(), cells)
+        if keep.any():
+            yield batch.only(keep)
     if left_out:
         note(f"{table.path}: left out {count(left_out, 'row')} with no {label.name}")
 

@@ -7,8 +7,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from gpuflow.training.formats.arrays import Array
 
 BATCH_CELLS = 500_000
 
@@ -18,6 +21,12 @@ class Batch:
     # As an editor or a spreadsheet numbers them.
     rows: Sequence[int]
     cells: dict[str, pa.Array]
+
+    def only(self, wanted: Array) -> Batch:
+        if wanted.all():
+            return self
+        cells = {name: each.filter(wanted) for name, each in self.cells.items()}
+        return Batch(np.asarray(self.rows)[wanted].tolist(), cells)
 
 
 class Table(Protocol):

@@ -45,6 +45,7 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
             "bounds": bounds_of(dataset, gpus, record.resident_samples),
             "starts_from_champion": champion is not None and job.train.warm_start,
             "scores_champion": champion is not None and needs_scoring(run, champion),
+            "shows_samples": not job.data.on_nodes,
         }
     own_keys = StoreKeys(
         attempt=keys.attempt(run.id, number),

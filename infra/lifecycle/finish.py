@@ -9,16 +9,20 @@ from typing import Any
 from gpuflow.core.errors import BadInput, Displaced, GpuflowError, MustEnd, TryAgain
 from gpuflow.core.job.schema import runs_in_workspace, runs_own_program
 from gpuflow.core.progress import note, tolerated
-from gpuflow.core.registry.gate import CannotScore, pass_through_gate
+from gpuflow.core.registry.gate import CannotScore, pass_through_gate, status_after
 from gpuflow.core.registry.versions import Version, Versions
+from gpuflow.core.report.charts import picture_url
 from gpuflow.core.report.words import in_full
+from gpuflow.core.result import ClassScores
+from gpuflow.core.run.data_summary import summary_of
+from gpuflow.core.run.record import Mistake
 from gpuflow.core.run.run import Run
 from gpuflow.core.run.scores import parse_metrics, score
 from gpuflow.core.store import keys
 from gpuflow.infra.attempts.champion import score_champion, score_champion_here
 from gpuflow.infra.attempts.launch import describe_model
 from gpuflow.infra.lifecycle.context import RunContext
-from gpuflow.training.formats.model import METRICS, REPORT, TRAINERS_SCORES
+from gpuflow.training.formats.model import EXAMPLES, METRICS, REPORT, TRAINERS_SCORES
 
 
 def take_scores(run: Run) -> None:
@@ -48,7 +52,7 @@ def pass_gate(context: RunContext) -> None:
     """Safe to repeat."""
     run = context.run
     run.record.verdict = verdict = pass_through_gate(run, partial(_champions_scores, context))
-    run.conclude("completed" if verdict.passed else "rejected")
+    run.conclude(status_after(run, verdict))
     note(in_full(run.record))
 
 
@@ -57,7 +61,9 @@ def _trainers_report(run: Run) -> dict[str, Any]:
     return report
 
 
-def _champions_scores(context: RunContext, champion: Version) -> dict[str, float]:
+def _champions_scores(
+    context: RunContext, champion: Version
+) -> tuple[dict[str, float], list[ClassScores]]:
     run = context.run
     counted = _trainers_report(run).get("champion", {})
     if counted.get("run_id") != champion.run_id:
@@ -70,7 +76,7 @@ def _champions_scores(context: RunContext, champion: Version) -> dict[str, float
         counted = _score_late_champion(context, champion)
     if "problem" in counted:
         raise CannotScore(counted["problem"])
-    return score(counted, counted["classes"])[0]
+    return score(counted, counted["classes"])
 
 
 def _score_late_champion(context: RunContext, champion: Version) -> dict[str, Any]:
@@ -99,16 +105,32 @@ def _take_trainers_scores(run: Run) -> None:
     report, dataset = _trainers_report(run), run.dataset()
     assert dataset is not None
     record = run.record
-    record.confusion, record.scatter = report.get("confusion"), report.get("scatter", [])
+    record.confusion, record.data = (
+        report.get("confusion"),
+        summary_of(dataset, report.get("class_counts")),
+    )
     record.samples_per_second, record.best_epoch = (
         report["samples_per_second"],
         report.get("best_epoch"),
     )
     record.metrics, record.per_class = score(report, dataset.classes)
     run.store.write(_model_key(run, METRICS), json.dumps(record.metrics, indent=1).encode())
+    if written := run.store.read(_model_key(run, EXAMPLES)):
+        examples = json.loads(written)
+        record.scatter = [(label, value) for label, value in examples.get("scatter", ())]
+        record.mistakes = [
+            Mistake(
+                **each,
+                picture=picture_url(each["size"], each["pixels"]) if "pixels" in each else None,
+            )
+            for each in examples.get("mistakes", ())
+        ]
+        run.save()
+        run.store.delete(_model_key(run, EXAMPLES))
 
 
 def _take_scripts_scores(run: Run) -> None:
+    run.record.data = summary_of(dataset) if (dataset := run.dataset()) else None
     if (written := run.store.read(_model_key(run, METRICS))) is not None:
         run.record.metrics = parse_metrics(written, f"The script's {METRICS}")
     elif (written := run.store.read(_model_key(run, TRAINERS_SCORES))) is not None:

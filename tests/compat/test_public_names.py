@@ -32,8 +32,8 @@ COMMANDS = {
     "serve": "--set --port --reap-every",
     "deploy": "--pool --set --image --job-variable --reap-every",
     "models": "--json --store",
-    "promote": "--store",
-    "predict": "--json --store",
+    "promote": "--pin --why --store",
+    "predict": "--skip-unreadable --set --json --store",
 }
 RESULT = """
     run_id name target rehearsal status error started_at finished_at job_id links zone nodes cost
@@ -44,7 +44,7 @@ RESULT = """
 INNER = {
     "NodeSummary": "name address gpus cloud_id public_address",
     "ClassScores": "name precision recall f1 samples",
-    "Verdict": "passed checks champion champion_metrics same_data",
+    "Verdict": "passed checks champion champion_metrics same_data warnings held",
     "Check": "passed text",
 }
 

@@ -53,7 +53,7 @@ def test_a_scripts_model_is_judged_by_recorded_metrics(store, gate, failure):
 def test_the_champion_is_scored_again_only_on_other_data(store):
     judged(store, {"f1": 0.9})
     assert not judged(store, {"f1": 0.8}, BY_F1).verdict.passed
-    verdict = judged(store, {"f1": 0.8}, BY_F1, "2", lambda _: {"f1": 0.7}).verdict
+    verdict = judged(store, {"f1": 0.8}, BY_F1, "2", lambda _: ({"f1": 0.7}, [])).verdict
     assert (verdict.passed, verdict.champion_metrics, verdict.same_data) == (
         True,
         {"f1": 0.7},
@@ -75,7 +75,7 @@ def test_a_model_is_judged_again_if_the_champion_changes_meanwhile(any_store, be
     def scorer(version):
         if version.version == 1:
             judged(any_store, {"f1": 0})
-        return {"f1": before if version.version == 1 else meanwhile}
+        return {"f1": before if version.version == 1 else meanwhile}, []
 
     judged(any_store, {"f1": 0})
     verdict = judged(any_store, {"f1": 0.8}, BY_F1, "2", scorer).verdict

@@ -31,7 +31,7 @@ def test_unusable_metrics_are_refused(text):
 
 def test_a_score_that_is_no_finite_number_is_named_and_fails_only_a_gate_that_needs_it(said):
     from gpuflow.core.job.retraining import Gate
-    from gpuflow.core.registry.gate import bound_checks
+    from gpuflow.core.registry.checks import bound_checks
 
     text = '{"f1": 0.9, "n": 3, "auc": NaN, "val": {"loss": -Infinity}, "huge": 1%s}' % ("0" * 400)
     metrics = parse_metrics(text.encode(), "metrics.json")

@@ -148,6 +148,10 @@ class Outcome:
         return np.array(self.report["confusion"])
 
     @property
+    def examples(self):
+        return json.loads((self.attempt / "output/examples.json").read_text())
+
+    @property
     def metrics(self):
         return metrics_of(self.report)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,36 @@ REPORT = "report.json"
 METRICS = "metrics.json"
 # What Hugging Face's Trainer writes in its place.
 TRAINERS_SCORES = "eval_results.json"
+# From the built-in trainer, for the run's report. They are users' data, so the model loses them.
+EXAMPLES = "examples.json"
+# Where a program's last checkpoint goes, if it has saved its weights nowhere else.
+LAST_CHECKPOINT = "checkpoint"
+
+_WEIGHTS = re.compile(
+    r"(?<!training_args)\.(pt|pth|ckpt|safetensors|bin|distcp|onnx|gguf|h5|keras|pb|tflite|msgpack"
+    r"|pkl|pickle|joblib|pdparams|nemo)(\.tar|\.gz)?$|\.data-\d+-of-\d+$"
+)
+_NO_MODEL = re.compile(
+    r"\.(log|out|err|csv|tsv|jsonl|ya?ml|toml|md|html|png|jpe?g|svg|pdf|py|pyc|wandb|lock)$"
+    r"|\.tfevents\.|(^|/)(wandb|logs?)/|(^|/)training_args\.bin$"
+    r"|(^|[/_.-])(gpuflow|logs?|metrics|results?|scores|history|state|config|args|hparams|readme)"
+    r"\.(json|txt)$"
+)
+
+
+def has_weights(sizes: Mapping[str, int]) -> bool:
+    """For certain, going by the files' names."""
+    return any(size and is_weights(name) for name, size in sizes.items())
+
+
+def is_weights(name: str) -> bool:
+    return _WEIGHTS.search(name.lower()) is not None
+
+
+def may_be_model(sizes: Mapping[str, int]) -> bool:
+    """Weights come in any format, so this is false only for logs, scores, settings and plots."""
+    others = (size and not _NO_MODEL.search(name.lower()) for name, size in sizes.items())
+    return has_weights(sizes) or any(others)
 
 
 def join_outputs(

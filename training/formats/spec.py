@@ -67,6 +67,8 @@ class TrainerSpec:
     champion_dir: str | None = None
     starts_from_champion: bool = False
     scores_champion: bool = False
+    # False for data that is to stay on its nodes.
+    shows_samples: bool = True
 
     def dump(self) -> bytes:
         return json.dumps(asdict(self)).encode()

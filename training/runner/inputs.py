@@ -19,7 +19,7 @@ from .diagnosis import Failure
 
 
 def fetch_code(store: Storage, key: str, folder: Path) -> None:
-    """Code that is there stays, with whatever an earlier attempt has saved beside it."""
+    """Code that is there stays, with whatever an earlier attempt has left beside it."""
     if not folder.exists():
         archive, scratch = partial_path(folder), partial_path(folder)
         store.download(key, archive)

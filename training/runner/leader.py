@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from ..formats.checkpoints import StoredCheckpoint
@@ -17,7 +18,7 @@ from ..formats.spec import CHAMPION_SCORES
 from ..formats.storage import Storage
 from .diagnosis import GRACE_SECONDS, Failure, NodeJournal, eviction, first_cause
 from .machine import Host, free_port
-from .outputs import CheckpointUploader, ModelUploader
+from .outputs import CheckpointUploader, ModelUploader, WorkdirUploader
 from .peers import Peers
 
 _POLL_SECONDS = 0.05
@@ -32,6 +33,7 @@ class Leader:
         self._journal = Journal(host.attempt(launch.number))
         self._checkpoints = CheckpointUploader(launch, host, store, peers)
         self._model = ModelUploader(launch, host, store, peers)
+        self._workdir = WorkdirUploader(launch, host, store, peers)
         self._programs = {rank: NodeJournal() for rank in peers.ranks}
         self._active_at, self._step = time.monotonic(), 0
         # False from the start of training until all that it has written is in the store.
@@ -83,7 +85,30 @@ class Leader:
                 self._model.store()
         finally:
             self._checkpoints.store_last(succeeded)
+        if self._launch.program and not (succeeded or wants_model or self._checkpoints.stored):
+            self._store_workdir()
         self.is_saved = True
+
+    def _store_workdir(self) -> None:
+        calls = self._peers.call_all("list_workdir", only_saves=True)
+        done = futures.wait(calls, _SETTLE_SECONDS).done
+        answers = zip(self._peers.ranks, calls, strict=True)
+        listings = [
+            (at, each.result()) for at, each in answers if each in done and not each.exception()
+        ]
+        try:
+            self._workdir.store_saves(listings)
+        except (Failure, OSError) as error:
+            # The attempt's own failure is the one to report.
+            self._journal.note(f"The saves in the working folder could not be stored: {error}")
+
+    def _restore_workdir(self) -> None:
+        """No node may begin with leftovers that the others lack."""
+        restore = partial(self._restore, method="restore_workdir")
+        if not self._checkpoints.stored and self._workdir.store.newest_sound(restore):
+            self._journal.note("Continuing from the saves in the working folder")
+        else:
+            self._wait(self._peers.call_all("restore_workdir"))
 
     def _check(self) -> None:
         """Each rank tries its GPU, and then all-reduces. After a failure, each node tries alone."""
@@ -110,6 +135,8 @@ class Leader:
             self._journal.note(f"Continuing from {stored}")
         else:
             self._wait(self._peers.call_all("restore"))
+        if self._launch.program and self._launch.keys.code:
+            self._restore_workdir()
         rehearsal = self._launch.program and self._launch.rehearsal
         rehearsal_ends = time.monotonic() + (rehearsal[1] if rehearsal else math.inf)
         last_step = math.inf
@@ -133,9 +160,9 @@ class Leader:
             self._journal.note("Rehearsal: stopping the program, which has run with no failure")
         self.save(wants_model=True)
 
-    def _restore(self, stored: StoredCheckpoint) -> str | None:
+    def _restore(self, stored: StoredCheckpoint, method: str = "restore") -> str | None:
         manifest = stored.manifest().decode()
-        calls = self._peers.call_all("restore", folder=stored.folder, manifest=manifest)
+        calls = self._peers.call_all(method, folder=stored.folder, manifest=manifest)
         return next(filter(None, self._wait(calls)), None)
 
     def _evaluate(self) -> None:

@@ -7,21 +7,36 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
-from ..formats.checkpoints import CheckpointStore, StoredCheckpoint
+from ..formats.checkpoints import Checkpoint, CheckpointStore, SavedFile, StoredCheckpoint
 from ..formats.commits import Commit, ScriptSaves, TrainerSaves, superseded
 from ..formats.events import Event, Journal
 from ..formats.files import FormatError
 from ..formats.launch import Launch
-from ..formats.model import DESCRIPTION, METRICS, TRAINERS_SCORES, join_outputs
+from ..formats.model import (
+    DESCRIPTION,
+    LAST_CHECKPOINT,
+    METRICS,
+    TRAINERS_SCORES,
+    has_weights,
+    is_weights,
+    join_outputs,
+    may_be_model,
+)
 from ..formats.storage import Storage
+from . import workdir
 from .diagnosis import Failure
 from .machine import Host
 from .outage import RETRY_SECONDS, patiently
 from .peers import Peers, in_thread
 
 _Result = TypeVar("_Result")
+# A node's `folder`, with its `files`' checksums and their `sizes`.
+_Listing = dict[str, Any]
+# A node's rank, and a file's path there and checksum.
+_Source = tuple[int, str, str]
 
 
 class _Uploader:
@@ -131,6 +146,38 @@ class CheckpointUploader(_Uploader):
         self._journal.tell("stored", what=str(new), bytes=sum(file.size for file in files))
 
 
+class WorkdirUploader(_Uploader):
+    def __init__(self, launch: Launch, host: Host, store: Storage, peers: Peers) -> None:
+        super().__init__(launch, host, store, peers)
+        folder = f"{launch.keys.checkpoints}/{workdir.FOLDER}"
+        self.store = CheckpointStore(store, folder, self._journal.note)
+
+    def store_saves(self, listings: list[tuple[int, _Listing]]) -> None:
+        """Takes each node's rank and saves. Where names clash, all will get the first node's."""
+        files = {
+            name: SavedFile(rank, name, listing["sizes"][name], sha256)
+            for rank, listing in reversed(listings)
+            for name, sha256 in listing["files"].items()
+        }
+        if not files:
+            return
+        new, uploads = self.store.begin(Checkpoint(list(files.values()))), defaultdict(list)
+        for file in files.values():
+            path = f"{dict(listings)[file.owner]['folder']}/{file.path}"
+            uploads[file.owner].append([path, file.sha256, new.key(file)])
+        self._store.expect({new.key(file): file.size for file in files.values()})
+        self._send(uploads)
+        self.store.commit(new)
+        self._journal.note(
+            f"Stored {min(filter(is_weights, files))} from the working folder. Saves in "
+            "$GPUFLOW_CHECKPOINT_DIR are stored at once, and outlive a lost machine"
+        )
+
+
+def _sizes(listings: list[_Listing]) -> dict[str, int]:
+    return {name: size for each in listings for name, size in each["sizes"].items()}
+
+
 class ModelUploader(_Uploader):
     def __init__(self, launch: Launch, host: Host, store: Storage, peers: Peers) -> None:
         super().__init__(launch, host, store, peers)
@@ -142,19 +189,13 @@ class ModelUploader(_Uploader):
 
     def store(self) -> None:
         """Join all nodes' output. The description goes last, and marks it as complete."""
-        outputs = [call.result() for call in self._peers.call_all("list_output")]
-        if self._launch.program and not any(each["files"] for each in outputs):
-            outputs = [self._patiently(lambda: self._peers.call(0, "list_workdir").result())]
-            kept = ", so the model is what it wrote in its working folder" * bool(
-                outputs[0]["files"]
-            )
-            self._journal.note(f"Nothing was written to $GPUFLOW_OUTPUT_DIR{kept}")
-        listings = {name: each["files"] for name, each in zip(self._names, outputs, strict=False)}
-        files, uploads = join_outputs(listings, self._journal.note), defaultdict(list)
-        for name, (node, path) in files.items():
-            rank = self._names.index(node)
-            source = f"{outputs[rank]['folder']}/{path}"
-            uploads[rank].append([source, listings[node][path], self._key(node, name)])
+        outputs = self._listings("list_output")
+        files = self._joined(outputs)
+        if self._launch.program and not has_weights(_sizes(outputs)):
+            files = self._from_elsewhere(outputs) | files
+        uploads = defaultdict(list)
+        for name, (rank, path, sha256) in files.items():
+            uploads[rank].append([path, sha256, self._key(self._names[rank], name)])
         lacks_scores = self._launch.program and not files.keys() & {METRICS, TRAINERS_SCORES}
         if lacks_scores and (found := self._peers.call(0, "find_scores").result()):
             uploads[0].append([*found, self._key(self._names[0], TRAINERS_SCORES)])
@@ -165,6 +206,35 @@ class ModelUploader(_Uploader):
             lambda: self._store.write(self._description, self._launch.description.encode())
         )
         self._journal.note(f"Stored the model, {len(files):,} file{'s' * (len(files) != 1)}")
+
+    def _from_elsewhere(self, outputs: list[_Listing]) -> dict[str, _Source]:
+        """A model has to hold its weights, wherever the program has left them."""
+        is_empty = not any(each["files"] for each in outputs)
+        call = partial(self._peers.call, 0, "list_workdir", only_saves=not is_empty)
+        files = self._joined([self._patiently(lambda: call().result())])
+        if is_empty or files:
+            what = "Nothing was" if is_empty else "No weights were"
+            kept = ", so the model is what it wrote in its working folder" * bool(files)
+            self._journal.note(f"{what} written to $GPUFLOW_OUTPUT_DIR{kept}")
+        sizes = _sizes(saves := self._listings("list_checkpoint"))
+        if has_weights(sizes) or (may_be_model(sizes) and not may_be_model(_sizes(outputs))):
+            self._journal.note(
+                f"$GPUFLOW_OUTPUT_DIR has no weights, so the last checkpoint joins the model, as "
+                f"{LAST_CHECKPOINT}/"
+            )
+            files |= {f"{LAST_CHECKPOINT}/{name}": at for name, at in self._joined(saves).items()}
+        return files
+
+    def _listings(self, method: str) -> list[_Listing]:
+        return [call.result() for call in self._peers.call_all(method)]
+
+    def _joined(self, listings: list[_Listing]) -> dict[str, _Source]:
+        by_node = {name: each["files"] for name, each in zip(self._names, listings, strict=False)}
+        files = {}
+        for name, (node, path) in join_outputs(by_node, self._journal.note).items():
+            rank = self._names.index(node)
+            files[name] = rank, f"{listings[rank]['folder']}/{path}", by_node[node][path]
+        return files
 
     def add(self, folder: str, files: dict[str, str]) -> None:
         """Further files of the first node, by their paths in the folder and their checksums."""

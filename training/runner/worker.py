@@ -16,10 +16,11 @@ from ..formats.commits import files_for_ranks, files_for_script, heir_of
 from ..formats.events import Journal, JournalTail
 from ..formats.files import has_checksum, sha256_of
 from ..formats.launch import VARIABLES, Launch
-from ..formats.model import DESCRIPTION, METRICS, TRAINERS_SCORES, written_since
+from ..formats.model import DESCRIPTION, METRICS, TRAINERS_SCORES, is_weights, written_since
 from ..formats.spec import CHAMPION, DATASET, RESTORE, SAVE_REQUEST
 from ..formats.storage import Storage, download_all, in_parallel
 from . import environment, inputs, saves
+from .completeness import is_scratch
 from .curves import CurveWatcher
 from .diagnosis import Failure, as_failure
 from .file_shards import data_folder, link_files
@@ -29,6 +30,7 @@ from .peers import SILENCE_SECONDS, Channel, in_thread
 from .process import SECRET_NAMES, Process, end_marked
 from .programs import CHECKPOINT, CODE, DATA, OUTPUT, PRETRAINED, Programs
 from .rented import watch_for_notice
+from .workdir import WorkdirWatcher, saves_among
 
 _POLL_SECONDS = 0.05
 # Every process of a program inherits this, by which `halt` finds it.
@@ -51,6 +53,8 @@ class Worker:
         self._helpers: list[Future[Any]] = []
         self._process: Process | None = None
         self._restored_ranks = 0
+        # Whether the working folder has files of an earlier attempt: its own, or from the store.
+        self._has_leftovers = self._has_restored = False
         # Those that came with the code or a checkpoint. Known once the program has started.
         self._old_scores: set[tuple[int, Path]] | None = None
         self._env = {
@@ -106,6 +110,7 @@ class Worker:
         for name in (DATA, CHECKPOINT, OUTPUT):
             path(name).mkdir(exist_ok=True)
         if keys.code:
+            self._has_leftovers = path(CODE).exists()
             inputs.fetch_code(self._store, keys.code, path(CODE))
         if launch.trainer:
             self._store.download(keys.dataset, self._attempt / DATASET)
@@ -125,13 +130,7 @@ class Worker:
         else:
             wanted, into = files_for_script(files, rank), self._host.path(CHECKPOINT)
         shutil.rmtree(into, ignore_errors=True)
-
-        def find_damage(file: SavedFile) -> str | None:
-            with suppress(FileNotFoundError):
-                self._store.download(stored.key(file), into / file.path)
-            return None if has_checksum(into / file.path, file.sha256) else stored.key(file)
-
-        if damaged := next(filter(None, in_parallel(find_damage, wanted)), None):
+        if damaged := self._download(stored, wanted, into):
             return damaged
         if launch.program:
             own = [file.path for file in wanted if heir_of(file, len(launch.nodes)) == rank]
@@ -139,6 +138,20 @@ class Worker:
         elif launch.keys.pretrained and rank == 0 and not files:
             self._store.download(launch.keys.pretrained, self._host.path(PRETRAINED))
         return None
+
+    def restore_workdir(self, folder: str = "", manifest: str = "") -> str | None:
+        """Give it the code as it was sent, and these saves. Returns a damaged file's key."""
+        code = self._host.path(CODE)
+        # A lone node is at odds with no other, and its own files are the newest.
+        if self._has_leftovers and len(self._launch.nodes) == 1:
+            return None
+        if self._has_leftovers or self._has_restored:
+            shutil.rmtree(code)
+            inputs.fetch_code(self._store, self._launch.keys.code or "", code)
+        if not folder:
+            return None
+        self._has_restored, stored = True, StoredCheckpoint.load(folder, manifest.encode())
+        return self._download(stored, stored.checkpoint.files, code)
 
     def restore_model(self) -> None:
         """For the evaluation script. The training script's scores must not pass for its own."""
@@ -158,11 +171,13 @@ class Worker:
         )
         env = {**os.environ, **command.env, **self._env}
         self._is_halted = is_halted = threading.Event()
-        watchers: list[saves.SaveWatcher | CurveWatcher] = []
+        watchers: list[saves.SaveWatcher | CurveWatcher | WorkdirWatcher] = []
         if launch.purpose == "train" and launch.program and not evaluates:
             self._old_scores, path = self._trainers_scores(), self._host.path
             curves = CurveWatcher(self._attempt, [path(CODE), path(CHECKPOINT), path(OUTPUT)])
             watchers = [saves.SaveWatcher(self._attempt, path(CHECKPOINT)), curves]
+            if self._host.rank == 0:
+                watchers.append(WorkdirWatcher(self._attempt, path(CODE), path(CHECKPOINT)))
         self._host.is_training = launch.purpose == "train" and not evaluates
         if launch.purpose == "train":
             # For `gpuflow shell`. It has no secrets.
@@ -194,16 +209,31 @@ class Worker:
         saves.settle(str(self._attempt), str(self._host.path(CHECKPOINT)), succeeded)
 
     def list_output(self) -> dict[str, Any]:
-        """The folder, and each file's checksum by its path there."""
-        folder = str(self._host.path(OUTPUT))
-        return {"folder": folder, "files": list_files(folder, self._journal.note)}
+        """The folder, and each file's checksum and size by its path there."""
+        folder = self._host.path(OUTPUT)
+        return _listing(folder, list_files(str(folder), self._journal.note))
 
-    def list_workdir(self) -> dict[str, Any]:
+    def list_checkpoint(self) -> dict[str, Any]:
+        folder, program = self._host.path(CHECKPOINT), self._launch.program
+        files = list_files(str(folder), lambda _: None).items()
+        patterns = program.scratch if program else None
+        return _listing(folder, {n: s for n, s in files if not is_scratch(n, patterns)})
+
+    def list_workdir(self, only_saves: bool = False) -> dict[str, Any]:
         """The same, for the files that the program has written beside its code."""
-        archive, folder = self._attempt / "code.zip", str(self._host.path(CODE))
+        archive, folder = self._attempt / "code.zip", self._host.path(CODE)
+        # Or a failure would cost the checksums of all the data that a script has put there.
+        places = {at for at, _, names in os.walk(folder) if any(map(is_weights, names))}
+        if only_saves and not places:
+            return _listing(folder, {})
         self._store.download(self._launch.keys.code or "", archive)
-        files = list_files(folder, self._journal.note)
-        return {"folder": folder, "files": written_since(archive.read_bytes(), files)}
+        if only_saves:
+            beside = (each for at in places for each in Path(at).iterdir() if not each.is_symlink())
+            files = {str(f.relative_to(folder)): sha256_of(f) for f in beside if f.is_file()}
+        else:
+            files = list_files(str(folder), self._journal.note)
+        written = written_since(archive.read_bytes(), files)
+        return _listing(folder, saves_among(folder, written) if only_saves else written)
 
     def find_scores(self) -> list[str] | None:
         """The path and checksum of the last that Hugging Face's Trainer has written, if any."""
@@ -239,6 +269,14 @@ class Worker:
     def sync(self) -> None:
         """Like every call, it returns once the leader has all events so far."""
 
+    def _download(self, stored: StoredCheckpoint, files: list[SavedFile], into: Path) -> str | None:
+        def find_damage(file: SavedFile) -> str | None:
+            with suppress(FileNotFoundError):
+                self._store.download(stored.key(file), into / file.path)
+            return None if has_checksum(into / file.path, file.sha256) else stored.key(file)
+
+        return next(filter(None, in_parallel(find_damage, files)), None)
+
     def _trainers_scores(self) -> set[tuple[int, Path]]:
         folders = map(self._host.path, (CODE, CHECKPOINT, OUTPUT))
         return {(p.stat().st_mtime_ns, p) for top in folders for p in top.rglob(TRAINERS_SCORES)}
@@ -263,3 +301,8 @@ class Worker:
             for event in events:
                 if event["kind"] in _FOR_LEADER:
                     self._leader.send(event)
+
+
+def _listing(folder: Path, files: dict[str, str]) -> dict[str, Any]:
+    sizes = {name: (folder / name).stat().st_size for name in files}
+    return {"folder": str(folder), "files": files, "sizes": sizes}

@@ -70,7 +70,13 @@ def score_champion(
     numbers = {name: number for number, name in enumerate(classes)}
     meanings = [numbers[name] for name in description.classes]
     target = (description.preprocessing or {}).get("target")
-    objective = Regression(target) if target else Classification(len(classes), device, meanings)
+    # It would be marked down for knowing a class that the data has lost.
+    present = len(dataset.classes)
+    objective = (
+        Regression(target)
+        if target
+        else Classification(len(classes), device, meanings, present=present)
+    )
     try:
         model, feeder = _on_all_ranks(lambda: _load(spec, dataset, description, device), device)
         if spec.settings.strategy == "fsdp":
@@ -80,7 +86,7 @@ def score_champion(
         answers = _on_all_ranks(lambda: answers_of(model, feeder, objective, journal), device)
     except _Unfit as problem:
         return {"run_id": description.run_id, "problem": str(problem)}
-    totals = objective.totals(answers.labels, answers.values, in_full=False)
+    totals = objective.totals(answers.labels, answers.values)
     return {"run_id": description.run_id, "classes": classes, **totals}
 
 

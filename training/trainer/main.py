@@ -12,13 +12,14 @@ from torch import nn
 
 from ..formats.events import Journal
 from ..formats.files import copy_file, write_json
-from ..formats.model import CODE, REPORT, WEIGHTS
+from ..formats.model import CODE, EXAMPLES, REPORT, WEIGHTS
 from ..formats.shards import Dataset
 from ..formats.spec import DATASET, RESTORE, TrainerSpec, is_users_model
 from .all_reduce import process_group
 from .batches import Feeder, feeder_for
 from .champion import score_champion, start_from_champion
 from .checkpointing import Checkpointer
+from .examples import examples_of
 from .loop import DivergedError, TrainingLoop
 from .models import build_model, imported_files, keep_freed_memory, place
 from .objectives import Classification, Objective, Regression, class_weights
@@ -77,7 +78,8 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
     feeder, output = feeder_for(spec, dataset, "test", device), Path(spec.output_dir)
     answers = answers_of(state.strategy.model, feeder, objective, journal)
     # Ranks meet only afterwards, so uneven shares cannot hang.
-    report |= objective.totals(answers.labels, answers.values, in_full=True)
+    report |= objective.totals(answers.labels, answers.values, with_matrix=True)
+    examples = examples_of(answers, feeder, dataset) if spec.shows_samples else {}
     report["samples_per_second"] = state.tally.samples / state.tally.seconds
     if validator:
         report |= {"validation": state.tally.validations, "best_epoch": validator.best_epoch}
@@ -90,6 +92,7 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
     if spec.scores_champion:
         report["champion"] = score_champion(spec, dataset, device, journal)
     if rank == 0:
+        write_json(output / EXAMPLES, examples)
         write_json(output / REPORT, report)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,8 +10,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..formats.scores import MOST_CONFUSION_CLASSES, Totals
-
-_SCATTER_POINTS = 500
 
 
 class Classification:
@@ -22,10 +19,15 @@ class Classification:
         device: torch.device,
         meanings: Sequence[int] | None = None,
         weights: Tensor | None = None,
+        present: int | None = None,
     ) -> None:
-        """`meanings` has the class of each output, for a model that numbers them otherwise."""
+        """`meanings` has the class of each output, for a model that numbers them otherwise.
+
+        Only the first classes are `present` in the data. It may not answer with another.
+        """
         self._classes, self._weights = classes, weights
         self._meanings = torch.tensor(meanings or range(classes), device=device)
+        self._is_absent = self._meanings >= (present or classes)
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         if self._weights is None:
@@ -34,13 +36,13 @@ class Classification:
 
     def answers(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Each sample's most likely class, and its probability."""
-        logits = outputs[:, : len(self._meanings)]
+        logits = outputs[:, : len(self._meanings)].masked_fill(self._is_absent, -torch.inf)
         return self._meanings[logits.argmax(dim=1)], logits.softmax(dim=1).amax(dim=1)
 
-    def totals(self, y: Tensor, answers: Tensor, in_full: bool) -> Totals:
+    def totals(self, y: Tensor, answers: Tensor, with_matrix: bool = False) -> Totals:
         """Over all ranks."""
         size, y, answers = self._classes, y.long(), answers.long()
-        if in_full and size <= MOST_CONFUSION_CLASSES:
+        if with_matrix and size <= MOST_CONFUSION_CLASSES:
             counts = torch.bincount(y * size + answers, minlength=size * size)
             return {"confusion": _summed(counts).view(size, size).tolist()}
         each = y[y == answers], y, answers
@@ -63,18 +65,13 @@ class Regression:
         values = outputs[:, 0].double() * self._std + self._mean
         return values, torch.full_like(values, torch.nan)
 
-    def totals(self, y: Tensor, answers: Tensor, in_full: bool) -> Totals:
+    def totals(self, y: Tensor, answers: Tensor, with_matrix: bool = False) -> Totals:
         """Over all ranks."""
         errors = answers - y
         own = y.new_tensor(len(y)), y.sum(), errors.abs().sum(), errors.square().sum()
         count, total, absolute, squared = _summed(torch.stack(own)).tolist()
         spread = _summed((y - total / count).square().sum()).item()
-        totals: Totals = {"errors": [count, absolute, squared, spread]}
-        if in_full:
-            # Shards are shuffled, so the first samples stand for all.
-            points = from_all_ranks(torch.stack([y, answers], 1)[:_SCATTER_POINTS].tolist())
-            totals["scatter"] = points[:_SCATTER_POINTS]
-        return totals
+        return {"errors": [count, absolute, squared, spread]}
 
 
 Objective = Classification | Regression
@@ -89,12 +86,6 @@ def class_weights(given: str | dict[str, float], classes: list[str], counts: Ten
     else:
         weights = 1 / counts.clamp(min=1)
     return weights * (counts.sum() / (weights * counts).sum())
-
-
-def from_all_ranks(own: list[Any]) -> list[Any]:
-    gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, own)
-    return [each for part in gathered for each in part]
 
 
 def _summed(tensor: Tensor) -> Tensor:

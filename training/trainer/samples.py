@@ -74,6 +74,15 @@ class Samples:
                 contents[index] = Path(os.fsdecode(entry)).read_bytes() if in_place else entry
         return contents, y
 
+    def name_of(self, sample: int) -> str:
+        """An image's path in its source."""
+        shard, _, rows = next(self._by_shard(np.array([sample])))
+        return (
+            str(json.loads(shard.arrays["names"].tobytes())[rows[0]])
+            if "names" in shard.arrays
+            else ""
+        )
+
     def class_counts(self) -> Array:
         counts = np.zeros(len(self._classes), np.int64)
         for at in range(0, len(self.ids), _COUNTED_AT_ONCE):

@@ -64,7 +64,7 @@ class Validator:
         state.strategy.model.train()
         sums = torch.stack([answers.loss, answers.loss.new_tensor(len(answers.labels))])
         dist.all_reduce(sums)
-        totals = self._objective.totals(answers.labels, answers.values, in_full=False)
+        totals = self._objective.totals(answers.labels, answers.values)
         scores = {"loss": (sums[0] / sums[1]).item(), **metrics_of(totals)}
         state.tally.validations.append({"step": step, **scores})
         if self.best_epoch == len(state.tally.validations):

@@ -48,7 +48,7 @@ def test_it_is_scored_with_its_own_code_and_class_names_or_says_why_not(tmp_path
     renamed = scores_of(bench, folder, replace(about, classes=["gone", *about.classes[1:]]))
     assert renamed["classes"] == [*about.classes, "gone"]
     right, actual, predicted = renamed["counts"]
-    assert (right[0], actual[0], predicted[0], predicted[10]) == (0, 10, 0, 10)
+    assert (right[0], actual[0], predicted[0], predicted[10]) == (0, 10, 0, 0)
 
     (folder / "code/layers.py").write_text("import a_package_that_has_gone")
     assert "a_package_that_has_gone" in scores_of(bench, folder, about)["problem"]

@@ -115,7 +115,7 @@ def test_a_regression_is_scored_in_the_labels_units(tmp_path, ranks, settings):
         "r2": metrics.r2_score(*pair),
     }
     assert outcome.metrics == pytest.approx(expected, abs=1e-3) and expected["r2"] > 0.98
-    assert sorted(label for label, _ in outcome.report["scatter"]) == sorted(y[1000:])
+    assert sorted(label for label, _ in outcome.examples["scatter"]) == sorted(y[1000:])
 
 
 @pytest.mark.parametrize(("ranks", "settings"), [(2, {}), GPU])

@@ -1,0 +1,34 @@
+"""What a run has trained on, in a few numbers."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+from gpuflow.core.run.record import DataSummary, RunRecord
+from gpuflow.core.store import Store, keys
+from gpuflow.training.formats.shards import SPLITS, Dataset
+
+
+def summary_of(dataset: Dataset, class_counts: list[int] | None = None) -> DataSummary:
+    counts: Sequence[int | None] = class_counts or [None for _ in dataset.classes]
+    return DataSummary(
+        source=dataset.source,
+        samples={split: dataset.samples(split) for split in SPLITS if dataset.shards(split)},
+        bytes=dataset.features.get("bytes"),
+        classes=dict(zip(dataset.classes, counts, strict=True)),
+    )
+
+
+def stored_summary(store: Store, run_id: str, record: RunRecord | None) -> DataSummary | None:
+    """Also for a run whose record has none, as in release 210f0af."""
+    if record and record.data:
+        return record.data
+    if manifest := store.read(keys.of_run(run_id, keys.DATASET)):
+        return summary_of(Dataset.load(manifest))
+    # Retention has removed that, but a model keeps its classes.
+    description = json.loads(store.read(keys.model_description(run_id)) or "{}")
+    if not description.get("classes"):
+        return None
+    source = description["job"]["data"]["source"] or ""
+    return DataSummary(source=source, samples={}, classes=dict.fromkeys(description["classes"]))
