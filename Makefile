@@ -7,7 +7,7 @@ KUBERNETES := kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34
 # Compiling only what is imported, when it is, takes a quarter of the time of compiling it all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install system-packages tools container-image kubernetes keras image run smoke test chaos test-fast test-gpu test-oldest bench bench-gpu .links lint format constraints
+.PHONY: install system-packages tools container-image kubernetes keras weights image run smoke test chaos test-fast test-gpu test-oldest bench bench-gpu .links lint format constraints
 
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python \
 	--constraint constraints.txt --editable
@@ -73,6 +73,11 @@ keras: $(BIN)/uv tools
 	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .tools/keras
 	$(BIN)/uv pip install --quiet --python .tools/keras --requirements examples/keras/requirements.txt
 
+# Tests talk to no other host, so this is fetched for them. 47 MB, from Hugging Face.
+weights: install tools
+	HF_HUB_CACHE=.tools/huggingface $(BIN)/python -c 'from huggingface_hub import hf_hub_download; \
+		hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")'
+
 test: install system-packages tools container-image kubernetes
 	$(BIN)/pytest -n 3 --dist worksteal
 	@echo 'Left out for their length: the tests that only `make chaos` runs.'
@@ -85,7 +90,7 @@ image: install system-packages tools
 		sh tests/support/host/build_image.sh .tools/image $(BIN)/python; \
 	fi
 
-chaos: install system-packages tools container-image kubernetes image keras
+chaos: install system-packages tools container-image kubernetes image keras weights
 	$(BIN)/pytest -n 3 --dist worksteal -m ""
 
 # On a real account, for at most $2. For example: TARGET=aws SET='target.allow_from=203.0.113.7'

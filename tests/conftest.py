@@ -39,6 +39,7 @@ os.environ.update(
     CHECKPOINT_DISABLE="1",
     # Nothing listens there.
     GPUHUNT_CATALOG_URL="http://127.0.0.1:9",
+    HF_HUB_OFFLINE="1",
     UV_OFFLINE="1",
     UV_NO_CACHE="1",
 )

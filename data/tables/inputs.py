@@ -19,6 +19,8 @@ from gpuflow.data.tables.table import Batch, folded
 from gpuflow.training.formats.array_files import Opener
 from gpuflow.training.formats.arrays import Array
 
+_DASHES = "-", "--", "\u2013", "\u2014"
+
 
 def read_rows(
     open_file: Opener, path: str, columns: list[dict[str, Any]], data: Data, keeps_all: bool = True
@@ -31,26 +33,28 @@ def read_rows(
     surveys, _ = survey(table, list(by_name), data)
     decimal = DecimalHints.of(table, surveys.values(), data.decimal)
     readers = [_reader(column, surveys[name], decimal, data) for name, column in by_name.items()]
-    empty: list[int] = []
+    units, empty = list[str](), list[str]()
     for batch in table.batches(list(by_name)):
         is_empty = np.logical_and.reduce([_blank(batch, surveys[n], c) for n, c in by_name.items()])
-        empty += np.asarray(batch.rows)[is_empty].tolist()
-        if not keeps_all:
-            batch = batch.only(~is_empty)
-        if batch.rows:
+        has_dash = np.logical_or.reduce(
+            [is_among(cells, _DASHES) for cells in batch.cells.values()]
+        )
+        is_units, numbers = is_empty & has_dash & (not keeps_all), np.asarray(batch.rows)
+        units += numbers[is_units].astype(str).tolist()
+        empty += numbers[is_empty & ~is_units].astype(str).tolist()
+        if (batch := batch.only(~is_units)).rows:
             x = np.column_stack([each.read(batch) for each in readers])
             yield batch.rows, x.astype(np.float32)
+    if units:
+        note(f"{path}: left out row {listed(units)}, which has only dashes, as a row of units does")
     if empty:
-        fate = "Warning: a prediction rests on nothing for" if keeps_all else "Left out"
-        rows = f"row{'s' * (len(empty) > 1)} {listed([str(row) for row in empty])}"
-        note(f"{fate} {rows} of {path}, with no value in any column that the model takes")
+        note(f"Warning: {path}, row {listed(empty)}: no column that the model takes has a value")
     for each in readers:
         if isinstance(each, _Categories) and each.unseen:
             note(f"Warning: {path}, {each.about_unseen()}")
 
 
 def _blank(batch: Batch, found: ColumnSurvey, column: dict[str, Any]) -> Array:
-    """As in a row of units, whose `-` stands for none."""
     categories = {name.lower() for name in column.get("categories", ()) if name}
     return is_among(batch.cells[found.name], tuple({*found.blanks} - categories))
 

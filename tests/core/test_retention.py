@@ -54,3 +54,15 @@ def test_a_manifest_that_cannot_be_read_stops_it(store):
     with pytest.raises(FormatError):
         apply_retention(store, "test", kept_runs=1)
     assert shards_in(store) == "ab"
+
+
+@pytest.mark.parametrize(
+    ("model", "is_kept"), [("hparams.yaml", True), ("classes.txt", True), ("model.pt", False)]
+)
+def test_the_only_weights_of_a_version_stay(store, model, is_kept):
+    old, _ = stored_run(store, "a"), stored_run(store, "b")
+    store.delete(f"runs/{old}/model")
+    for key in (f"model/{model}", "checkpoints/1/last.ckpt"):
+        store.write(f"runs/{old}/{key}", b"x")
+    apply_retention(store, "test", kept_runs=1)
+    assert (shards_in(store), bool(store.sizes(f"runs/{old}/checkpoints"))) == ("b", is_kept)

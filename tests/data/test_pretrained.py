@@ -2,11 +2,12 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import timm
 import torch
 import torchvision
 
 from gpuflow.core import BadInput
-from gpuflow.core.job.schema import job_from
+from gpuflow.core.job.schema import job_from, overridden
 from gpuflow.core.job.trainer import architecture_for, preprocessing_for
 from gpuflow.data.pretrained import (
     _defined_classifiers,
@@ -94,3 +95,35 @@ def test_saved_weights_open_with_the_safetensors_library(tmp_path):
 
 def test_the_names_read_from_torchvisions_source_are_those_of_its_classifiers():
     assert _defined_classifiers() == set(torchvision.models.list_models(torchvision.models))
+
+
+def test_timm_fits_its_published_weights_to_another_image_size(store, tmp_path, monkeypatch):
+    name = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+    published = timm.create_model(name).state_dict()
+    safetensors.torch.save_file(published, tmp_path / "weights")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: tmp_path / "weights")
+    job = job_with(name=f"timm:{name}", pretrained=True)
+    job = with_expected_input(overridden(job, {"data.image.size": 64}))
+    key, inputs = store_pretrained(job.model, store), preprocessing_for(job, IMAGES)
+    assert (inputs["mean"], inputs["fit"]["crop_pct"]) == ([0.5] * 3, 0.9)
+    load_pretrained(
+        model := built(job), architecture_for(job, IMAGES, inputs), Path(store.url(key))
+    )
+    assert torch.equal(model.blocks[0].attn.qkv.weight, published["blocks.0.attn.qkv.weight"])
+    assert model(torch.zeros(2, 3, 64, 64)).shape == (2, 3)
+    (tmp_path / "weights").unlink()
+    assert store_pretrained(job.model, store) == key
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("timm:resnet-18", "Did you mean resnet18"),
+        ("timm:resnet18.a9", "That model has .*resnet18.a1_in1k"),
+        ("timm:resnet18.a1_in1k", "cannot be fetched from Hugging Face"),
+    ],
+)
+def test_a_timm_model_that_cannot_be_had_is_refused(store, tmp_path, monkeypatch, name, message):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(BadInput, match=message):
+        store_pretrained(job_with(name=name, pretrained=True).model, store)
