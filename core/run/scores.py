@@ -38,7 +38,7 @@ def parse_metrics(data: bytes, where: str) -> dict[str, float]:
     """The numbers in a JSON object. Those in inner objects get dotted names."""
     try:
         document = json.loads(data, parse_int=float)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise GpuflowError(f"{where} is not valid JSON: {error}") from None
     values = dotted(document) if isinstance(document, dict) else ()
     metrics = {name: value for name, value in values if isinstance(value, float)}

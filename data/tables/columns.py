@@ -14,7 +14,7 @@ from gpuflow.data.tables import dates, numbers
 from gpuflow.data.tables.survey import MAX_CATEGORIES, ColumnSurvey, Sighting
 from gpuflow.data.tables.table import Batch, Table
 from gpuflow.training.formats.arrays import Array
-from gpuflow.training.formats.parts import CONTINUOUS_LABEL
+from gpuflow.training.formats.parts import CONTINUOUS_LABEL, MAX_NUMBERED_CLASSES
 
 _AS_TEXT = "add the column to data.categorical to take its values as they stand"
 _AS_MISSING = "list it in data.missing to leave such rows out"
@@ -214,7 +214,9 @@ def label_column(
         )
     if survey.overflowed:
         first = survey.text or survey.numbers
-        raise survey.problem(first, f"is one of too many labels. {CONTINUOUS_LABEL}")
+        raise survey.problem(
+            first, f"is one of over {MAX_NUMBERED_CLASSES:,} labels. {CONTINUOUS_LABEL}"
+        )
     if not numeric:
         return _text_column(survey, as_text)
     mark = number_column(survey, decimal).decimal

@@ -13,13 +13,11 @@ from gpuflow.core.units import listed
 from gpuflow.data.tables import dates
 from gpuflow.data.tables.columns import DecimalHints, category_of, date_column, number_column
 from gpuflow.data.tables.files import open_table
-from gpuflow.data.tables.numbers import is_among
+from gpuflow.data.tables.numbers import DASHES, is_among
 from gpuflow.data.tables.survey import MAX_CATEGORIES, ColumnSurvey, find_column, survey
 from gpuflow.data.tables.table import Batch, folded
 from gpuflow.training.formats.array_files import Opener
 from gpuflow.training.formats.arrays import Array
-
-_DASHES = "-", "--", "\u2013", "\u2014"
 
 
 def read_rows(
@@ -36,9 +34,7 @@ def read_rows(
     units, empty = list[str](), list[str]()
     for batch in table.batches(list(by_name)):
         is_empty = np.logical_and.reduce([_blank(batch, surveys[n], c) for n, c in by_name.items()])
-        has_dash = np.logical_or.reduce(
-            [is_among(cells, _DASHES) for cells in batch.cells.values()]
-        )
+        has_dash = np.logical_or.reduce([is_among(cells, DASHES) for cells in batch.cells.values()])
         is_units, numbers = is_empty & has_dash & (not keeps_all), np.asarray(batch.rows)
         units += numbers[is_units].astype(str).tolist()
         empty += numbers[is_empty & ~is_units].astype(str).tolist()

@@ -12,8 +12,9 @@ from gpuflow.training.formats.arrays import Array
 
 # In any column these mean that there is no value.
 BLANKS = ("", "n/a", "#n/a", "nan", "null", "<na>", "\\n")
+DASHES = "-", "--", "\u2013", "\u2014"
 # These may be real categories, such as North America, so they are blanks only among numbers.
-BLANKS_AMONG_NUMBERS = (*BLANKS, "na", "none", "?", "-", "--", ".", "\u2013", "\u2014")
+BLANKS_AMONG_NUMBERS = (*BLANKS, "na", "none", "?", ".", *DASHES)
 
 _GAPS = " '\u00a0\u202f\u2019"
 _SIGN = "[-+\u2212]?"

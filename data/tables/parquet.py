@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from gpuflow.data.tables.table import BATCH_CELLS, Batch, clean, trimmed
+from gpuflow.data.tables.table import Batch, batch_rows, check_width, clean, trimmed
 from gpuflow.training.formats.array_files import Opener
 from gpuflow.training.formats.files import FormatError
 
@@ -20,6 +20,7 @@ class ParquetTable:
         with self._parquet() as file:
             self._fields = {clean(field.name): field for field in file.schema_arrow}
         self.columns = list(self._fields)
+        check_width(path, len(self.columns))
         self.typed: Collection[str] = {
             name
             for name, field in self._fields.items()
@@ -30,7 +31,7 @@ class ParquetTable:
         stored = [self._fields[name].name for name in columns]
         with self._parquet() as file:
             first = 1
-            for batch in file.iter_batches(max(1, BATCH_CELLS // len(columns)), columns=stored):
+            for batch in file.iter_batches(batch_rows(len(columns)), columns=stored):
                 cells = {name: self._text(name, batch[self._fields[name].name]) for name in columns}
                 yield Batch(range(first, first + len(batch)), cells)
                 first += len(batch)

@@ -27,9 +27,9 @@ from gpuflow.data.tables.columns import (
     target_column,
 )
 from gpuflow.data.tables.files import open_table
-from gpuflow.data.tables.numbers import is_among
+from gpuflow.data.tables.numbers import DASHES, is_among
 from gpuflow.data.tables.splitting import Cutoffs, RowSplitter
-from gpuflow.data.tables.survey import ColumnSurvey, find_column, survey
+from gpuflow.data.tables.survey import ColumnSurvey, Sighting, find_column, survey
 from gpuflow.data.tables.table import Batch, Table, folded
 from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.files import FormatError
@@ -85,10 +85,12 @@ class TableSharder:
             for column in columns
             for part in (dates.PARTS if isinstance(column, DateColumn) else [None])
         ]
+        are_numbers = [feature.categories is None for feature in features]
         writer = PartWriter(self.shard_store.scratch)
         wanted = list(dict.fromkeys([label, *names, *splitter.columns]))
         for batch in labelled(table, wanted, surveys[label]):
             x = np.column_stack([column.read(batch) for column in columns]).astype(np.float32)
+            _refuse_units(batch, surveys[label], x[:, are_numbers])
             sides = splitter.sides(batch, split, partial(_row_hashes, features, x))
             writer.add(x, read_labels(labels, batch), sides)
             for feature, values in zip(
@@ -102,6 +104,14 @@ class TableSharder:
         learnt = {feature.name: feature.learnt() for feature in features}
         metadata = {"classes": classes, "categories": categories}
         return writer.finish(table.path, metadata, learnt, self.shard_store.keep)
+
+
+def _refuse_units(batch: Batch, label: ColumnSurvey, numbers: Array) -> None:
+    """Or its dash would become a class."""
+    cells, units = batch.cells[label.name], Sighting()
+    units.see(is_among(cells, DASHES) & np.isnan(numbers).all(axis=1), batch.rows, cells)
+    if units and numbers.size:
+        raise label.problem(units, "is in a row with no number, as in a row of units. Delete it.")
 
 
 def _row_hashes(features: list[_Feature], x: Array) -> Array:

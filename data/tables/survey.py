@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.parts import MAX_NUMBERED_CLASSES
 
 MAX_CATEGORIES = 1000
+_NAMES = WeakKeyDictionary[Table, dict[str, list[str]]]()
 
 _AMOUNT = r"^[-+(']?\s*(?:[$€£¥]|[A-Z]{3} )?\s*-?\d[\d.,\s']*(?:[$€£¥%)-]| [A-Za-zµ°/]{1,4})?$"
 
@@ -119,8 +121,8 @@ def survey(
 
 
 def find_column(table: Table, name: str, field: str) -> str:
-    found = [each for each in table.columns if each == name]
-    found = found or [each for each in table.columns if folded(each) == folded(name)]
+    alike = _by_folded_name(table).get(folded(name), [])
+    found = [each for each in alike if each == name] or alike
     if len(found) > 1:
         raise FormatError(f"{table.path} has two columns called {name}. Rename one.")
     if not found:
@@ -131,3 +133,12 @@ def find_column(table: Table, name: str, field: str) -> str:
             f"Its header reads: {listed}"
         )
     return found[0]
+
+
+def _by_folded_name(table: Table) -> dict[str, list[str]]:
+    """Kept, or finding all columns would take the square of their number."""
+    if table not in _NAMES:
+        names = _NAMES[table] = {}
+        for name in table.columns:
+            names.setdefault(folded(name), []).append(name)
+    return _NAMES[table]

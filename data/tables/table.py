@@ -12,8 +12,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuflow.training.formats.arrays import Array
+from gpuflow.training.formats.files import FormatError
 
-BATCH_CELLS = 500_000
+MOST_COLUMNS = 100_000
+
+
+def batch_rows(columns: int) -> int:
+    """Each column of a batch has a fixed cost, so even a wide one has some rows."""
+    return max(500_000 // columns, 200)
+
+
+def check_width(path: str, columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise FormatError(
+            f"{path} has over {MOST_COLUMNS:,} columns, which is the limit. Use .npz."
+        )
 
 
 @dataclass(frozen=True)

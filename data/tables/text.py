@@ -6,6 +6,7 @@ import codecs
 import csv
 import gzip
 import io
+import math
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,12 +19,13 @@ import pyarrow.csv
 
 from gpuflow.core.progress import note
 from gpuflow.data.tables.layout import HEADER_ROWS, Body, header_rank
-from gpuflow.data.tables.table import Batch, clean, trimmed
+from gpuflow.data.tables.table import Batch, batch_rows, check_width, clean, trimmed
 from gpuflow.training.formats.array_files import Opener
 from gpuflow.training.formats.files import FormatError
 
 MOST_LINE_CHARACTERS = 10_000_000
-_BLOCK_CHARACTERS = 4 << 20
+# About, for the size of a block.
+_CELL_CHARACTERS = 8
 _DELIMITERS = (",", ";", "\t", "|")
 # By how a byte order mark begins.
 _MARKS = {
@@ -44,7 +46,7 @@ class TextTable:
         self.path, self._open_file, self._encoding = path, open_file, encoding
         self._has_warned = False
         with self._text() as text:
-            lines = list(islice(self._lines(text), HEADER_ROWS))
+            lines = list(islice(self._lines(text, MOST_LINE_CHARACTERS), HEADER_ROWS))
         self._delimiter, self._header_line, self.columns = _find_header(lines, known_columns, path)
         self.usual_decimal = "." if self._delimiter == "," else None
 
@@ -52,11 +54,12 @@ class TextTable:
         remedy = f"Put quotes around values that contain {self._delimiter!r}."
         body, done = Body(self.path, self.columns, remedy), self._header_line
         places = {name: at for at, name in reversed(list(enumerate(self.columns)))}
+        characters = _CELL_CHARACTERS * len(self.columns) * batch_rows(len(self.columns))
         with self._text() as text:
             lines = self._lines(text)
             for _ in range(done):
                 next(lines)
-            while block := self._decoded(text.read(_BLOCK_CHARACTERS)):
+            while block := self._decoded(text.read(characters)):
                 block += self._line(text)
                 count = block.count("\n") + block.count("\r") - block.count("\r\n")
                 count += not block.endswith(("\n", "\r"))
@@ -119,8 +122,10 @@ class TextTable:
                 raise FormatError(f"{self.path}, row {number}: {error}. Is a quote open?") from None
         return rows, reader.line_num
 
-    def _lines(self, text: IO[str]) -> Iterator[str]:
-        return iter(lambda: self._line(text), "")
+    def _lines(self, text: IO[str], characters: float = math.inf) -> Iterator[str]:
+        while characters > 0 and (line := self._line(text)):
+            characters -= len(line)
+            yield line
 
     def _line(self, text: IO[str]) -> str:
         if len(line := text.readline(MOST_LINE_CHARACTERS + 1)) > MOST_LINE_CHARACTERS:
@@ -170,6 +175,7 @@ def _find_header(
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         with suppress(csv.Error):
             for row in reader:
+                check_width(path, len(row))
                 if (rank := header_rank(row, known_columns)) > best[0]:
                     best = (rank, delimiter, reader.line_num, [*map(clean, row)])
     if not best[3]:

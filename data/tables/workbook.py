@@ -15,7 +15,7 @@ import openpyxl
 
 from gpuflow.core.progress import note
 from gpuflow.data.tables.layout import HEADER_ROWS, Body, header_rank
-from gpuflow.data.tables.table import BATCH_CELLS, Batch, clean
+from gpuflow.data.tables.table import Batch, batch_rows, clean
 from gpuflow.training.formats.array_files import Opener
 from gpuflow.training.formats.files import FormatError
 
@@ -90,7 +90,7 @@ class SheetTable:
                     yield number, row
 
         rows = taken()
-        while batch := list(islice(rows, max(1, BATCH_CELLS // width))):
+        while batch := list(islice(rows, batch_rows(width))):
             yield body.batch(batch, named)
         body.end()
 

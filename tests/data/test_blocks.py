@@ -30,7 +30,7 @@ def read(content):
     rows=st.lists(st.tuples(NOISE, CELLS, CELLS, CELLS), max_size=12),
     end=st.sampled_from(["\n", "\r\n", "\r"]),
     gap=st.sampled_from([",", ", "]),
-    block=st.integers(1, 60),
+    block=st.integers(1, 20),
 )
 def test_rows_and_their_numbers_do_not_depend_on_where_blocks_end(rows, end, gap, block):
     content, expected = f"a,b,c{end}", []
@@ -42,7 +42,8 @@ def test_rows_and_their_numbers_do_not_depend_on_where_blocks_end(rows, end, gap
         quoted = ('"' + c.replace('"', '""') + '"' if set(c) & set(',"\n') else c for c in cells)
         content += gap.join(quoted) + end
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "_BLOCK_CHARACTERS", block)
+        patch.setattr(text, "_CELL_CHARACTERS", 1)
+        patch.setattr(text, "batch_rows", lambda _: block)
         assert read(content) == expected
 
 
@@ -64,7 +65,7 @@ def test_a_cell_has_the_same_limit_in_either_reader():
 
 @pytest.mark.parametrize("odd", ["1,5", "inf", "0x10", "1e", "1_0"])
 def test_a_late_oddity_among_plain_numbers_is_still_found(table, monkeypatch, odd):
-    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 5000)
+    monkeypatch.setattr(text, "batch_rows", lambda _: 300)
     rows = "".join(f"{n}.25;{n % 2}\n" for n in range(4000))
     with pytest.raises(BadInput, match=f"row 4002, column x: '{odd}'"):
         table(f"x;label\n{rows}{odd};1\n")

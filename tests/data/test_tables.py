@@ -125,6 +125,7 @@ REFUSED = [
     (text([row[::-1] for row in ROWS] + [["Total", 1, "", 2]], HEADER[::-1]), "row 62: this is"),
     (text(header=["price", "town", "age", "lable"]), "no column label, which data.label needs"),
     (text(header=["price", "price", "age", "label"]), "two columns called price"),
+    (text([["-"] * 4, *ROWS]), "row 2, column label: '-' is in a row with no number"),
     (text([]), "a header and no rows"),
     ("", "is empty"),
     (b"PK\x03\x04", "Save it as .xlsx or CSV"),

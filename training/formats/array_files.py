@@ -26,6 +26,7 @@ Chunk = tuple[Array, Array, "Split | None"]
 _IDX_NAME = re.compile(r"(?:(.*)[-_])?(images|labels)[-.]idx\d[-.]\w+(\.gz)?", re.IGNORECASE)
 _IDX_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _NPZ_PAIRS = (("x", "y"), ("images", "labels"), ("features", "labels"), ("data", "target"))
+_LARGEST_SAMPLE_BYTES = 1_000_000_000
 _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, struct.error)
 
 
@@ -180,6 +181,10 @@ def _rows(
     stream: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...], where: str
 ) -> Iterator[Array]:
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    if row_bytes > _LARGEST_SAMPLE_BYTES:
+        raise FormatError(
+            f"{where}: a sample of shape {shape[1:]} is over 1 GB, which is the limit"
+        )
     step = rows_per_chunk(row_bytes)
     for start in range(0, shape[0], step):
         count = min(step, shape[0] - start)

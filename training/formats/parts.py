@@ -207,5 +207,7 @@ def _class_numbers(labels: Array, classes: dict[str, int], where: str) -> Array:
     names = [each.decode() if isinstance(each, bytes) else str(each) for each in values.tolist()]
     numbers = np.array([classes.setdefault(name, len(classes)) for name in names], np.int32)
     if len(classes) > MAX_NUMBERED_CLASSES:
-        raise FormatError(f"{where}: there are over {len(classes)} labels. {CONTINUOUS_LABEL}")
+        raise FormatError(
+            f"{where}: there are over {MAX_NUMBERED_CLASSES:,} labels. {CONTINUOUS_LABEL}"
+        )
     return numbers[positions]
