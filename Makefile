@@ -102,7 +102,7 @@ smoke: .venv/runs
 test-fast: install
 	$(BIN)/pytest -n 2 -m "not slow"
 
-# Needs only torch, torchvision and pytest, so it runs on a GPU machine as it comes.
+# Needs no Prefect, so it runs on most GPU machines as they come.
 test-gpu: .links
 	PYTHONPATH=.links $(PYTHON) -m pytest -m gpu tests/training/trainer
 
