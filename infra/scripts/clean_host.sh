@@ -11,7 +11,8 @@ main() {
     [ -d "$1" ] || return 0
     cd "$1"
     [ ! -e "runs/${2:?}/container/enter" ] || "runs/$2/container/enter" --remove
-    remove "runs/$2" "cache/shards/$2.data"
+    remove "runs/$2"
+    remove "cache/shards/$2.data"
     [ -d cache ] || return 0
     find cache/shards -maxdepth 1 -name '*.gpuflow-partial' -mmin +60 -exec rm -rf {} + 2>/dev/null || true
     # A run touches what it uses, so all that was touched since another run began is spared.

@@ -42,7 +42,8 @@ def test_teardown_removes_what_is_the_runs_and_nothing_else(network, on_hosts, f
     assert host.processes() == ["sleep 777"]
     assert not any((host.ours / "runs").iterdir())
     left = [path for path in (host.disk / "home").rglob("*") if path.is_file()]
-    assert sorted(path.parent.name for path in left) == ["shards"] * 4 + ["user"]
+    assert [path.name for path in left if "cache/shards" not in str(path)] == ["mine"]
+    assert len({path.parent for path in left}) == 4 + 1
 
 
 @pytest.mark.chaos
