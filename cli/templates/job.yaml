@@ -5,18 +5,20 @@ name: my-job
 # TARGET
 
 data:
-  # sklearn:digits, torchvision:MNIST, or the path or URL of images, a table, .npz or IDX files
+  # sklearn:digits, torchvision:MNIST, or the path or URL of images, a table, arrays or an archive
   source: sklearn:digits
   # label: species            # a table's label column
   # split: {fraction: 0.2}    # held out for scoring, unless the data has a test part
 
 model:
-  name: mlp                   # mlp, cnn, a torchvision classifier, or file.py:function
+  name: mlp                   # mlp, cnn, a torchvision classifier, timm:NAME, or file.py:function
   # pretrained: true
 
 train:
   strategy: ddp               # or average or diloco for a slow network, or fsdp for a large model
   epochs: 10
+  # task: regression          # if the label is a number
+  # early_stop: {patience: 3} # keeps the best epoch's weights
   batch_size: 32              # per process
   lr: 0.05
   lr_schedule: cosine

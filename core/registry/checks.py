@@ -110,9 +110,8 @@ def sample_warnings(data: DataSummary | None, per_class: Sequence[ClassScores]) 
     warnings = []
     if data and 0 < (held_out := data.samples.get("test", 0)) < FEW_IN_ALL:
         warnings.append(f"the scores rest on too few samples: only {held_out} are held out")
-    few = sorted(
-        (each for each in per_class if each.samples < FEW_OF_A_CLASS), key=lambda c: c.samples
-    )
+    few = [each for each in per_class if each.samples < FEW_OF_A_CLASS]
+    few.sort(key=lambda each: (each.recall, each.samples))
     if few:
         names = [
             f"{each.name} ({count(each.samples, 'sample')}, recall {each.recall:.2g})"
@@ -121,7 +120,7 @@ def sample_warnings(data: DataSummary | None, per_class: Sequence[ClassScores]) 
             for each in few
         ]
         warnings.append(
-            f"too few samples are held out to trust the scores of {listed(names)}. In precision, "
+            f"too few samples are held out to trust the scores of {listed(names, 5)}. In precision, "
             "recall and f1, each class counts as much as any other"
         )
     return warnings

@@ -55,7 +55,11 @@ def changed_classes(record: RunRecord) -> dict[str, str]:
 
 def setting_rows(record: RunRecord) -> list[tuple[str, str, str]]:
     settings = record.baseline.settings if record.baseline else {}
-    return [(name, _shown(now), _shown(before)) for name, (before, now) in settings.items()]
+    return [
+        (name, _shown(now), _shown(before))
+        for name, (before, now) in settings.items()
+        if name != "data_version"
+    ]
 
 
 def _facts(data: DataSummary | None) -> dict[str, str]:

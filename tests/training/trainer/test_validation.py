@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from gpuflow.training.trainer.models import mlp
 from support.ranks import Bench
 
 GPU = pytest.param(1, {"device": "cuda", "backend": "nccl"}, marks=pytest.mark.gpu, id="gpu")
+LONG = partial(pytest.param, marks=pytest.mark.chaos)
 STOPPING = {"epochs": 40, "lr": 0.02, "early_stop": {"metric": "loss", "patience": 3}}
 NORMED = """
 from torch.nn import *
@@ -37,7 +40,7 @@ def outputs_of(bench, outcome, x, outputs):
 
 @pytest.mark.parametrize(
     ("ranks", "settings"),
-    [(1, {}), (2, {"strategy": "diloco", "sync_every": 4}), (3, {"strategy": "fsdp"}), GPU],
+    [(1, {}), (2, {"strategy": "diloco", "sync_every": 4}), LONG(3, {"strategy": "fsdp"}), GPU],
 )
 def test_it_stops_early_with_the_best_weights(tmp_path, ranks, settings):
     bench = bench_with(tmp_path)
@@ -58,7 +61,13 @@ def test_it_stops_early_with_the_best_weights(tmp_path, ranks, settings):
 
 @pytest.mark.parametrize(
     ("ranks", "settings"),
-    [(2, {}), (2, {"strategy": "diloco", "sync_every": 4}), (2, {"strategy": "fsdp"}), GPU],
+    [
+        (1, {}),
+        LONG(2, {}),
+        LONG(2, {"strategy": "diloco", "sync_every": 4}),
+        LONG(2, {"strategy": "fsdp"}),
+        GPU,
+    ],
 )
 def test_a_resume_stops_where_an_unbroken_run_does(tmp_path, ranks, settings):
     bench = bench_with(tmp_path)
