@@ -120,7 +120,7 @@ def sample_warnings(data: DataSummary | None, per_class: Sequence[ClassScores]) 
             for each in few
         ]
         warnings.append(
-            f"too few samples are held out to trust the scores of {listed(names, 5)}. In precision, "
-            "recall and f1, each class counts as much as any other"
+            f"too few samples are held out to trust the scores of {listed(names, 5)}. "
+            "In precision, recall and f1, each class counts as much as any other"
         )
     return warnings

@@ -30,9 +30,10 @@ def check_curve(result, name):
     ("name", "curve", "score", "first_steps"),
     [
         ("huggingface", "loss", "eval_accuracy", (10, 20)),
-        pytest.param("lightning", "train_loss", "accuracy", (9, 19), marks=pytest.mark.chaos),
+        ("lightning", "train_loss", "accuracy", (9, 19)),
     ],
 )
+@pytest.mark.chaos
 def test_it_trains_on_two_nodes_resumes_after_a_kill_and_has_its_curve_and_scores(
     gpuflow, name, curve, score, first_steps
 ):

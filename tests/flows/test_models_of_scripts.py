@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 pytestmark = pytest.mark.slow
 
@@ -58,3 +59,33 @@ def test_a_model_has_its_last_checkpoint_and_an_empty_one_is_none(gpuflow):
     assert json.loads(gpuflow("models", "test", "--json").stdout)["champion"] == 1
     saved = {each.name: each.read_text() for each in Path(first["model"], "checkpoint").iterdir()}
     assert saved == {"last.ckpt": "weights\n"}
+
+
+LIGHTNING = """
+import os, lightning, torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+class Net(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+    def training_step(self, x):
+        return self.layer(x).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+saving = ModelCheckpoint(dirpath=os.environ["GPUFLOW_CHECKPOINT_DIR"])
+trainer = lightning.Trainer(max_epochs=3, callbacks=[saving], accelerator="cpu")
+trainer.fit(Net(), torch.utils.data.DataLoader(torch.randn(8, 2), 4))
+"""
+
+
+@pytest.mark.chaos
+def test_lightnings_checkpoint_is_its_model(gpuflow):
+    (gpuflow.cwd / "code").mkdir()
+    (gpuflow.cwd / "code/train.py").write_text(LIGHTNING)
+    job = gpuflow.job({"train": {"script": "train.py"}, "retention": {"runs": 1}}, "code/job.json")
+    first, _ = (gpuflow("run", job, "--json").json for _ in range(2))
+    (weights,) = Path(first["model"], "checkpoint").glob("*.ckpt")
+    assert torch.load(weights)["epoch"] == 2
+    assert not (gpuflow.home / "store/runs" / first["run_id"] / "checkpoints").exists()
