@@ -14,6 +14,7 @@ from gpuflow.core.errors import BadInput
 from gpuflow.core.job.clouds import CloudTarget
 from gpuflow.core.job.data import Data
 from gpuflow.core.job.document import read_document, with_overrides
+from gpuflow.core.job.environment import Environment
 from gpuflow.core.job.fields import (
     Location,
     Positive,
@@ -28,7 +29,7 @@ from gpuflow.core.job.managed import DatabricksTarget, volume_url
 from gpuflow.core.job.problems import explain, suggestion
 from gpuflow.core.job.retraining import Gate, Mlflow, Notify, Retention, Schedule
 from gpuflow.core.job.targets import AnyTarget, Fallback, LocalTarget, SshTarget, Target
-from gpuflow.core.job.training import Environment, Evaluate, Model, Train
+from gpuflow.core.job.training import Evaluate, Model, Train
 from gpuflow.training.formats.scores import LOWER_IS_BETTER, METRICS_OF_TASK
 
 # Within the 120 days for which GCP accepts a deadline.

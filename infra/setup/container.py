@@ -11,7 +11,7 @@ import posixpath
 import shlex
 
 from gpuflow.core.errors import GpuflowError, TryAgain
-from gpuflow.core.job.training import full_image_name, registry_auth
+from gpuflow.core.job.environment import full_image_name, registry_auth
 from gpuflow.core.progress import note
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys

@@ -8,10 +8,11 @@ import pytest
 from PIL import Image
 
 from gpuflow.core.progress import GpusSampled, MetricsLogged, StageEnded, StepsTaken
-from gpuflow.core.report.charts import plot
+from gpuflow.core.report.charts import picture_url, plot
 from gpuflow.core.report.page import render
 from gpuflow.core.result import Check, NodeSummary, Verdict
 from gpuflow.core.run.history import History
+from gpuflow.core.run.record import Baseline, DataSummary, Mistake
 from gpuflow.core.run.scores import score
 from support.runs import made_up_record
 
@@ -101,3 +102,33 @@ def test_the_curve_stays_small_and_follows_a_resume():
     steps = [step for step, _ in history.losses]
     assert len(steps) <= 600
     assert (steps[-1], max(np.diff([0, *steps])) < 50) == (4000, True)
+
+
+def test_it_shows_what_has_changed_since_the_champion():
+    def data(source, *classes):
+        return DataSummary(
+            source=source, samples={"train": 1234}, classes=dict.fromkeys(classes, 617)
+        )
+
+    record = made_up_record(data=data(HOSTILE, "kept", "new"))
+    record.metrics, record.per_class = score({"confusion": [[3, 1], [0, 4]]}, ["kept", "new"])
+    before = score({"confusion": [[4, 0], [0, 4]]}, ["kept", "gone"])[1]
+    settings = {"train.lr": (0.5, HOSTILE)}
+    record.baseline = Baseline(
+        data=data("old", "kept", "gone"), per_class=before, settings=settings
+    )
+    picture = picture_url([1, 1], "AAAA")
+    record.mistakes = [
+        Mistake(label="kept", predicted="new", confidence=0.97, sample=HOSTILE, picture=picture)
+    ]
+    page = Page(render(record))
+    assert ("script" in page.tags, page.sources) == (False, [picture])
+    shown = (
+        "lost: gone",
+        "added: new",
+        "1,234",
+        f"train.lr{HOSTILE}0.5",
+        "-0.1429",
+        f"new at 97%{HOSTILE}",
+    )
+    assert [text for text in shown if text not in page.text] == []

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..formats.events import Journal
+from ..formats.files import sha256_of
 from ..formats.model import is_weights
 from . import completeness
 
@@ -22,6 +23,13 @@ FOLDER = "workdir"
 _POLL_SECONDS = 1.0
 # Searching a folder with very many files takes no more than this share of the time.
 _BUSY_SHARE = 0.02
+
+
+def beside_weights(folder: Path) -> dict[str, str]:
+    """Checksums by path. The other folders may hold a whole data set, and are not read."""
+    places = (Path(at) for at, _, names in os.walk(folder) if any(map(is_weights, names)))
+    files = (each for place in places for each in place.iterdir() if not each.is_symlink())
+    return {str(each.relative_to(folder)): sha256_of(each) for each in files if each.is_file()}
 
 
 def saves_among(folder: Path, written: dict[str, str]) -> dict[str, str]:

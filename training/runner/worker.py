@@ -16,7 +16,7 @@ from ..formats.commits import files_for_ranks, files_for_script, heir_of
 from ..formats.events import Journal, JournalTail
 from ..formats.files import has_checksum, sha256_of
 from ..formats.launch import VARIABLES, Launch
-from ..formats.model import DESCRIPTION, METRICS, TRAINERS_SCORES, is_weights, written_since
+from ..formats.model import DESCRIPTION, METRICS, TRAINERS_SCORES, written_since
 from ..formats.spec import CHAMPION, DATASET, RESTORE, SAVE_REQUEST
 from ..formats.storage import Storage, download_all, in_parallel
 from . import environment, inputs, saves
@@ -30,7 +30,7 @@ from .peers import SILENCE_SECONDS, Channel, in_thread
 from .process import SECRET_NAMES, Process, end_marked
 from .programs import CHECKPOINT, CODE, DATA, OUTPUT, PRETRAINED, Programs
 from .rented import watch_for_notice
-from .workdir import WorkdirWatcher, saves_among
+from .workdir import WorkdirWatcher, beside_weights, saves_among
 
 _POLL_SECONDS = 0.05
 # Every process of a program inherits this, by which `halt` finds it.
@@ -222,18 +222,13 @@ class Worker:
     def list_workdir(self, only_saves: bool = False) -> dict[str, Any]:
         """The same, for the files that the program has written beside its code."""
         archive, folder = self._attempt / "code.zip", self._host.path(CODE)
-        # Or a failure would cost the checksums of all the data that a script has put there.
-        places = {at for at, _, names in os.walk(folder) if any(map(is_weights, names))}
-        if only_saves and not places:
-            return _listing(folder, {})
-        self._store.download(self._launch.keys.code or "", archive)
-        if only_saves:
-            beside = (each for at in places for each in Path(at).iterdir() if not each.is_symlink())
-            files = {str(f.relative_to(folder)): sha256_of(f) for f in beside if f.is_file()}
-        else:
-            files = list_files(str(folder), self._journal.note)
-        written = written_since(archive.read_bytes(), files)
-        return _listing(folder, saves_among(folder, written) if only_saves else written)
+        files = (
+            beside_weights(folder) if only_saves else list_files(str(folder), self._journal.note)
+        )
+        if files:
+            self._store.download(self._launch.keys.code or "", archive)
+            files = written_since(archive.read_bytes(), files)
+        return _listing(folder, saves_among(folder, files) if only_saves else files)
 
     def find_scores(self) -> list[str] | None:
         """The path and checksum of the last that Hugging Face's Trainer has written, if any."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
+from gpuflow.core.job.environment import REGISTRY_PASSWORD
 from gpuflow.core.job.managed import DatabricksTarget
 from gpuflow.core.job.schema import Job, runs_in_workspace
-from gpuflow.core.job.training import REGISTRY_PASSWORD
 from gpuflow.infra.targets.aws.catalog import gpus_of as aws_gpus
 from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.gcp.catalog import own_gpus as gcp_gpus

@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from gpuflow.core.job.environment import REGISTRY_PASSWORD
 from gpuflow.core.job.queued import KubernetesTarget
 from gpuflow.core.job.schema import Job
-from gpuflow.core.job.training import REGISTRY_PASSWORD
 from gpuflow.core.store import is_bucket
 from gpuflow.infra.targets.cloud.contract import RUN_TAG
 from gpuflow.infra.targets.queued.target import job_name

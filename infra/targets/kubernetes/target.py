@@ -15,7 +15,7 @@ from typing import Any
 
 from gpuflow.core.concurrency import to_the_end
 from gpuflow.core.errors import GpuflowError, TryAgain
-from gpuflow.core.job.training import registry_auth
+from gpuflow.core.job.environment import registry_auth
 from gpuflow.core.progress import note
 from gpuflow.core.units import duration
 from gpuflow.infra.remote.commands import runner_archive

@@ -13,9 +13,9 @@ from tenacity import retry, retry_if_exception_type, stop_after_delay
 
 from gpuflow.core.concurrency import to_the_end
 from gpuflow.core.errors import GpuflowError, TryAgain
+from gpuflow.core.job.environment import registry_login
 from gpuflow.core.job.managed import ManagedTarget
 from gpuflow.core.job.schema import Job, runs_in_workspace
-from gpuflow.core.job.training import registry_login
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
 from gpuflow.core.store.bucket import BucketStore

@@ -6,9 +6,9 @@ import time
 from typing import Any
 
 from gpuflow.core.job.clouds import NodeGroup
+from gpuflow.core.job.environment import REGISTRY_PASSWORD
 from gpuflow.core.job.managed import VertexTarget
 from gpuflow.core.job.schema import Job
-from gpuflow.core.job.training import REGISTRY_PASSWORD
 from gpuflow.infra.pulumi.resources import filled_in
 from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.cloud.contract import HOURS_A_MONTH

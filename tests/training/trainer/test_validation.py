@@ -1,3 +1,4 @@
+from base64 import b64decode
 from functools import partial
 
 import numpy as np
@@ -6,7 +7,7 @@ import torch
 from sklearn import metrics
 
 from gpuflow.training.trainer.models import mlp
-from support.ranks import Bench
+from support.ranks import Bench, blobs
 
 GPU = pytest.param(1, {"device": "cuda", "backend": "nccl"}, marks=pytest.mark.gpu, id="gpu")
 LONG = partial(pytest.param, marks=pytest.mark.chaos)
@@ -145,3 +146,15 @@ def test_very_many_classes_are_scored_with_no_matrix(tmp_path):
     x, y = np.zeros((5001, 2), np.float32), np.arange(5001)
     outcome = Bench(tmp_path, chunks=[(x, y, "train"), (x, y, "test")]).train(1, max_steps=1)
     assert "confusion" not in outcome.report and outcome.metrics["accuracy"] == 1 / 5001
+
+
+@pytest.mark.parametrize(("ranks", "settings"), [(2, {}), GPU])
+def test_the_most_confident_mistakes_come_with_their_pictures(tmp_path, ranks, settings):
+    x, y = blobs(100, 1)
+    y[[7, 60]] = 3
+    bench = Bench(tmp_path, chunks=[(*blobs(640), "train"), (x, y, "test")])
+    mistakes = bench.train(ranks, epochs=2, lr=0.01, **settings).examples["mistakes"]
+    found = {
+        (each["label"], each["predicted"]): b64decode(each["pixels"])[::3] for each in mistakes
+    }
+    assert found == {("3", "7"): x[7].tobytes(), ("3", "0"): x[60].tobytes()}
