@@ -26,6 +26,7 @@ from gpuflow.training.formats.files import FormatError
 MOST_LINE_CHARACTERS = 10_000_000
 # About, for the size of a block.
 _CELL_CHARACTERS = 8
+_WIDE = 50
 _DELIMITERS = (",", ";", "\t", "|")
 # By how a byte order mark begins.
 _MARKS = {
@@ -79,6 +80,8 @@ class TextTable:
         if f'{self._delimiter} "' in block or '  "' in block or '\n "' in f"\n{block}":
             return None
         content = block.encode()
+        # For each column of plain strings, pyarrow reserves the size of the whole block.
+        kind = pa.dictionary(pa.int32(), pa.string()) if len(self.columns) > _WIDE else pa.string()
         try:
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(content),
@@ -87,14 +90,14 @@ class TextTable:
                 ),
                 pyarrow.csv.ParseOptions(delimiter=self._delimiter),
                 pyarrow.csv.ConvertOptions(
-                    column_types={f"f{at}": pa.string() for at in range(len(self.columns) + 1)}
+                    column_types={f"f{at}": kind for at in range(len(self.columns) + 1)}
                 ),
             )
         except pa.ArrowInvalid:
             return None
         if len(table) != lines or table.num_columns > len(self.columns) + 1:
             return None
-        columns = [each.combine_chunks() for each in table.columns]
+        columns = [each.combine_chunks().cast(pa.string()) for each in table.columns]
         longest = max(pc.max(pc.binary_length(each)).as_py() for each in columns)
         is_open = columns[-1][-1].as_py().endswith(("\n", "\r"))
         return None if is_open or longest > csv.field_size_limit() else columns

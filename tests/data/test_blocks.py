@@ -47,7 +47,9 @@ def test_rows_and_their_numbers_do_not_depend_on_where_blocks_end(rows, end, gap
         assert read(content) == expected
 
 
-def test_regular_rows_never_reach_the_slow_reader(monkeypatch):
+@pytest.mark.parametrize("wide", [2, 50])
+def test_regular_rows_never_reach_the_slow_reader(monkeypatch, wide):
+    monkeypatch.setattr(text, "_WIDE", wide)
     monkeypatch.setattr(text.TextTable, "_irregular", None)
     assert read('a,b,c\r\n,"x,y",é\r\n1,2,3') == [(2, "", "x,y", "é"), (3, "1", "2", "3")]
 
