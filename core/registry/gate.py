@@ -148,6 +148,8 @@ def _has_weights(run: Run) -> bool:
 
 
 def _without_model(run: Run, champion: Version | None) -> Verdict:
+    if fingerprint := run.record.fingerprint:
+        run.store.write(keys.run_without_model(run.record.name, fingerprint), run.id.encode())
     text = "no weights were saved, in $GPUFLOW_OUTPUT_DIR or as a checkpoint"
     gate, metrics = run.job.gate, run.record.metrics
     checks = [Check(passed=False, text=text), *bound_checks(gate, metrics)]

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from gpuflow.core.job.schema import Job, runs_in_workspace
 from gpuflow.core.registry.versions import Versions
 from gpuflow.core.run.record import find_record
-from gpuflow.core.store import Store
+from gpuflow.core.store import Store, keys
 from gpuflow.training.formats.files import digest_of
 
 # What has no bearing on the model or its verdict, and places whose content counts instead.
@@ -37,8 +37,9 @@ def fingerprint(
 
 def earlier_run(store: Store, name: str, wanted: str) -> str | None:
     """A completed or rejected run of the job with this fingerprint."""
-    for version in Versions(store, name).all():
-        record = find_record(store, version.run_id) if version.fingerprint == wanted else None
+    ids = [each.run_id for each in Versions(store, name).all() if each.fingerprint == wanted]
+    for run_id in (*ids, (store.read(keys.run_without_model(name, wanted)) or b"").decode()):
+        record = find_record(store, run_id)
         if record and record.status in ("completed", "rejected"):
             return record.run_id
     return None

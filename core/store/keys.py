@@ -64,6 +64,11 @@ def place(name: str) -> str:
     return f"{PLACES}/{name}"
 
 
+def run_without_model(name: str, fingerprint: str) -> str:
+    """Holds the id of such a run, which has no version to be found by."""
+    return of_model(name, "empty", fingerprint)
+
+
 def of_model(job_name: str, *names: str) -> str:
     return "/".join([MODELS, job_name, *names])
 

@@ -2,6 +2,7 @@ import pytest
 
 from gpuflow.core import BadInput
 from gpuflow.core.registry.gate import pass_through_gate, status_after
+from gpuflow.core.registry.unchanged import earlier_run
 from gpuflow.core.registry.versions import Versions
 from gpuflow.core.report.words import failed_checks, in_full
 from gpuflow.core.result import ClassScores
@@ -110,6 +111,11 @@ def test_a_job_that_has_only_ever_had_scores_is_still_judged_by_them(store):
     assert [each.status for each in records] == ["completed", "completed", "rejected"]
     assert "holds scores, and no weights" in in_full(records[0])
     assert judged(store, gated).status == "rejected"
+
+
+def test_a_run_with_no_model_is_not_repeated_either(store):
+    record = judged(store, SCRIPT, fingerprint="abc")
+    assert [earlier_run(store, "test", each) for each in ("abc", "abd")] == [record.run_id, None]
 
 
 def test_an_error_is_better_when_it_is_lower():

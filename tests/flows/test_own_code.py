@@ -84,6 +84,7 @@ def test_a_killed_script_is_retried_with_its_last_whole_save_on_every_node(gpufl
     assert "looks unfinished" in run.stderr
     assert {path.name for path in Path(run.json["model"]).iterdir()} == {
         "beside-the-script.pt",
+        "checkpoint",
         "gpuflow.json",
     }
 

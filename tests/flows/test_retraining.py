@@ -173,7 +173,9 @@ def test_an_outage_of_mlflow_or_of_the_webhook_fails_nothing_and_shows_no_secret
     monkeypatch.setattr(
         "prefect.blocks.notifications.CustomWebhookNotificationBlock.notify", refuse
     )
-    result = train(script_job("outage", "true", mlflow="env:TRACKING", notify=notified[0]))
+    result = train(
+        script_job("outage", "echo 1 > model.pt", mlflow="env:TRACKING", notify=notified[0])
+    )
     assert (result.status, result.version, result.mlflow_run_id) == ("completed", 1, None)
     assert said.has("could not be logged to MLflow, and is unharmed: MlflowException")
     assert said.has("could not be notified: ConnectionError")

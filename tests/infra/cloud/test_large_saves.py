@@ -21,6 +21,7 @@ SAVING = """
         yes $step | head -c 800M >weights.bin
         until [ -e /shared/stored-$step ]; do sleep 0.2; done
     done
+    echo weights >"$GPUFLOW_OUTPUT_DIR/model.pt"
 """
 
 
