@@ -15,7 +15,7 @@ from gpuflow.core.errors import BadInput
 from gpuflow.core.run.cluster import ClusterRecord, cluster_ids, cluster_of, find_cluster
 from gpuflow.core.run.lease import current_claim
 from gpuflow.core.run.record import find_record, load_record, run_ids
-from gpuflow.core.store import Store, keys, open_store
+from gpuflow.core.store import Store, keys, open_existing_store, open_store
 from gpuflow.core.units import dollars, duration
 from gpuflow.training.formats.files import FormatError, NewerFormatError
 
@@ -26,7 +26,7 @@ def clusters(store: StoreOption = None, as_json: JsonOption = False) -> None:
     """List all that is up now, with its run, its cost so far and its deadline."""
     from gpuflow.cli.report import table
 
-    opened = open_store(store)
+    opened = open_existing_store(store)
     found = [(each, _facts(opened, each)) for each in _all_clusters(opened)]
     if as_json:
         print_json({"clusters": [facts for _, facts in found]})

@@ -12,10 +12,12 @@ import typer
 
 from gpuflow.cli.terminal import JsonOption, StoreOption, console, print_json, silence_prefect, tell
 from gpuflow.core.errors import BadInput
+from gpuflow.core.registry.gate import draft_version
 from gpuflow.core.registry.versions import Promotion, Version, Versions
 from gpuflow.core.report.words import failed_checks
 from gpuflow.core.run.record import find_record
-from gpuflow.core.store import Store, keys, open_store
+from gpuflow.core.run.run import Run
+from gpuflow.core.store import Store, keys, open_existing_store, open_store
 
 _SHOWN_METRICS = 5
 
@@ -26,7 +28,7 @@ def models(
     as_json: JsonOption = False,
 ) -> None:
     """List a job's model versions and promotions, or every job with its champion."""
-    opened = open_store(store)
+    opened = open_existing_store(store)
     if name is None:
         _list_jobs(opened, as_json)
     else:
@@ -99,7 +101,9 @@ def _list_versions(store: Store, versions: Versions, as_json: bool) -> None:
 
 
 def promote(
-    reference: Annotated[str, typer.Argument(metavar="NAME@VERSION", help="As in mnist@3.")],
+    reference: Annotated[
+        str, typer.Argument(metavar="NAME@VERSION", help="As in mnist@3, or a run's id.")
+    ],
     store: StoreOption = None,
     pin: Annotated[
         bool, typer.Option("--pin", help="Keep it champion until the next promote.")
@@ -107,9 +111,8 @@ def promote(
     why: Annotated[str | None, typer.Option("--why", help="A reason, for the history.")] = None,
 ) -> None:
     """Make a version the champion, whatever the gate said. An older one rolls back."""
-    if "@" not in reference:
-        raise BadInput(f"Name a version, as in {reference}@1. `gpuflow models` lists them.")
     opened = open_store(store)
+    reference = reference if "@" in reference else _version_of_run(opened, reference)
     versions, version = find_version(opened, reference)
     record, who = (
         find_record(opened, version.run_id),
@@ -136,6 +139,30 @@ def promote(
         tell("The next run that passes the gate will replace it. --pin prevents that.")
     if not is_champion:
         _emit_promoted(versions.name, text, _facts(opened, version))
+
+
+def _version_of_run(store: Store, name: str) -> str:
+    """Return NAME@VERSION. A sweep's trial that has not met the gate gets a version for this."""
+    if (record := find_record(store, name)) is None:
+        versions = Versions.of_known_job(store, name)
+        raise BadInput(
+            f"Name a version, as in {name}@{versions.newest_number()}. `gpuflow models {name}` "
+            "lists them."
+        )
+    if record.version is None and not (record.sweep and record.status == "completed"):
+        raise BadInput(f"The run {name} is {record.status}, and has no version to promote")
+    if record.version is None:
+        tell(
+            f"Warning: {name} has not met the gate. `gpuflow resume {record.sweep}` judges the best"
+        )
+        run = Run.take(store, name, "promote")
+        try:
+            run.record.version = Versions(store, record.name).add(draft_version(run)).version
+            run.save()
+        finally:
+            run.lease.release()
+        record = run.record
+    return f"{record.name}@{record.version}"
 
 
 def _usual_reason(last: Promotion | None, version: Version, was_rejected: bool, pin: bool) -> str:

@@ -57,16 +57,11 @@ class _Model:
             if not each.keys() & {"categories", "date_part"}
         )
         decimal = self._data["decimal"] if has_numbers_as_text else "."
-        text = pd.DataFrame({each["name"]: _as_text(frame[each["name"]], each) for each in columns})
+        text = pd.DataFrame(
+            {each["name"]: frame[each["name"]].astype("string") for each in columns}
+        )
         table = text.to_parquet(index=False)
         data = Data(missing=self._data["missing"], decimal=decimal)
-        for _, rows in read_rows(lambda _: nullcontext(io.BytesIO(table)), "input", columns, data):
+        batches = read_rows(lambda _: nullcontext(io.BytesIO(table)), "input", columns, data)
+        for _, rows, _ in batches:
             yield rows
-
-
-def _as_text(values: Any, column: dict[str, Any]) -> Any:
-    text = values.astype("string")
-    if pd.api.types.is_bool_dtype(values):
-        # pandas reads TRUE and true alike.
-        return text.replace({each.title(): each for each in column.get("categories", ())})
-    return text

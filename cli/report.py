@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 
 from gpuflow.cli.terminal import console, printable
-from gpuflow.core.report.words import in_full
+from gpuflow.core.report.words import in_full, metric_label
 from gpuflow.core.result import NodeSummary, RunResult
 from gpuflow.core.run.scores import MATRIX_CLASSES, commonest_mistakes
 from gpuflow.core.units import dollars, duration
@@ -33,10 +33,11 @@ def print_result(result: RunResult, status: str | None = None) -> None:
         "cost": result.cost != 0
         and (f"about {dollars(result.cost)}" if result.cost else "unknown"),
         "training": result.training_share and f"{result.training_share:.0%} of the nodes' time",
+        "restarts": result.restarts,
         "best epoch": result.best_epoch,
         "model": result.model,
         "report": result.report,
-        **{name: f"{value:.4f}" for name, value in result.metrics.items()},
+        **{metric_label(result, name): f"{value:.4f}" for name, value in result.metrics.items()},
     }
     width = max(map(len, facts))
     for name, value in facts.items():

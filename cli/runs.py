@@ -14,7 +14,7 @@ from gpuflow.core.run.cluster import cluster_of
 from gpuflow.core.run.lease import has_live_owner, is_being_worked_on
 from gpuflow.core.run.log import LineWriter, LogReader
 from gpuflow.core.run.record import RunRecord, find_record, load_record, run_ids
-from gpuflow.core.store import Store, open_store
+from gpuflow.core.store import Store, open_existing_store, open_store
 from gpuflow.core.units import seconds_of
 from gpuflow.training.formats.files import FormatError, NewerFormatError
 
@@ -23,7 +23,7 @@ def runs(store: StoreOption = None, as_json: JsonOption = False) -> None:
     """List past and present runs, newest first."""
     from gpuflow.cli.report import print_runs
 
-    opened = open_store(store)
+    opened = open_existing_store(store)
     records: list[RunRecord] = []
     for run_id in run_ids(opened):
         try:

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 from gpuflow.cli import terminal
-from gpuflow.cli.training import import_flows
+from gpuflow.cli.importing import import_flows
 from gpuflow.core.errors import BadInput, GpuflowError, MayBeRunning, Rejected
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.grid import check_metric, combinations, parse_grid, spelled
-from gpuflow.core.job.schema import Job, runs_own_program
+from gpuflow.core.job.metrics import Better, direction_of
+from gpuflow.core.job.schema import Job
 from gpuflow.core.progress import SweepEnded, Update, listening
 from gpuflow.core.result import SweepResult
 from gpuflow.core.run.record import RunRecord, find_record, load_record
-from gpuflow.core.store import open_store
+from gpuflow.core.run.sweeps import SweepRecord
+from gpuflow.core.store import Store, open_store
 from gpuflow.core.units import dollars, duration
-from gpuflow.training.formats.scores import LOWER_IS_BETTER
 
 _COLUMNS = 6
 
@@ -39,7 +40,6 @@ def sweep(
     as_json: terminal.JsonOption = False,
 ) -> None:
     """Run a job once for each combination of values. Only the best run meets the gate."""
-    from gpuflow.cli.live import showing_progress
     from gpuflow.data.checks import check_inputs
     from gpuflow.infra.targets.preflight import check_installed, check_targets
 
@@ -50,8 +50,37 @@ def sweep(
         for check in (check_inputs, check_targets, check_installed):
             check(trial)
         check_metric(trial, metric)
-    is_error = metric in LOWER_IS_BETTER and not runs_own_program(job)
-    better = better or ("lower" if is_error else "higher")
+    if (direction := cast(Better | None, better) or direction_of(metric)) is None:
+        raise BadInput(
+            f"--metric: the name {metric} does not say which way is better. Add --better higher "
+            "or --better lower."
+        )
+
+    def start() -> None:
+        from gpuflow.flows import sweep as flows
+
+        flows.sweep(job, grid, metric, direction, parallel)
+
+    _carry_out(start, job.store, as_json)
+
+
+def finish_sweep(
+    store: Store, record: SweepRecord, overrides: dict[str, Any], as_json: bool
+) -> None:
+    if overrides:
+        raise BadInput("--set: finishing a sweep trains nothing, so there is nothing to change")
+
+    def start() -> None:
+        from gpuflow.flows import sweep as flows
+
+        flows.finish_sweep(record, store.location)
+
+    _carry_out(start, store.location, as_json)
+
+
+def _carry_out(start: Callable[[], None], store: str | None, as_json: bool) -> None:
+    from gpuflow.cli.live import showing_progress
+
     terminal.silence_prefect()
     ended, error = list[SweepEnded](), None
 
@@ -62,9 +91,7 @@ def sweep(
     try:
         with showing_progress(), listening(catch):
             import_flows()
-            from gpuflow.flows import sweep as flows
-
-            flows.sweep(job, grid, metric, better, parallel)
+            start()
     except BaseException as caught:
         error = caught if isinstance(caught, Exception) else GpuflowError("Interrupted")
     if not ended or not ended[0].result.runs:
@@ -73,7 +100,7 @@ def sweep(
     if as_json:
         terminal.print_json(result.model_dump(mode="json"))
     else:
-        _print_sweep(result, job.store)
+        _print_sweep(result, store)
     if error := MayBeRunning("\n".join(doubts)) if doubts else error:
         raise typer.Exit(terminal.fail(error))
     if any(each.status == "rejected" for each in result.runs):

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from gpuflow.cli.terminal import StoreOption, tell
-from gpuflow.core.errors import MayBeRunning, describe
+from gpuflow.core.errors import BadInput, MayBeRunning, describe
 from gpuflow.core.run.record import find_record
-from gpuflow.core.store import open_store
+from gpuflow.core.run.run import Run
+from gpuflow.core.store import open_store, require_store
 
 
 def down(
@@ -25,7 +26,7 @@ def down(
 
     opened = open_store(store)
     with showing_progress():
-        reaper.down(opened, run_id, forget)
+        reaper.down(opened, run_id, forget, on_end=_log_to_mlflow)
     record = find_record(opened, run_id)
     print(f"{run_id} is {f'{record.status}, and is ' if record else ''}torn down")
 
@@ -37,13 +38,16 @@ def reap(store: StoreOption = None) -> None:
 
     opened, reaped = open_store(store), []
     try:
+        require_store(opened)
         with showing_progress():
-            for each in reaper.reap(opened):
+            for each in reaper.reap(opened, on_end=_log_to_mlflow):
                 reaped.append(each)
                 if each.error:
                     tell(f"Error: {each.run_id}: {each.error}")
                 else:
                     print(f"Ended {each.run_id}")
+    except BadInput:
+        raise
     except Exception as error:
         raise MayBeRunning(
             f"The store cannot be listed, so runs may be left: {describe(error)}"
@@ -52,3 +56,10 @@ def reap(store: StoreOption = None) -> None:
         print(f"There are no abandoned runs in {opened.location}")
     if any(each.error for each in reaped):
         raise typer.Exit(MayBeRunning.exit_code)
+
+
+def _log_to_mlflow(run: Run) -> None:
+    from gpuflow.infra.tracking.export import log_to_mlflow
+    from gpuflow.tasks.secrets import tracking_uri
+
+    log_to_mlflow(run, tracking_uri)

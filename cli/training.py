@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
-import gc
 import shlex
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
 from gpuflow.cli import terminal
-from gpuflow.core.errors import BadInput, GpuflowError, MayBeRunning, Rejected
+from gpuflow.cli.importing import import_flows
+from gpuflow.core.errors import (
+    BadInput,
+    GpuflowError,
+    HasEnded,
+    MayBeRunning,
+    NeedsNewRun,
+    Rejected,
+)
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.rehearsal import rehearsal_job
 from gpuflow.core.job.schema import Job, job_from, with_new_limits
 from gpuflow.core.progress import RunBegan, Update, listening
 from gpuflow.core.result import RunResult
-from gpuflow.core.run.lease import has_live_owner, is_being_worked_on
+from gpuflow.core.run.lease import LeaseHeld, has_live_owner, is_being_worked_on
 from gpuflow.core.run.log import LogReader
 from gpuflow.core.run.record import load_record, require_resumable
 from gpuflow.core.run.run import Options
+from gpuflow.core.run.sweeps import sweep_to_finish
 from gpuflow.core.store import open_store
 
 DIGITS_JOB = {
@@ -95,22 +104,32 @@ def attach(
     opened = open_store(store)
     load_record(opened, run_id)
     reader = LogReader(opened, run_id)
-    while is_being_worked_on(opened, run_id):
-        for text in reader.new_text():
-            terminal.tell(text.removesuffix("\n"))
-        time.sleep(opened.poll_seconds)
-    if (record := load_record(opened, run_id)).status != "running":
-        problem = GpuflowError(record.error) if record.error else None
-        if not record.torn_down and not has_live_owner(opened, run_id):
-            problem = MayBeRunning(f"Its teardown is not confirmed. Run `gpuflow down {run_id}`.")
-        _exit_with(record.result(), problem, as_json, store and opened.location)
 
     def start() -> None:
         from gpuflow.flows import training
 
         training.attach(run_id, opened.location)
 
-    _carry_out(start, as_json, store and opened.location)
+    while True:
+        while is_being_worked_on(opened, run_id):
+            for text in reader.new_text():
+                terminal.tell(text.removesuffix("\n"))
+            time.sleep(opened.poll_seconds)
+
+        if (record := load_record(opened, run_id)).status != "running":
+            problem = GpuflowError(record.error) if record.error else None
+            if not record.torn_down and is_being_worked_on(opened, run_id):
+                continue
+            if not record.torn_down and not has_live_owner(opened, run_id):
+                problem = MayBeRunning(
+                    f"Its teardown is not confirmed. Run `gpuflow down {run_id}`."
+                )
+            _exit_with(record.result(), problem, as_json, store and opened.location)
+
+        # Another process may take the run, or even finish it, while Prefect starts.
+        with suppress(LeaseHeld, HasEnded):
+            _carry_out(start, as_json, store and opened.location)
+        time.sleep(opened.poll_seconds)
 
 
 def resume(
@@ -119,8 +138,12 @@ def resume(
     store: terminal.StoreOption = None,
     as_json: terminal.JsonOption = False,
 ) -> None:
-    """Continue a run from its last checkpoint. Only its limits can be changed."""
+    """Continue a run from its last checkpoint, or finish a sweep. Only limits can be changed."""
     opened, overrides = open_store(store), parse_assignments(assignments or [])
+    if sweep := sweep_to_finish(opened, run_id):
+        from gpuflow.cli.sweep import finish_sweep
+
+        return finish_sweep(opened, sweep, overrides, as_json)
     require_resumable(record := load_record(opened, run_id))
     with_new_limits(job_from(record.job), overrides)
 
@@ -130,19 +153,6 @@ def resume(
         training.resume(run_id, opened.location, overrides)
 
     _carry_out(start, as_json, store and opened.location)
-
-
-def import_flows() -> None:
-    # What an import creates stays for good. Not searching it for garbage saves half a second.
-    gc.disable()
-    try:
-        from gpuflow.flows.api import start_api_early
-
-        start_api_early()
-        import gpuflow.flows.training  # noqa: F401
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _carry_out(start: Callable[[], None], as_json: bool, store: str | None) -> None:
@@ -187,6 +197,7 @@ def _exit_with(
     if result.error and isinstance(error, MayBeRunning):
         terminal.tell(f"Error: {result.error}")
     code = terminal.fail(error)
-    if result.status in ("failed", "cancelled") and not result.rehearsal:
+    can_resume = not result.rehearsal and not isinstance(error, NeedsNewRun)
+    if result.status in ("failed", "cancelled") and can_resume:
         terminal.tell(f"To continue it: gpuflow resume {result.run_id}{where}")
     raise typer.Exit(code)

@@ -25,6 +25,14 @@ class BadInput(GpuflowError):
     exit_code = 2
 
 
+class HasEnded(BadInput):
+    """The run that a command was to follow is over."""
+
+
+class NeedsNewRun(GpuflowError):
+    """Stop: the fault is in the code that the run has stored, so a resume would fail too."""
+
+
 class TryAgain(GpuflowError):
     """The same step may succeed in the same place."""
 

@@ -77,6 +77,18 @@ class MetricsLogged:
 
 
 @dataclass(frozen=True)
+class NotFiniteLogged:
+    """These are now all the curves whose last logged value is NaN or infinite."""
+
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class TrainingBegan:
+    """The program that trains has been started, maybe not for the first time."""
+
+
+@dataclass(frozen=True)
 class GpusSampled:
     node: str
     # For each: percent busy, and MiB used and in all.
@@ -95,6 +107,8 @@ Update = (
     | Advance
     | StepsTaken
     | MetricsLogged
+    | NotFiniteLogged
+    | TrainingBegan
     | GpusSampled
 )
 

@@ -40,8 +40,10 @@ class Verdict(BaseModel):
     same_data: bool = False
     # What fails no check, and is still a reason for doubt.
     warnings: list[str] = Field(default_factory=list)
-    # Why a model that has passed is not promoted.
-    held: Literal["approval", "pin"] | None = None
+    # Why a model that is not rejected waits for a person.
+    held: Literal["approval", "pin", "drift", "incomparable"] | None = None
+    # What has changed in the data beyond chance, or why the models cannot be compared.
+    doubts: list[str] = Field(default_factory=list)
 
 
 class RunResult(BaseModel):
@@ -67,9 +69,13 @@ class RunResult(BaseModel):
     cluster: str | None = None
     warm_until: datetime | None = None
     recoveries: int = 0
+    # How often training was started again, for whatever reason.
+    restarts: int = 0
     cost: float | None = None
     data_version: str | None = None
     metrics: dict[str, float] = Field(default_factory=dict)
+    # With a validation part: the scores on it of the weights that the model has.
+    validation: dict[str, float] = Field(default_factory=dict)
     per_class: list[ClassScores] = Field(default_factory=list)
     confusion: list[list[int]] | None = None
     # With train.early_stop: the epoch whose weights the model has.

@@ -12,8 +12,9 @@ from gpuflow.core.job.data import Data
 from gpuflow.core.job.fields import is_url
 from gpuflow.core.job.trainer import warn_of_test_only_classes
 from gpuflow.core.progress import note
-from gpuflow.core.units import count
+from gpuflow.core.units import count, listed
 from gpuflow.data.catalog import Catalog, version_of
+from gpuflow.data.credentials import is_named_as_credential
 from gpuflow.data.packing import Labeller, Packer
 from gpuflow.data.shard_store import FileIndex, ShardStore
 from gpuflow.data.source import Source
@@ -26,7 +27,12 @@ _NAMED_FILES = 10
 
 
 def shard_files(source: Source, catalog: Catalog, shard_store: ShardStore) -> Dataset:
-    wanted = catalog.keys(lambda path: not folders.is_system_file(path))
+    secret = {
+        path for path in catalog.paths() if _holds_credentials(path) and not source.is_one_file
+    }
+    if secret:
+        note(f"Left out of the data, as they may hold credentials: {listed(sorted(secret))}")
+    wanted = catalog.keys(lambda path: not folders.is_system_file(path) and path not in secret)
     if not len(wanted):
         raise BadInput(f"data.source: {source.location} holds no files")
     series = digest_of("files", source.location)
@@ -34,6 +40,13 @@ def shard_files(source: Source, catalog: Catalog, shard_store: ShardStore) -> Da
     shards = _shards(index, "train")
     size = {"bytes": sum(file.size for file in catalog.with_keys(wanted))}
     return Dataset("files", source.location, version_of("files", wanted), [], shards, [], size)
+
+
+def _holds_credentials(path: str) -> bool:
+    """Deeper down, files such as `001.key` are more likely samples."""
+    top, *below = path.split("/")
+    names = [name for name in (top, *below) if name.startswith(".")] + [top] * (not below)
+    return any(map(is_named_as_credential, names))
 
 
 def shard_images(
@@ -108,8 +121,7 @@ def note_held_out(names: list[str], data: Data) -> None:
             f"data.split.test: no file or top folder is named {', '.join(data.split.test)}"
         )
     if names and data.split.test is None:
-        listed = ", ".join(names[:_NAMED_FILES]) + ", ..." * (len(names) > _NAMED_FILES)
-        note(f"Held out, going by the name: {listed}. data.split.test overrides that")
+        note(f"Held out, going by the name: {listed(names)}. data.split.test overrides that")
 
 
 def _shards(index: FileIndex, split: Split) -> list[Shard]:

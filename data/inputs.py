@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import Any
@@ -22,8 +22,8 @@ from gpuflow.training.formats.parts import standard_layout
 
 _BATCH, _TABLE_BATCH = 64, 4096
 
-# Each sample's file and, if that holds several, its row; and the samples.
-Inputs = tuple[list[tuple[str, int | None]], Array]
+# Each sample's file, its row if that holds several, and any cells that are kept; and the samples.
+Inputs = tuple[list[tuple[Any, ...]], Array]
 
 
 def read_inputs(
@@ -32,6 +32,7 @@ def read_inputs(
     data: Data,
     load_image: Callable[[bytes], Array],
     skipped: list[str] | None = None,
+    kept_columns: Sequence[str] = (),
 ) -> Iterator[Inputs]:
     """Given `skipped`, the files that cannot be read are added to it, and stop nothing."""
     source = Source(location, "INPUT")
@@ -58,10 +59,14 @@ def read_inputs(
         tables = tables_among(paths, source.is_one_file)
         for path in _at_least_one(tables, location, "CSV, Parquet or Excel tables"):
             with reading(path):
-                for rows, x in read_rows(source.open, path, preprocessing["columns"], data, False):
+                columns = preprocessing["columns"]
+                for rows, x, kept in read_rows(
+                    source.open, path, columns, data, False, kept_columns
+                ):
+                    names = [(shown(path), *cells) for cells in zip(rows, *kept, strict=True)]
                     for at in range(0, len(x), _TABLE_BATCH):
                         part = slice(at, at + _TABLE_BATCH)
-                        yield [(shown(path), row) for row in rows[part]], x[part]
+                        yield names[part], x[part]
         return
     takes_images = len(preprocessing["shape"]) == 3
     images = [path for path in paths if takes_images and is_image(path)]

@@ -7,11 +7,13 @@ import shutil
 import tempfile
 import urllib.request
 import zipfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from http.client import HTTPException
 from importlib.metadata import distribution
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from gpuflow.core.errors import BadInput, is_disk_full
 from gpuflow.core.job.data import Image
@@ -22,7 +24,7 @@ from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
 from gpuflow.data.source import Source
 from gpuflow.data.timm_models import download_from_hub, timm_config
-from gpuflow.training.formats.files import FormatError, digest_of
+from gpuflow.training.formats.files import FormatError, digest_of, sha256_of
 from gpuflow.training.formats.tensorfile import read_header
 
 _TIMEOUT_SECONDS = 60
@@ -76,7 +78,7 @@ def store_pretrained(model: Model, store: Store) -> str | None:
     if not _is_published(model):
         return _stored(str(model.pretrained), store)
     if not model.is_timm:
-        return _stored(_published(model).url, store)
+        return _stored(_published(model).url, store, is_fixed=True)
     if model.pretrained is not True:
         raise BadInput(
             "model.pretrained: give true, and name timm's weights as in timm:resnet18.a1_in1k"
@@ -85,7 +87,7 @@ def store_pretrained(model: Model, store: Store) -> str | None:
     if not config.hf_hub_id:
         if not config.url:
             raise BadInput(f"model.pretrained: {model.name} has no published weights")
-        return _stored(config.url, store)
+        return _stored(config.url, store, is_fixed=True)
     if (name := digest_of(config.hf_hub_id, config.hf_hub_filename)) not in store.children(
         keys.PRETRAINED
     ):
@@ -113,31 +115,50 @@ def _published(model: Model) -> Any:
     return choices[name]
 
 
-def _stored(location: str, store: Store) -> str:
-    source = None
-    if not location.startswith(("http://", "https://")):
-        source = Source(location, "model.pretrained")
-        if not source.is_one_file:
-            raise BadInput(f"model.pretrained: {location} is a folder. Name the weights file.")
-    file = next(source.files()) if source else None
-    name = digest_of(location, file)
-    if name not in store.children(keys.PRETRAINED):
+def _stored(location: str, store: Store, is_fixed: bool = False) -> str:
+    """Return the key of the weights as they are now. A `is_fixed` address never gets others."""
+    try:
+        if not location.startswith(("http://", "https://")):
+            source = Source(location, "model.pretrained")
+            if not source.is_one_file:
+                raise BadInput(f"model.pretrained: {location} is a folder. Name the weights file.")
+            file = next(source.files())
+            return _fetched(
+                location, digest_of(location, file), lambda: source.open(file.path), store
+            )
+        download = partial(urllib.request.urlopen, location, timeout=_TIMEOUT_SECONDS)
+        if is_fixed:
+            return _fetched(location, digest_of(location, None), download, store)
+        with download() as response:
+            # Only a strong ETag proves the bytes unchanged. Without one, they have to be read.
+            tag = response.headers.get("ETag", "")
+            name = digest_of(location, tag) if tag.startswith('"') else None
+            return _fetched(location, name, lambda: nullcontext(response), store)
+    except (OSError, HTTPException, FormatError) as error:
+        if is_disk_full(error):
+            raise
+        raise BadInput(
+            f"model.pretrained: {location} cannot be used ({error}). "
+            "Check the network, or give the path of your own copy."
+        ) from None
+
+
+def _fetched(
+    location: str,
+    name: str | None,
+    open_stream: Callable[[], AbstractContextManager[IO[bytes]]],
+    store: Store,
+) -> str:
+    """Store the weights under that name or else their checksum, unless they are there."""
+    stored = store.children(keys.PRETRAINED)
+    if name is None or name not in stored:
         note(f"Fetching the pretrained weights from {location}")
-        with tempfile.NamedTemporaryFile(prefix="gpuflow-") as copy:
-            try:
-                download = partial(urllib.request.urlopen, location, timeout=_TIMEOUT_SECONDS)
-                with source.open(file.path) if source and file else download() as stream:
-                    shutil.copyfileobj(stream, copy)
-                copy.flush()
-                _check_weights(Path(copy.name))
-            except (OSError, HTTPException, FormatError) as error:
-                if is_disk_full(error):
-                    raise
-                raise BadInput(
-                    f"model.pretrained: {location} cannot be used ({error}). "
-                    "Check the network, or give the path of your own copy."
-                ) from None
-            store.upload(Path(copy.name), keys.pretrained(name))
+        with tempfile.NamedTemporaryFile(prefix="gpuflow-") as copy, open_stream() as stream:
+            shutil.copyfileobj(stream, copy)
+            copy.flush()
+            _check_weights(path := Path(copy.name))
+            if (name := name or sha256_of(path)) not in stored:
+                store.upload(path, keys.pretrained(name))
     return keys.pretrained(name)
 
 

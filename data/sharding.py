@@ -47,6 +47,10 @@ _ShardPart = Callable[[Sequence[str], Split | None, Holdout], Part]
 _LATER_FIELDS = ("encoding", "sheet", "day_first", "labels", "time", "validation")
 
 
+# Raise this when files are checked or counted in a new way, so that each is read once more.
+_READING = 2
+
+
 def shard_dataset(job: Job, store: Store) -> Dataset:
     """Safe to repeat: only what the store lacks is read and sharded."""
     assert job.data.source is not None
@@ -81,7 +85,7 @@ def _shard(location: str, job: Job, shard_store: ShardStore) -> Dataset:
         return shard(source)
     labels = outside_labels(data)
     stamps = [list(each.files()) for each in (source, labels) if each]
-    identity = [location, stamps, data.model_dump(exclude={"image"}), job.train.task]
+    identity = [location, stamps, data.model_dump(exclude={"image"}), job.train.task, _READING]
     return shard_store.dataset(identity, lambda: shard(Archive(source, shard_store.scratch, data)))
 
 
@@ -202,7 +206,8 @@ class _Samples:
                 announce(Advance(done / len(groups), paths[0]))
             identities.append([[self.catalog.entry(path).key for path in paths], split, settings])
             make = partial(make_part, paths, split, holdout)
-            parts.append(self.shard_store.part([self.source.location, identities[-1]], make))
+            identity = [self.source.location, identities[-1], _READING]
+            parts.append(self.shard_store.part(identity, make))
         warn_of_test_only_classes(
             (name, None if p.train else "test") for p in parts for name in p.classes
         )

@@ -1,4 +1,4 @@
-"""Packs the user's working folder for the nodes, leaving out what git would."""
+"""Packs the user's working folder for the nodes, leaving out credentials and what git would."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from pathspec import GitIgnoreSpec
 
 from gpuflow.core.errors import BadInput
-from gpuflow.core.units import size
+from gpuflow.core.progress import note
+from gpuflow.core.units import listed, size
+from gpuflow.data.credentials import is_credential
 from gpuflow.data.git import repository_of
 
 MAX_BYTES = 100_000_000
 IGNORE_FILES = (".gitignore", ".gpuflowignore")
 
-_NEVER = (".git", "__pycache__", ".DS_Store", ".env", ".ssh", ".aws")
+_NEVER = (".git", "__pycache__", ".DS_Store")
 # The folder that they count from, the name of their file, and its patterns.
 _Rules = list[tuple[Path, str, GitIgnoreSpec]]
 
@@ -33,7 +35,29 @@ def pack_workdir(folder: Path, needed: Collection[Path], leave_out: Collection[P
 
 def files_in(folder: Path, leave_out: Collection[Path]) -> Iterator[Path]:
     rules, tracked = _inherited(folder)
-    return _walk(folder, rules, {path.resolve() for path in leave_out}, tracked)
+    credentials: list[Path] = []
+    yield from _walk(folder, rules, {path.resolve() for path in leave_out}, tracked, credentials)
+    if names := [str(path.relative_to(folder)) for path in credentials]:
+        note(
+            f"Not sent, as they may hold credentials: {listed(names)}. Give secrets in "
+            f"environment.secrets, or ask for a file with a line !{names[0]} in .gpuflowignore"
+        )
+
+
+def why_left_out(folder: Path, path: Path) -> str:
+    """Say why a file of the working folder was not sent, and how to have it on the nodes."""
+    name = path.relative_to(folder).as_posix()
+    inside = [each for each in (path, *path.parents) if folder in each.parents]
+    asking = f"add the line !{name} to .gpuflowignore"
+    if any(map(is_credential, inside)):
+        return f"it may hold credentials. Use environment.secrets, or {asking}"
+    rules, _ = _inherited(folder)
+    rules += [rule for each in (folder, *reversed(inside[1:])) for rule in _rules_in(each)]
+    if any(_is_ignored(each, _ours(rules)) for each in inside):
+        return "it is listed in .gpuflowignore. Remove it there, or give it as data.source"
+    if any(_is_ignored(each, rules) for each in inside):
+        return f"git ignores it. Give it as data.source, for $GPUFLOW_DATA_DIR, or {asking}"
+    return "it was not there when the run began"
 
 
 def zip_files(root: Path, files: Iterable[Path], field: str, extra: Mapping[str, bytes]) -> bytes:
@@ -61,30 +85,73 @@ def zip_files(root: Path, files: Iterable[Path], field: str, extra: Mapping[str,
 
 
 def _walk(
-    folder: Path, rules: _Rules, skipped: set[Path], tracked: set[Path], is_ignored: bool = False
+    folder: Path,
+    rules: _Rules,
+    skipped: set[Path],
+    tracked: set[Path],
+    credentials: list[Path],
+    is_ignored: bool = False,
 ) -> Iterator[Path]:
-    """In a folder that git ignores, only what it tracks counts."""
+    """In a folder that git ignores, only what it tracks and what the user asks for counts."""
     rules = rules + _rules_in(folder)
     # Links are followed, but not back into a folder that we are inside.
     skipped = skipped | {folder.resolve()}
     for path in sorted(folder.iterdir()):
         by_all = is_ignored or _is_ignored(path, rules)
         is_sent = not by_all or (path in tracked and not _is_ignored(path, _ours(rules)))
-        if path.name in _NEVER or path.resolve() in skipped or not is_sent:
+        is_wanted = _is_asked_for(path, rules)
+        may_hold_wanted = path.is_dir() and _is_asked_below(path, rules)
+        if path.name in _NEVER or path.resolve() in skipped:
             continue
+        if not (is_sent or is_wanted or may_hold_wanted):
+            continue
+        if not _is_asked_by_name(path, rules) and is_credential(path):
+            credentials.append(path)
+            by_all = True
+            if not may_hold_wanted:
+                continue
         if path.is_file():
             yield path
         elif path.is_dir() and not any((path / n).exists() for n in ("pyvenv.cfg", "conda-meta")):
-            yield from _walk(path, rules, skipped, tracked, by_all)
+            yield from _walk(path, rules, skipped, tracked, credentials, by_all and not is_wanted)
+
+
+def _requests(path: Path, rules: _Rules) -> Iterator[tuple[str, str]]:
+    """Yield each pattern that .gpuflowignore asks for with `!`, and the path from that file."""
+    for base, _, spec in _ours(rules):
+        for each in spec.patterns:
+            if each.include is False:
+                yield str(each.pattern)[1:].strip().strip("/"), path.relative_to(base).as_posix()
+
+
+def _is_asked_for(path: Path, rules: _Rules) -> bool:
+    return _verdict(path, _ours(rules)) is False
+
+
+def _is_asked_below(folder: Path, rules: _Rules) -> bool:
+    return any(pattern.startswith(f"{name}/") for pattern, name in _requests(folder, rules))
+
+
+def _is_asked_by_name(path: Path, rules: _Rules) -> bool:
+    """Asking for a folder, or for all files, is no request for the credentials among them."""
+    return any(
+        pattern.rpartition("/")[2].strip("*") and PurePosixPath(name).match(pattern)
+        for pattern, name in _requests(path, rules)
+    )
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:
+    return bool(_verdict(path, rules))
+
+
+def _verdict(path: Path, rules: _Rules) -> bool | None:
+    """Return whether the last pattern that matches ignores the path, or None if none matches."""
     ending = "/" if path.is_dir() else ""
     for base, _, spec in reversed(rules):
         verdict = spec.check_file(path.relative_to(base).as_posix() + ending).include
         if verdict is not None:
             return verdict
-    return False
+    return None
 
 
 def _ours(rules: _Rules) -> _Rules:

@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow.core import Job, RunResult
+from gpuflow.core.errors import MustEnd
 from gpuflow.core.run.run import Options
 from gpuflow.core.store import open_store
 from gpuflow.flows.api import final_state, flow_with_api
 from gpuflow.tasks import RunContext
-from gpuflow.tasks.evaluate import evaluate
+from gpuflow.tasks.evaluate import evaluate, has_finished_within_limits, needs_no_nodes
 from gpuflow.tasks.install_drivers import install_drivers
 from gpuflow.tasks.ownership import (
     attached_run,
@@ -88,6 +89,17 @@ def attach(run_id: str, store: str | None = None, detach: bool = False) -> RunRe
 
 
 def run_stages(context: RunContext) -> None:
+    if needs_no_nodes(context):
+        return evaluate(context)
+    try:
+        _run_on_nodes(context)
+    except MustEnd:
+        if not has_finished_within_limits(context):
+            raise
+        evaluate(context)
+
+
+def _run_on_nodes(context: RunContext) -> None:
     # A lost node sends the run back to provision. Each stage skips what is already done.
     for attempt in recoveries(context):
         with attempt:

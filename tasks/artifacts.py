@@ -90,6 +90,7 @@ def attach_summary(record: RunRecord) -> None:
     if verdict and verdict.checks:
         checks = ((c.text, "passed" if c.passed else "FAILED") for c in verdict.checks)
         parts.append(_table(["gate", "outcome"], checks))
+    parts += [_cell(f"Doubt: {text}") for text in (verdict.doubts if verdict else ())]
     parts += [_cell(f"Warning: {text}") for text in (verdict.warnings if verdict else ())]
     if verdict and verdict.champion:
         header = ["metric", "this run", f"champion, version {verdict.champion}"]
@@ -98,6 +99,7 @@ def attach_summary(record: RunRecord) -> None:
         "cost": dollars(record.cost_so_far()),
         "nodes held for": duration(record.paid_seconds),
         "of that, training": share and f"{share:.0%}",
+        "restarts": record.result().restarts,
         "recoveries": record.recoveries,
         "model": record.model,
         "report": record.report,
@@ -107,7 +109,8 @@ def attach_summary(record: RunRecord) -> None:
 
 
 def attach_scores(record: RunRecord) -> None:
-    tables = {"scores": _table(["metric", "value"], record.metrics.items())}
+    scores = ((words.metric_label(record, name), value) for name, value in record.metrics.items())
+    tables = {"scores": _table(["metric", "value"], scores)}
     classes = [each.name for each in record.per_class]
     if classes:
         tables["per-class"] = _table(

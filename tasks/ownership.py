@@ -10,7 +10,15 @@ from typing import Any
 from prefect.logging import get_run_logger
 from prefect.runtime import flow_run
 
-from gpuflow.core.errors import BadInput, Displaced, GpuflowError, MayBeRunning, MustEnd, describe
+from gpuflow.core.errors import (
+    BadInput,
+    Displaced,
+    GpuflowError,
+    HasEnded,
+    MayBeRunning,
+    MustEnd,
+    describe,
+)
 from gpuflow.core.job.schema import with_new_limits
 from gpuflow.core.progress import RunBegan, announce, listening, note
 from gpuflow.core.report.page import store_report
@@ -100,7 +108,7 @@ def attached_run(store: Store, run_id: str, log: RunLog, detach: bool) -> Iterat
     run = Run.take(store, run_id, "attach")
     with _released(run):
         if run.record.status != "running":
-            raise BadInput(f"{run_id} is {run.record.status}, so there is nothing to attach to")
+            raise HasEnded(f"{run_id} is {run.record.status}, so there is nothing to attach to")
         run.record.detached, run.detaches = True, detach
         with _owning(run, lambda: resolve_secrets(run.job), log, is_attached=True) as context:
             yield context
@@ -215,7 +223,7 @@ def _teardown(context: RunContext) -> MayBeRunning | None:
     if trouble is None:
         return None
     run.lease.raise_if_lost()
-    if context.borrowed and context.cluster.target.has_unsaved and run.record.is_billed:
+    if context.borrowed and context.cluster.target.holdings and run.record.is_billed:
         start_watchdog(run)
     doubt = may_be_running(run.id, run.store.location, run.record.is_billed, trouble)
     note(str(doubt))

@@ -17,6 +17,7 @@ from gpuflow.core.job.training import Train
 from gpuflow.core.progress import listening, note
 from gpuflow.core.registry.unchanged import earlier_run, fingerprint
 from gpuflow.core.registry.versions import Versions
+from gpuflow.core.run.profile import Profile
 from gpuflow.core.run.record import RunRecord, new_record
 from gpuflow.core.run.run import Options
 from gpuflow.core.store import Store, keys, open_store, require_writable
@@ -38,7 +39,7 @@ from gpuflow.tasks.stage import run_as_task
 from gpuflow.training.formats.files import digest_of
 from gpuflow.training.formats.shards import Dataset
 
-_FOR_OWN_PROGRAMS = {*OWN_PROGRAMS, "args", "workdir", "warm_start"}
+_FOR_OWN_PROGRAMS = {*OWN_PROGRAMS, "args", "resume_args", "workdir", "warm_start"}
 
 
 @dataclass
@@ -86,9 +87,12 @@ def prepare(
     return prepared
 
 
-def dataset_for(job: Job, store: Store, rehearsal: bool) -> Dataset:
+def dataset_for(job: Job, store: Store, rehearsal: bool) -> tuple[Dataset, Profile | None]:
+    """Shard the job's data. A table's profile is for the gate, and no part of the manifest."""
     dataset = shard_dataset(job, store)
-    return rehearsal_dataset(dataset) if rehearsal else dataset
+    found = dataset.features.pop("profile", None)
+    profile = Profile.model_validate(found) if found else None
+    return rehearsal_dataset(dataset) if rehearsal else dataset, profile
 
 
 def _fill(prepared: Prepared, asked: Job, bundle_key: str | None) -> None:
@@ -118,7 +122,9 @@ def _fill(prepared: Prepared, asked: Job, bundle_key: str | None) -> None:
         prepared.job = with_expected_input(job)
         record.pretrained = bundled or store_pretrained(job.model, store)
     if job.data.source is not None:
-        dataset = dataset_for(job, store, record.rehearsal)
+        dataset, profile = dataset_for(job, store, record.rehearsal)
+        if profile:
+            prepared.inputs[keys.PROFILE] = profile.dump()
         _check_fit(prepared.job, dataset)
         prepared.inputs[keys.DATASET], record.data_version = dataset.dump(), dataset.version
     record.fingerprint = fingerprint(asked, record.data_version, record.pretrained, files)
@@ -139,10 +145,16 @@ def _skip_if_unchanged(prepared: Prepared) -> None:
 
 def _find_champion(prepared: Prepared) -> None:
     job, versions = prepared.job, Versions(prepared.store, prepared.job.name)
-    if not job.train.warm_start and (job.gate.compare is None or runs_own_program(job)):
+    can_be_scored = job.evaluate.script or not runs_own_program(job)
+    if not job.train.warm_start and (job.gate.compare is False or not can_be_scored):
         return
     if champion := versions.champion():
-        versions.require_model(champion)
+        # Without its model, the champion is still compared by its recorded scores.
+        is_required = job.train.warm_start or (job.gate.compare and not runs_own_program(job))
+        if is_required:
+            versions.require_model(champion)
+        elif prepared.store.read(keys.model_description(champion.run_id)) is None:
+            return
         prepared.record.champion = champion.version
         note(f"The champion is version {champion.version}")
     elif job.train.warm_start:

@@ -16,7 +16,7 @@ from gpuflow.core.job.retraining import Notify
 from gpuflow.core.progress import note
 from gpuflow.core.run.record import RunRecord, find_record
 from gpuflow.core.run.run import Run
-from gpuflow.core.store import Store, known_store_id, open_store
+from gpuflow.core.store import Store, known_store_id, open_store, require_store
 from gpuflow.infra.lifecycle.reaper import Reaped, reap
 from gpuflow.tasks.reporting import log_to_mlflow, notify_outcome, publish, tell
 
@@ -29,6 +29,7 @@ def reap_store(
         store = open_store(location)
         if store_id and known_store_id(store) != store_id:
             raise GpuflowError("this worker sees another store there than the one deployed")
+        require_store(store)
         reaped = [each if each.is_lost else _published(store, each) for each in reap(store, True)]
     except Exception as error:
         text = f"The runs in {location} cannot be listed, so some may be left: {describe(error)}"
@@ -62,7 +63,7 @@ def _published(store: Store, reaped: Reaped) -> Reaped:
                 notify = Notify(**{key: stored[key] for key in Notify.model_fields})
             if reaped.was_running and record.status in ("completed", "rejected"):
                 _as_owner(store, record.run_id, lambda run: publish(run, None))
-            elif reaped.was_running:
+            elif reaped.was_running and record.status != "running":
                 notify_outcome(record, notify, None)
                 if record.job.get("mlflow"):
                     _as_owner(store, record.run_id, log_to_mlflow)

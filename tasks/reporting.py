@@ -18,7 +18,7 @@ from gpuflow.core.registry.retention import apply_retention
 from gpuflow.core.report.words import in_full
 from gpuflow.core.run.record import RunRecord
 from gpuflow.core.run.run import Run
-from gpuflow.infra.tracking.export import export_run
+from gpuflow.infra.tracking import export
 from gpuflow.infra.tracking.live import live_curves
 from gpuflow.tasks.artifacts import attach_summary
 from gpuflow.tasks.secrets import tracking_uri
@@ -103,10 +103,7 @@ def tracked(run: Run) -> Iterator[None]:
 
 
 def log_to_mlflow(run: Run) -> None:
-    with tolerated("The run could not be logged to MLflow"):
-        if run.job.mlflow and run.record.status != "skipped":
-            export_run(run, str(tracking_uri(run.job)))
-            run.save()
+    export.log_to_mlflow(run, tracking_uri)
 
 
 def publish(run: Run, unconfirmed: str | None) -> None:

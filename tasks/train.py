@@ -1,10 +1,13 @@
 """Follows the runners, which go from shards to scores by themselves, until the model is stored."""
 
-from gpuflow.core.errors import BadInput, GpuflowError, NoCapacity, NodeLost, TryAgain
+from contextlib import suppress
+
+from gpuflow.core.errors import BadInput, GpuflowError, NeedsNewRun, NoCapacity, NodeLost, TryAgain
 from gpuflow.core.job.schema import runs_own_program
 from gpuflow.core.progress import note
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
+from gpuflow.data.left_out import explain_missing_file
 from gpuflow.infra.attempts.follow import ShardsDamaged
 from gpuflow.infra.attempts.launch import next_launch
 from gpuflow.infra.attempts.on_nodes import survey_nodes
@@ -37,6 +40,17 @@ def follow_training(context: RunContext, until: Milestone | None) -> None:
             raise
         # A scheduler's machines have ended with the job, so the run has to provision again.
         raise NodeLost(str(error)) from None
+    except GpuflowError as error:
+        if type(error) is GpuflowError and (hint := _left_out_file(context.run, str(error))):
+            raise NeedsNewRun(f"{error}\n{hint} Then start a new run.") from None
+        raise
+
+
+def _left_out_file(run: Run, error: str) -> str | None:
+    with suppress(GpuflowError, OSError):
+        if code := run.store.read(run.key(keys.CODE)):
+            return explain_missing_file(run.job, code, error)
+    return None
 
 
 async def _follow(context: RunContext, until: Milestone | None) -> None:
@@ -56,7 +70,7 @@ def _shard_again(run: Run) -> None:
     before = run.dataset()
     assert before is not None
     try:
-        dataset = dataset_for(run.job, run.store, run.record.rehearsal)
+        dataset, _ = dataset_for(run.job, run.store, run.record.rehearsal)
     except BadInput as error:
         raise GpuflowError(f"The run's shards cannot be made again: {error}") from None
     if dataset.version != before.version:

@@ -18,6 +18,7 @@ from gpuflow.core.progress import Output, announce, listening, note
 from gpuflow.core.run.log import LineWriter
 from gpuflow.core.run.record import RunRecord
 from gpuflow.core.run.run import Options
+from gpuflow.core.run.sweeps import SweepRecord, save_sweep
 from gpuflow.core.store import Store, require_writable
 from gpuflow.core.units import dollars
 from gpuflow.data.bundle import store_bundle
@@ -34,7 +35,6 @@ WARM_SECONDS = 600
 class Trial:
     number: int
     settings: dict[str, Any]
-    job: Job
     # Set once it is prepared.
     record: RunRecord | None = None
     error: BaseException | None = None
@@ -48,11 +48,11 @@ class Trial:
 
 @dataclass
 class Trials:
-    sweep_id: str
+    sweep: SweepRecord
     store: Store
     all: list[Trial]
-    # Carries one out, as a subflow.
-    run: Callable[[Prepared, Options], object]
+    # The job of each trial that is yet to run, by its number.
+    jobs: dict[int, Job] = field(default_factory=dict)
     is_interrupted: threading.Event = field(default_factory=threading.Event)
     # Why machines may still be running.
     doubts: list[str] = field(default_factory=list)
@@ -65,11 +65,18 @@ class Trials:
         # Finished trials whose machines may be idle, and the time up to which that is counted.
         self._idle: list[tuple[RunRecord, float]] = []
 
-    def run_all(self, parallel: int, on_end: Callable[[Trial], None]) -> None:
-        """However it is left, no trial runs on, and no machine is left idle."""
+    def run_all(
+        self,
+        run: Callable[[Prepared, Options], object],
+        parallel: int,
+        on_end: Callable[[Trial], None],
+    ) -> None:
+        """Have `run` carry each out. However this ends, no trial runs on and no machine idles."""
+        self._run = run
         require_writable(self.store)
         # Every trial gets the code as it is now, whatever is edited meanwhile.
-        bundle = store_bundle(self.all[0].job, self.store)
+        bundle = store_bundle(self.jobs[1], self.store)
+        note(f"The sweep is {self.sweep.sweep_id}")
         try:
             while self._waiting or self._running:
                 free = min(parallel - len(self._running), len(self._waiting))
@@ -78,7 +85,9 @@ class Trials:
                     self._start(self._waiting.popleft(), bundle, free)
                 else:
                     on_end(self._finish(self._ended.get()))
-                self._end_idle(keep_for=self._waiting[0].job if self._waiting else None)
+                self._end_idle(
+                    keep_for=self.jobs[self._waiting[0].number] if self._waiting else None
+                )
         except BaseException:
             with uninterrupted():
                 self.is_interrupted.set()
@@ -93,19 +102,26 @@ class Trials:
         return None if None in costs else round(sum(filter(None, costs)) + self.idle_cost, 4)
 
     def _start(self, trial: Trial, bundle: str, free_slots: int) -> None:
-        has_heir = len(self._waiting) >= free_slots and not why_not_warm(trial.job)
+        has_heir = len(self._waiting) >= free_slots and not why_not_warm(self.jobs[trial.number])
         options = Options(warm_seconds=WARM_SECONDS * has_heir, is_interrupted=self.is_interrupted)
         try:
             # Here, where Ctrl-C reaches it, and one at a time, so that all use the same shards.
             prepared = prepare(
-                trial.job, self._share(trial, free_slots), False, False, bundle, options
+                self.jobs[trial.number],
+                self._share(trial, free_slots),
+                False,
+                False,
+                bundle,
+                options,
             )
         except GpuflowError as error:
             if trial.number == 1:
                 raise
             trial.error = error
             return note(f"{trial} is not started: {error}")
-        prepared.record.sweep = self.sweep_id
+        prepared.record.sweep = self.sweep.sweep_id
+        self.sweep.trials[trial.number - 1].run_id = prepared.record.run_id
+        save_sweep(self.store, self.sweep)
         note(f"{trial} is {prepared.record.run_id}")
         # To the sweep's listeners, a trial's lines are like a program's output.
         outer = contextvars.copy_context()
@@ -116,7 +132,7 @@ class Trials:
         def work() -> None:
             try:
                 with listening(lines, alone=True):
-                    self.run(prepared, options)
+                    self._run(prepared, options)
             except BaseException as error:
                 trial.error = error
             finally:
@@ -132,14 +148,14 @@ class Trials:
 
     def _can_afford(self, trial: Trial, free_slots: int) -> bool:
         try:
-            check_targets(overridden(trial.job, self._share(trial, free_slots)))
+            check_targets(overridden(self.jobs[trial.number], self._share(trial, free_slots)))
         except GpuflowError:
             return False
         return True
 
     def _share(self, trial: Trial, free_slots: int) -> dict[str, Any]:
         """Running trials may spend all that they were given, so only the rest is shared out."""
-        if (most := trial.job.limits.max_cost) is None:
+        if (most := self.jobs[trial.number].limits.max_cost) is None:
             return {}
         self._count_idle_time()
         spent = (
@@ -177,10 +193,12 @@ class Trials:
         """Those that neither the next trial can use, nor one that is about to look for them."""
         self._count_idle_time()
         starting = [self.all[n - 1] for n in self._running]
-        jobs = [each.job for each in starting if each.record and not each.record.rentals]
+        jobs = [
+            self.jobs[each.number] for each in starting if each.record and not each.record.rentals
+        ]
         wanted = [job.targets() for job in (*jobs, keep_for) if job]
         for entry in list(self._idle):
-            own = next(each.job for each in self.all if each.record is entry[0])
+            own = next(self.jobs[each.number] for each in self.all if each.record is entry[0])
             if own.targets() not in wanted:
                 try:
                     end_idle_cluster_of(self.store, entry[0])

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from datetime import UTC, datetime
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, WrapValidator, field_validator, model_validator
 
 from gpuflow.core.job.fields import (
     Count,
@@ -19,8 +19,8 @@ from gpuflow.core.job.fields import (
     Section,
     Text,
     shaped,
-    shorthand_for,
 )
+from gpuflow.core.job.metrics import Better, direction_of
 from gpuflow.core.job.problems import suggestion
 
 Occasion = Literal["promoted", "held", "rejected", "failed", "may-still-be-billing"]
@@ -30,14 +30,34 @@ REFERENCE = re.compile(r"env:[A-Za-z_]\w*|block:[a-z0-9-]+")
 
 class Compare(Section):
     metric: Name
-    better: Literal["higher", "lower"] = "higher"
+    better: Better = "higher"
     tolerance: Annotated[Number, Field(ge=0)] = 0
+
+    @model_validator(mode="after")
+    def _find_direction(self) -> Self:
+        if "better" not in self.model_fields_set and (better := direction_of(self.metric)):
+            self.better = better
+        return self
+
+    @property
+    def has_direction(self) -> bool:
+        return "better" in self.model_fields_set
+
+
+def _compare(value: Any, _: Any) -> Compare | Literal[False] | None:
+    """Read the field by its type, so that a mistake is not reported for each type in turn."""
+    if value is None or isinstance(value, bool):
+        return False if value is False else None
+    return Compare.model_validate({"metric": value} if isinstance(value, str) else value)
 
 
 class Gate(Section):
     min: dict[str, Number] = Field(default_factory=dict)
     max: dict[str, Number] = Field(default_factory=dict)
-    compare: Annotated[Compare | None, shorthand_for("metric")] = None
+    # With None, the main metric is compared within its noise.
+    compare: Annotated[Compare | Literal[False] | None, WrapValidator(_compare)] = None
+    baseline: bool = True
+    allow_drift: bool = False
     # By metric: a floor for every class, or floors for some.
     per_class: dict[Literal["precision", "recall", "f1"], Share | dict[Text, Share]] = Field(
         default_factory=dict

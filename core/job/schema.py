@@ -152,6 +152,11 @@ class Job(Section):
                 "gate.per_class is for the built-in trainer's classifiers. Use gate.min."
             )
         if runs_own_program(self):
+            if (compare := self.gate.compare) and not compare.has_direction:
+                raise ValueError(
+                    f"gate.compare: the name {compare.metric} does not say which way is better. "
+                    f"Write {{metric: {compare.metric}, better: higher}}, or lower."
+                )
             return self
         known = METRICS_OF_TASK[self.train.task]
         for name in self.gate.metrics:

@@ -26,11 +26,14 @@ def settings_for(job: Job) -> Settings:
         optimizer.setdefault("momentum", 0.9)
     else:
         del optimizer["nesterov"]
-    same = set(Settings.__dataclass_fields__) - {"optimizer", "lr"}
+    same = set(Settings.__dataclass_fields__) - {"optimizer", "lr", "cuda_graphs"}
+    # A replay runs no Python, and we cannot know what the Python of the user's model decides.
+    uses_graphs = job.model.file is None if train.cuda_graphs is None else train.cuda_graphs
     return Settings(
         **train.model_dump(include=same),
         lr=train.lr or _usual_lr(job),
         optimizer=optimizer,
+        cuda_graphs=uses_graphs,
         checkpoint_steps=train.checkpoint.every_steps,
         checkpoint_seconds=train.checkpoint.every,
     )
@@ -86,6 +89,7 @@ def _inputs(job: Job, dataset: Dataset) -> dict[str, Any]:
             return {"kind": "table", **features}
         source = {key: features[key] for key in ("shape", "dtype")}
         statistics = {key: features[key] for key in ("shape", "mean", "std")}
+        statistics["constant"] = features.get("constant", [])
         return {"kind": "arrays", "source": source, "scale": 1, **statistics}
     return _image_files(job) if dataset.kind == "images" else _image_arrays(job, features)
 

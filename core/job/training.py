@@ -173,7 +173,8 @@ class Train(Section):
     clip_norm: Positive | None = None
     precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
     compile: bool = False
-    cuda_graphs: bool = True
+    # By default they are used for every model but the user's own.
+    cuda_graphs: bool | None = None
     gpu_decode: bool = False
     augment: Annotated[list[Augmentation], OneOrMore] = Field(default_factory=list)
     workers: Whole | None = None
@@ -193,6 +194,7 @@ class Train(Section):
     notebook: Annotated[Text, shaped(r"/.+", "an absolute path in the workspace")] | None = None
     main_class: Name | None = None
     args: Annotated[list[Text], BeforeValidator(_words)] = Field(default_factory=list)
+    resume_args: Annotated[list[Text], BeforeValidator(_words)] = Field(default_factory=list)
     workdir: LocalPath | None = None
 
     @property
@@ -228,6 +230,10 @@ class Train(Section):
             raise ValueError("give only one of script, command, notebook and main_class")
         if self.args and not (self.script or self.command or self.notebook or self.main_class):
             raise ValueError("args are passed to a script or a command, and there is neither")
+        if self.resume_args and not (self.script or self.command):
+            raise ValueError(
+                "resume_args are passed to a script or a command, and there is neither"
+            )
         return self
 
 

@@ -8,6 +8,7 @@ from gpuflow.core.job.retraining import Compare, Gate
 from gpuflow.core.result import Check, ClassScores
 from gpuflow.core.run.record import DataSummary
 from gpuflow.core.units import count, listed, size
+from gpuflow.training.formats.booleans import positions_in
 
 # So that 0.3 - 0.1 counts as 0.2.
 _ROUNDING = 1e-12
@@ -102,8 +103,8 @@ def data_checks(gate: Gate, own: DataSummary, champions: DataSummary) -> list[Ch
 
 
 def lost_classes(own: DataSummary, champions: DataSummary) -> list[str]:
-    kept = set(own.learnt)
-    return [name for name in champions.learnt if name not in kept]
+    places = zip(champions.learnt, positions_in(own.learnt, champions.learnt), strict=True)
+    return [name for name, at in places if at < 0]
 
 
 def sample_warnings(data: DataSummary | None, per_class: Sequence[ClassScores]) -> list[str]:

@@ -2,34 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from datetime import UTC, datetime
 
 from gpuflow.core.job.schema import runs_own_program
 from gpuflow.core.progress import note
-from gpuflow.core.registry.checks import (
-    bound_checks,
-    class_checks,
-    comparison,
-    data_checks,
-    sample_warnings,
-)
+from gpuflow.core.registry.checks import bound_checks, comparison
+from gpuflow.core.registry.judging import Scorer, judge, needs_scoring
 from gpuflow.core.registry.versions import Version, Versions
-from gpuflow.core.result import Check, ClassScores, Status, Verdict
-from gpuflow.core.run.data_summary import stored_summary
-from gpuflow.core.run.record import Baseline, find_record
+from gpuflow.core.result import Check, Status, Verdict
 from gpuflow.core.run.run import Run
-from gpuflow.core.run.settings import differing_settings
 from gpuflow.core.store import keys
 from gpuflow.training.formats.model import may_be_model
-
-
-class CannotScore(Exception):
-    """The champion does not run on this run's held-out data."""
-
-
-# Scores a champion on the run's held-out data.
-Scorer = Callable[[Version], tuple[dict[str, float], list[ClassScores]]]
 
 
 def pass_through_gate(run: Run, scorer: Scorer) -> Verdict:
@@ -50,12 +33,12 @@ def pass_through_gate(run: Run, scorer: Scorer) -> Verdict:
         if champion and not has_weights and versions.may_hold_model(champion):
             return _without_model(run, champion)
         if record.version is None:
-            record.version = versions.add(_draft(run)).version
+            record.version = versions.add(draft_version(run)).version
             continue
-        record.verdict = verdict = _judge(run, champion, scorer)
+        record.verdict = verdict = judge(run, champion, scorer)
         if not has_weights:
             verdict.warnings.append("this version holds scores, and no weights")
-        if verdict.passed:
+        if verdict.passed and not verdict.held:
             is_pinned = last is not None and last.pinned
             verdict.held = "pin" if is_pinned else "approval" if run.job.gate.approve else None
         run.save()
@@ -71,10 +54,10 @@ def pass_through_gate(run: Run, scorer: Scorer) -> Verdict:
 def status_after(run: Run, verdict: Verdict) -> Status:
     """A program need not make a model. Only a check that its job asks for rejects it."""
     checks = verdict.checks if run.record.version else verdict.checks[1:]
-    return "completed" if all(check.passed for check in checks) else "rejected"
+    return "completed" if verdict.held or all(check.passed for check in checks) else "rejected"
 
 
-def _draft(run: Run) -> Version:
+def draft_version(run: Run) -> Version:
     return Version(
         version=0,
         run_id=run.id,
@@ -86,61 +69,11 @@ def _draft(run: Run) -> Version:
     )
 
 
-def needs_scoring(run: Run, champion: Version) -> bool:
-    """Whether the comparison takes scores that the champion's own run has not recorded."""
-    return (
-        run.job.gate.compare is not None
-        and not (champion.is_script or runs_own_program(run.job))
-        and champion.data_version != run.record.data_version
-    )
-
-
 def champion_for_nodes(run: Run) -> Version | None:
     number = run.record.champion
     champion = Versions(run.store, run.record.name).get(number) if number else None
     is_used = champion and (run.job.train.warm_start or needs_scoring(run, champion))
     return champion if is_used else None
-
-
-def _judge(run: Run, champion: Version | None, scorer: Scorer) -> Verdict:
-    gate, record = run.job.gate, run.record
-    compare, metrics = gate.compare, record.metrics
-    verdict = Verdict(
-        passed=False,
-        checks=[*bound_checks(gate, metrics), *class_checks(gate, record.per_class)],
-        warnings=sample_warnings(record.data, record.per_class),
-    )
-    record.baseline = baseline = _baseline(run, champion) if champion else None
-    if champion and baseline:
-        verdict.champion, verdict.champion_metrics = champion.version, champion.metrics
-        is_builtin = not (champion.is_script or runs_own_program(run.job))
-        verdict.same_data = is_builtin and champion.data_version == record.data_version
-        if record.data and baseline.data and champion.is_script == runs_own_program(run.job):
-            verdict.checks += data_checks(gate, record.data, baseline.data)
-        try:
-            if needs_scoring(run, champion):
-                verdict.champion_metrics, baseline.per_class = scorer(champion)
-                verdict.same_data = True
-            if compare:
-                verdict.checks.append(comparison(compare, metrics, verdict.champion_metrics))
-        except CannotScore as error:
-            text = f"the champion cannot be scored on this run's data: {error}"
-            verdict.checks.append(Check(passed=False, text=text))
-    elif compare and compare.metric not in metrics:
-        # As champion, it would be one that no later model could be compared with.
-        verdict.checks.append(comparison(compare, metrics, {}))
-    verdict.passed = all(check.passed for check in verdict.checks)
-    return verdict
-
-
-def _baseline(run: Run, champion: Version) -> Baseline:
-    record = find_record(run.store, champion.run_id)
-    baseline = Baseline(data=stored_summary(run.store, champion.run_id, record))
-    if record:
-        before, now = differing_settings([record, run.record])
-        baseline.settings = {name: (before[name], now[name]) for name in now}
-        baseline.per_class = record.per_class
-    return baseline
 
 
 def _has_weights(run: Run) -> bool:

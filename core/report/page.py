@@ -37,7 +37,10 @@ def render(record: RunRecord) -> str:
         cost=record.cost_so_far(),
         headline=words.headline(record),
         basis=words.basis(record.verdict) if record.verdict and record.verdict.champion else None,
-        scores=words.score_rows(record),
+        scores=[
+            (words.metric_label(record, name), *row) for name, *row in words.score_rows(record)
+        ],
+        restarts=record.result().restarts,
         plots=[charts.plot(name, [curve]) for name, curve in record.history.all_curves().items()],
         time_line=charts.time_line(record.history),
         classes=classes,

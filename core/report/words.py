@@ -16,6 +16,12 @@ def headline(result: RunResult) -> str:
     )
     if result.version is None:
         return f"No model: nothing can become the champion. {stays}."
+    if verdict.held in ("drift", "incomparable"):
+        why = "its data is in doubt" if verdict.held == "drift" else "it cannot be compared"
+        return (
+            f"Held: {model} waits for a person, as {why}. {stays}. If all is well, "
+            f"`gpuflow promote {model}` makes it the champion."
+        )
     if verdict.held:
         why = (
             f"version {verdict.champion} is pinned"
@@ -37,8 +43,34 @@ def failed_checks(result: RunResult) -> list[str]:
 
 
 def in_full(result: RunResult) -> str:
-    warnings = [f"Warning: {text}" for text in result.verdict.warnings] if result.verdict else []
-    return "\n  ".join([headline(result), *failed_checks(result), *warnings])
+    """Return the headline, with a line for each doubt, check and warning. Failures come first."""
+    if (verdict := result.verdict) is None:
+        return headline(result)
+    doubts = [f"Doubt: {text}" for text in verdict.doubts]
+    passed = [f"Passed: {check.text}" for check in verdict.checks if check.passed]
+    warnings = [f"Warning: {text}" for text in verdict.warnings]
+    return "\n  ".join([headline(result), *doubts, *failed_checks(result), *passed, *warnings])
+
+
+def metric_label(result: RunResult, name: str) -> str:
+    """Return the metric's name, with the kind of average where it is one over the classes."""
+    is_ranking = name in ("auc", "average_precision") and len(result.per_class) > 2
+    is_average = result.per_class and (name in ("precision", "recall", "f1") or is_ranking)
+    return f"macro {name}" if is_average else name
+
+
+def scores_line(result: RunResult) -> str:
+    """Return the scores in a line, followed by those of the rarest class if that is rare."""
+    scores = (f"{metric_label(result, name)} {value:.4g}" for name, value in result.metrics.items())
+    line, seen = ", ".join(scores), [each for each in result.per_class if each.samples]
+    rarest = min(seen, key=lambda each: each.samples, default=None)
+    total = sum(each.samples for each in seen)
+    if rarest is None or rarest.samples > total / len(seen) / 2:
+        return line
+    return (
+        f"{line}. For {rarest.name} alone, {rarest.samples / total:.1%} of the held-out samples: "
+        f"precision {rarest.precision:.4g}, recall {rarest.recall:.4g}, f1 {rarest.f1:.4g}"
+    )
 
 
 def basis(verdict: Verdict) -> str:

@@ -11,8 +11,8 @@ from gpuflow.training.formats.files import FormatError, has_checksum
 class Checkpoints(CheckpointStore):
     _store: Store
 
-    def __init__(self, store: Store, run_id: str) -> None:
-        super().__init__(store, keys.of_run(run_id, keys.CHECKPOINTS), note)
+    def __init__(self, store: Store, run_id: str, *place: str) -> None:
+        super().__init__(store, keys.of_run(run_id, keys.CHECKPOINTS, *place), note)
 
     def newest_complete(self) -> StoredCheckpoint | None:
         return self.newest_sound(self._find_damage)

@@ -49,6 +49,12 @@ class Attempt(Lenient):
     addresses: dict[str, str] = Field(default_factory=dict)
     # Whether its runners can finish with no controller.
     is_unattended: bool = False
+    # Whether the store is known to have all that it has made.
+    is_saved: bool = False
+    # Whether a node that answers has lost another. None until the nodes are first told to stop.
+    has_lost_node: bool | None = None
+    # Whether its machines keep their disks at their deadline.
+    keeps_disks: bool = False
     # How many of each node's events are in the run's log.
     logged: dict[str, int] = Field(default_factory=dict)
 

@@ -7,7 +7,15 @@ from statistics import fmean
 
 from pydantic import BaseModel, Field
 
-from gpuflow.core.progress import GpusSampled, MetricsLogged, StageEnded, StepsTaken, Update
+from gpuflow.core.progress import (
+    GpusSampled,
+    MetricsLogged,
+    NotFiniteLogged,
+    StageEnded,
+    StepsTaken,
+    TrainingBegan,
+    Update,
+)
 from gpuflow.training.formats.curves import MOST_CURVES, Curve, continued
 
 # Their steps are seconds.
@@ -44,6 +52,10 @@ class History(BaseModel):
 
     spans: list[Span] = Field(default_factory=list)
     recoveries: list[Recovery] = Field(default_factory=list)
+    # How often training has been started.
+    starts: int = 0
+    # The curves whose last logged value is NaN or infinite.
+    not_finite: list[str] = Field(default_factory=list)
     # Steps, and the first rank's mean loss since the point before.
     losses: Curve = Field(default_factory=list)
     # What the user's own program has logged.
@@ -60,6 +72,10 @@ class History(BaseModel):
                 now = time.time()
                 span = Span(stage=stage, began_at=now - seconds, ended_at=now, succeeded=succeeded)
                 self.spans = [*self.spans, span]
+            case TrainingBegan():
+                self.starts, self.not_finite = self.starts + 1, []
+            case NotFiniteLogged(names):
+                self.not_finite = names
             case StepsTaken(step, loss, seconds):
                 self.losses, self.step_seconds = continued(self.losses, [(step, loss)]), seconds
             case MetricsLogged(curves):

@@ -24,6 +24,9 @@ class ProcessId:
     def own(cls) -> ProcessId:
         return cls(socket.gethostname(), _process_space(), os.getpid(), _start(psutil.Process()))
 
+    def is_provably_alive(self) -> bool:
+        return self.space == _process_space() and not self.is_provably_dead()
+
     def is_provably_dead(self) -> bool:
         if self.space != _process_space():
             return False

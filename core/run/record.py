@@ -62,6 +62,15 @@ class Mistake(BaseModel):
     picture: str | None = None
 
 
+class ColumnChange(BaseModel):
+    """A column of a table in a few words, beside that of the champion's data."""
+
+    name: str
+    own: str
+    champions: str | None = None
+    has_drifted: bool = False
+
+
 class Baseline(BaseModel):
     """The champion that a run was judged against."""
 
@@ -89,6 +98,9 @@ class RunRecord(RunResult):
     history: History = Field(default_factory=History)
     data: DataSummary | None = None
     baseline: Baseline | None = None
+    columns: list[ColumnChange] = Field(default_factory=list)
+    # What of the user's own program has come out as NaN or infinite, each in a few words.
+    not_finite: list[str] = Field(default_factory=list)
     mistakes: list[Mistake] = Field(default_factory=list)
     # For regression: the label and the prediction of some held-out samples.
     scatter: list[tuple[float, float]] = Field(default_factory=list)
@@ -106,7 +118,11 @@ class RunRecord(RunResult):
 
     def result(self) -> RunResult:
         known = {name: getattr(self, name) for name in RunResult.model_fields}
-        current = {"cost": self.cost_so_far(), "curves": self.history.all_curves()}
+        current = {
+            "cost": self.cost_so_far(),
+            "curves": self.history.all_curves(),
+            "restarts": max(self.history.starts - 1, 0),
+        }
         return RunResult(**known | current)
 
     @property

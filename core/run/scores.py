@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.progress import note
 from gpuflow.core.result import ClassScores
+from gpuflow.core.units import listed
 from gpuflow.training.formats.scores import Totals, class_scores, metrics_of
 
 # Beyond this a confusion matrix is unreadable as a table, and the commonest mistakes are shown.
@@ -35,19 +36,36 @@ def commonest_mistakes(
 
 
 def parse_metrics(data: bytes, where: str) -> dict[str, float]:
-    """The numbers in a JSON object. Those in inner objects get dotted names."""
+    """Return the numbers in a JSON object, or in a list of them. NaN and infinity are among them.
+
+    Those in inner objects get dotted names.
+    """
     try:
         document = json.loads(data, parse_int=float)
     except (ValueError, RecursionError) as error:
         raise GpuflowError(f"{where} is not valid JSON: {error}") from None
-    values = dotted(document) if isinstance(document, dict) else ()
-    metrics = {name: value for name, value in values if isinstance(value, float)}
+    objects = document if isinstance(document, list) else [document]
+    pairs = [pair for each in objects if isinstance(each, dict) for pair in dotted(each)]
+    numbers = {name: _number(value) for name, value in pairs}
+    if len(numbers) < len(pairs):
+        note(f"{where} has several values for a name, of which the last is taken")
+    metrics = {name: value for name, value in numbers.items() if value is not None}
     if not metrics:
         raise GpuflowError(f'{where} should hold names and numbers, such as {{"accuracy": 0.9}}')
-    for name, value in metrics.items():
-        if not math.isfinite(value):
-            note(f"Warning: {where} has {value} for {name}, which counts as not reported")
-    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+    if others := [name for name in numbers if name not in metrics]:
+        note(f"{where} has no number for {listed(others)}, so that is no score")
+    return metrics
+
+
+def _number(value: Any) -> float | None:
+    """Read a number that may be written as text, as a percentage, or as a list of one."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, str):
+        text = value.strip().removeprefix("tensor(").removesuffix(")")
+        with suppress(ValueError):
+            return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    return value if isinstance(value, float) else None
 
 
 def dotted(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

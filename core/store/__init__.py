@@ -18,7 +18,9 @@ __all__ = [
     "is_bucket",
     "keys",
     "known_store_id",
+    "open_existing_store",
     "open_store",
+    "require_store",
     "require_writable",
     "store_id",
 ]
@@ -40,6 +42,23 @@ def open_store(location: str | None) -> Store:
         return BucketStore(location.rstrip("/"))
     folder = Path(location.removeprefix("file://")) if location else gpuflow_home() / "store"
     return FolderStore(folder.expanduser().absolute())
+
+
+def require_store(store: Store) -> None:
+    """Refuse a place that holds no store, where an empty listing would pass for good news."""
+    folders = keys.RUNS, keys.CLUSTERS, keys.MODELS, keys.SHARDS
+    if not any(map(store.children, folders)) and store.read(keys.STORE_ID) is None:
+        raise BadInput(
+            f"There is no store at {store.location}. Give --store the `store` of your job."
+        )
+
+
+def open_existing_store(location: str | None) -> Store:
+    """Open a store to list what it has. The default one may not have been used yet."""
+    store = open_store(location)
+    if location:
+        require_store(store)
+    return store
 
 
 def store_id(store: Store) -> str:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from gpuflow.core.errors import BadInput, GpuflowError
+from gpuflow.core.errors import BadInput, GpuflowError, TryAgain
 from gpuflow.training.formats.files import (
     FormatError,
     copy_file,
@@ -84,23 +84,28 @@ class FolderStore(FolderStorage, Store):
 
     def create(self, key: str, data: bytes) -> bool:
         path = self._root / key
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = partial_path(path)
-        try:
-            scratch.write_bytes(data)
-            flush_to_disk(scratch)
-            # Unlike a rename, a link fails if the name is taken; unlike O_EXCL, it is never empty.
-            path.hardlink_to(scratch)
-        except FileExistsError:
-            return False
-        finally:
-            scratch.unlink(missing_ok=True)
+        with self._reaching():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch = partial_path(path)
+            try:
+                scratch.write_bytes(data)
+                flush_to_disk(scratch)
+                # A rename would replace the file, and O_EXCL would show it empty for a moment.
+                path.hardlink_to(scratch)
+            except FileExistsError:
+                return False
+            finally:
+                scratch.unlink(missing_ok=True)
         return True
 
     def take(self, path: Path, key: str) -> None:
-        with replacing(self._root / key) as scratch:
+        with self._reaching(), replacing(self._root / key) as scratch:
             shutil.move(path, scratch)
 
     @contextmanager
     def fetched(self, key: str) -> Iterator[Path]:
-        yield self._root / key
+        with self._reaching():
+            yield self._root / key
+
+    def _outage(self, why: str) -> Exception:
+        return TryAgain(f"The store {self._root} {why}")

@@ -16,6 +16,9 @@ WARM_PREFIX = "cluster-"
 RECORD, LEASE, LOG, REPORT = "record.json", "lease", "log", "report.html"
 CODE, DATASET, REQUIREMENTS = "code.zip", "data.json", "requirements.zip"
 ATTEMPTS, CHECKPOINTS, MODEL, PULUMI_STATE = "jobs", "checkpoints", "model", "pulumi.json"
+# For the gate: the held-out samples' answers, a table's profile, and the champion's scores from
+# evaluate.script.
+ANSWERS, PROFILE, CHAMPION_METRICS = "answers.json", "columns.json", "champion.json"
 # Only in a platform's copy of the run's folder.
 CHAMPION = "champion"
 
@@ -93,6 +96,10 @@ def code_bundle(sha256: str) -> str:
 
 def of_workspace(name: str, file: str) -> str:
     return f"workspaces/{name}/{file}"
+
+
+def sweep_record(sweep_id: str) -> str:
+    return f"sweeps/{sweep_id}/{RECORD}"
 
 
 def sweep_report(sweep_id: str) -> str:

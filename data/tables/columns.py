@@ -11,15 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuflow.data.tables import dates, numbers
+from gpuflow.data.tables.doubts import FEW, combined_label, free_text
 from gpuflow.data.tables.survey import MAX_CATEGORIES, ColumnSurvey, Sighting
 from gpuflow.data.tables.table import Batch, Table
 from gpuflow.training.formats.arrays import Array
+from gpuflow.training.formats.booleans import merge_spellings
 from gpuflow.training.formats.parts import CONTINUOUS_LABEL, MAX_NUMBERED_CLASSES
 
 _AS_TEXT = "add the column to data.categorical to take its values as they stand"
 _AS_MISSING = "list it in data.missing to leave such rows out"
-# Below this many values a column can be all different by chance.
-_FEW = 20
 _LARGEST_LABEL = float(np.finfo(np.float32).max)
 
 
@@ -35,7 +35,11 @@ class NumberColumn:
         )
 
     def read(self, batch: Batch) -> Array:
-        cells, values, huge = batch.cells[self.survey.name], self.exact(batch), Sighting()
+        return self.narrowed(batch, self.exact(batch))
+
+    def narrowed(self, batch: Batch, values: Array) -> Array:
+        """Return the batch's exact values in 32 bits."""
+        cells, huge = batch.cells[self.survey.name], Sighting()
         huge.see(np.abs(values) > np.finfo(np.float32).max, batch.rows, cells)
         if huge:
             raise self.survey.problem(huge, "is too large for a 32-bit number")
@@ -48,6 +52,8 @@ class DateColumn:
     survey: ColumnSurvey
     # None if it has no date whose order matters.
     day_first: bool | None
+    # For a model whose training saw one time of day only: that time, in seconds.
+    time_of_day: float | None = None
 
     def exact(self, batch: Batch) -> Array:
         """In seconds since 1970."""
@@ -68,6 +74,8 @@ class DateColumn:
     def read(self, batch: Batch) -> Array:
         """A column for each of the parts."""
         seconds = self.exact(batch)
+        if self.time_of_day is not None:
+            seconds = seconds - seconds % dates.DAY_SECONDS + self.time_of_day
         return np.column_stack([dates.part_of(seconds, part) for part in dates.PARTS])
 
 
@@ -116,11 +124,11 @@ def feature_column(
             return date_column(survey, day_first)
         if survey.numbers.count + survey.amounts.count >= filled / 2:
             return number_column(survey, decimal)
-        if rows > _FEW and len(survey.values) > 0.9 * rows:
+        if doubt := free_text(survey, rows):
             raise survey.problem(
                 survey.text,
-                "is text that differs in nearly every row, as an id or a name does. "
-                f"Add the column to data.drop, or {_AS_TEXT}.",
+                f"{doubt}. Add the column to data.drop, learn from it with a train.script, or "
+                f"{_AS_TEXT}.",
             )
     if survey.overflowed:
         raise survey.problem(
@@ -217,6 +225,12 @@ def label_column(
         raise survey.problem(
             first, f"is one of over {MAX_NUMBERED_CLASSES:,} labels. {CONTINUOUS_LABEL}"
         )
+    if not numeric and not as_text and (combined := combined_label(survey)):
+        raise survey.problem(
+            combined,
+            "is made of other labels, and the built-in trainer gives each sample just one. Bring a "
+            f"train.script for several or, if each combination is a class, {_AS_TEXT}.",
+        )
     if not numeric:
         return _text_column(survey, as_text)
     mark = number_column(survey, decimal).decimal
@@ -224,7 +238,7 @@ def label_column(
     values = numbers.parse_numbers(spellings, ~numbers.is_number(spellings, mark), mark)
     odd = Sighting()
     odd.see(values != values.round(), list(survey.values.values()), spellings)
-    if odd or len(values) > max(_FEW, rows / 5):
+    if odd or len(values) > max(FEW, rows / 5):
         raise survey.problem(
             odd or survey.numbers,
             f"is from a continuous label. {CONTINUOUS_LABEL} If these are classes, {_AS_TEXT}.",
@@ -244,6 +258,9 @@ def _gist(text: str) -> str:
 
 def _text_column(survey: ColumnSurvey, as_text: bool) -> CategoryColumn:
     meanings = {value: category_of(value, survey) for value in survey.values}
+    if not as_text:
+        merged = merge_spellings(sorted(meanings.values()))
+        meanings = {value: merged[meaning] for value, meaning in meanings.items()}
     spellings: dict[str, str] = {}
     for value, row in sorted(survey.values.items(), key=lambda item: item[1]):
         first = spellings.setdefault(_gist(meanings[value]), meanings[value])

@@ -23,7 +23,7 @@ DAY_FIRST = r"^(?:1[3-9]|2\d|3[01])[-/]\d\d?[-/]\d\d"
 MONTH_FIRST = r"^\d\d?[-/](?:1[3-9]|2\d|3[01])[-/]\d\d"
 EITHER_FIRST = r"^\d\d?[-/]\d\d?[-/]\d\d"
 
-_DAY_SECONDS = 86400
+DAY_SECONDS = 86400
 _CYCLES = {"year": 365.2425, "week": 7, "day": 1}
 PARTS = ("days", *(f"{cycle}_{wave}" for cycle in _CYCLES for wave in ("sin", "cos")))
 
@@ -49,7 +49,7 @@ def seconds_of(cell: str, day_first: bool) -> float:
 
 
 def part_of(seconds: Array, part: str) -> Array:
-    days = seconds / _DAY_SECONDS
+    days = seconds / DAY_SECONDS
     if part == "days":
         return np.asarray(days)
     cycle, _, wave = part.partition("_")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,22 +21,27 @@ from gpuflow.data.tables.columns import (
     Column,
     DateColumn,
     DecimalHints,
+    NumberColumn,
     feature_column,
     label_column,
     read_labels,
     target_column,
 )
+from gpuflow.data.tables.doubts import IdFinder
 from gpuflow.data.tables.files import open_table
 from gpuflow.data.tables.numbers import DASHES, is_among
+from gpuflow.data.tables.profiling import Profiler, join_profiles
 from gpuflow.data.tables.splitting import Cutoffs, RowSplitter
 from gpuflow.data.tables.survey import ColumnSurvey, Sighting, find_column, survey
 from gpuflow.data.tables.table import Batch, Table, folded
 from gpuflow.training.formats.arrays import Array
+from gpuflow.training.formats.booleans import are_booleans, merge_spellings, truth_of
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.holdout import Holdout, hash_text, scramble
 from gpuflow.training.formats.parts import (
     Part,
     PartWriter,
+    is_constant,
     join_moments,
     mean_and_std,
     moments_of,
@@ -44,6 +49,9 @@ from gpuflow.training.formats.parts import (
 from gpuflow.training.formats.shards import Split
 
 DEFAULT_LABEL = "label"
+_NAMED_COLUMNS = 30
+# As a standard deviation, this makes every value count as the mean.
+_UNBOUNDED = 1e30
 # pandas writes its row numbers under these names. In sorted data they give the label away.
 _ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
@@ -72,38 +80,93 @@ class TableSharder:
         as_text = {find_column(table, name, "data.categorical") for name in data.categorical}
         surveys, rows = survey(table, [label, *names], data, label)
         decimal = DecimalHints.of(table, surveys.values(), data.decimal)
-        labels = (
-            target_column(surveys[label], decimal)
-            if self.regresses
-            else label_column(surveys[label], rows, decimal, label in as_text)
-        )
-        columns = [
-            feature_column(surveys[n], rows, decimal, n in as_text, data.day_first) for n in names
-        ]
+        problems: list[FormatError] = []
+
+        def unless_refused(find: Callable[..., Column], *arguments: Any) -> list[Any]:
+            try:
+                return [find(*arguments)]
+            except FormatError as problem:
+                problems.append(problem)
+                return []
+
+        if self.regresses:
+            found = unless_refused(target_column, surveys[label], decimal)
+        else:
+            found = unless_refused(label_column, surveys[label], rows, decimal, label in as_text)
+        columns: list[Column] = []
+        for name in names:
+            arguments = surveys[name], rows, decimal, name in as_text, data.day_first
+            columns += unless_refused(feature_column, *arguments)
+        # A column that the job asks for by name is meant, whatever it looks like.
+        ids = {
+            each.survey.name: IdFinder(each.survey)
+            for each in columns
+            if isinstance(each, NumberColumn)
+            and data.features is None
+            and folded(each.survey.name) != folded(data.split.time or "")
+        }
+        if problems:
+            for batch in table.batches(list(ids)) if ids else ():
+                for each in columns:
+                    if isinstance(each, NumberColumn) and each.survey.name in ids:
+                        ids[each.survey.name].see(each.exact(batch))
+            _refuse(problems, ids)
+        (labels,) = found
+
         features = [
             _Feature(column, part)
             for column in columns
             for part in (dates.PARTS if isinstance(column, DateColumn) else [None])
         ]
         are_numbers = [feature.categories is None for feature in features]
-        writer = PartWriter(self.shard_store.scratch)
+        writer, profiler = PartWriter(self.shard_store.scratch), Profiler(rows, len(columns))
         wanted = list(dict.fromkeys([label, *names, *splitter.columns]))
         for batch in labelled(table, wanted, surveys[label]):
-            x = np.column_stack([column.read(batch) for column in columns]).astype(np.float32)
+            read = [_read(column, batch, ids.get(column.survey.name)) for column in columns]
+            x, y = np.column_stack(read).astype(np.float32), read_labels(labels, batch)
+            for column, values in zip([*columns, labels], [*read, y], strict=True):
+                _count(profiler, column, values)
             _refuse_units(batch, surveys[label], x[:, are_numbers])
             sides = splitter.sides(batch, split, partial(_row_hashes, features, x))
-            writer.add(x, read_labels(labels, batch), sides)
+            writer.add(x, y, sides)
             for feature, values in zip(
                 features, np.ascontiguousarray(x[sides["train"]].T), strict=True
             ):
                 feature.learn(values)
+        _refuse([], ids)
         categories = {
             each.name: each.categories for each in features if each.categories is not None
         }
         classes = labels.categories if isinstance(labels, CategoryColumn) else []
         learnt = {feature.name: feature.learnt() for feature in features}
         metadata = {"classes": classes, "categories": categories}
-        return writer.finish(table.path, metadata, learnt, self.shard_store.keep)
+        about = {"columns": learnt, "profile": {"label": label, "columns": profiler.counted()}}
+        return writer.finish(table.path, metadata, about, self.shard_store.keep)
+
+
+def _read(column: Column, batch: Batch, finder: IdFinder | None) -> Array:
+    if finder is None or not isinstance(column, NumberColumn):
+        return column.read(batch)
+    finder.see(exact := column.exact(batch))
+    return column.narrowed(batch, exact)
+
+
+def _count(profiler: Profiler, column: Column, values: Array) -> None:
+    if isinstance(column, CategoryColumn):
+        profiler.see_categories(column.survey.name, values, column.categories)
+    elif isinstance(column, DateColumn):
+        profiler.see_dates(column.survey.name, values[:, 0])
+    else:
+        profiler.see_numbers(column.survey.name, values)
+
+
+def _refuse(problems: list[FormatError], ids: dict[str, IdFinder]) -> None:
+    """Name all doubtful columns at once, so that one correction is enough."""
+    texts = [*map(str, [*problems, *filter(None, (each.problem() for each in ids.values()))])]
+    if len(texts) > _NAMED_COLUMNS:
+        texts[_NAMED_COLUMNS:] = [f"And {count(len(texts) - _NAMED_COLUMNS, 'more column')}."]
+    if texts:
+        raise FormatError("\n".join(texts))
 
 
 def _refuse_units(batch: Batch, label: ColumnSurvey, numbers: Array) -> None:
@@ -122,7 +185,9 @@ def _row_hashes(features: list[_Feature], x: Array) -> Array:
 
 
 def join_columns(parts: Sequence[Part]) -> dict[str, Any]:
-    """Each column's preprocessing, from the training rows of all files."""
+    """Return each column's preprocessing, from the training rows of all files, and the profile."""
+    profiles = [part.features["profile"] for part in parts]
+    parts = [replace(part, features=part.features["columns"]) for part in parts]
     first = parts[0]
     for part in parts:
         if odd := first.features.keys() ^ part.features.keys():
@@ -133,7 +198,7 @@ def join_columns(parts: Sequence[Part]) -> dict[str, Any]:
     columns = [_join_column(name, parts) for name in first.features]
     kinds = list(dict.fromkeys(each["name"] + _kind(each) for each in columns))
     note(f"Features: {', '.join(kinds[:30])}{', ...' * (len(kinds) > 30)}")
-    return {"columns": columns}
+    return {"columns": columns, "profile": join_profiles(profiles).model_dump()}
 
 
 def _kind(column: dict[str, Any]) -> str:
@@ -160,7 +225,10 @@ class _Feature:
             about = {"name": column.survey.name, "date_part": date_part}
             self._about["date"] = about | {"day_first": column.day_first}
         self.categories = column.categories if isinstance(column, CategoryColumn) else None
-        self._category_hashes = np.fromiter(map(hash_text, self.categories or ()), np.uint64)
+        hashed = self.categories or []
+        if are_booleans(hashed):
+            hashed = [each and str(truth_of(each)) for each in hashed]
+        self._category_hashes = np.fromiter(map(hash_text, hashed), np.uint64)
         self._seen: set[int] = set()
         self._moments, self._missing = [0.0, 0.0, 0.0], False
 
@@ -215,13 +283,25 @@ def _join_column(name: str, parts: Sequence[Part]) -> dict[str, Any]:
     learnt = [part.features[name] for part in parts]
     if of_text:
         categories = {category for each in learnt for category in each["categories"]}
-        return {"name": name, "categories": sorted(categories)}
-    mean, std = mean_and_std(join_moments([each["moments"] for each in learnt]))
+        merged = sorted(set(merge_spellings(sorted(categories)).values()))
+        constant = {"constant": merged[0]} if len(merged) == 1 else {}
+        return {"name": name, "categories": merged, **constant}
+    moments = join_moments([each["moments"] for each in learnt])
+    mean, std = mean_and_std(moments)
     missing = any(each["missing"] for each in learnt)
     column = {"name": name, "mean": mean, "std": std, "flag_missing": missing}
+    # Its weights were never trained, so no other value may reach them.
+    if not moments[0]:
+        column["constant"] = None
+    elif is_constant(moments) and not missing:
+        column["constant"] = mean
+    elif is_constant(moments):
+        # Only whether it is there has varied.
+        column["std"] = _UNBOUNDED
     if dated := [each["date"] for each in learnt if "date" in each]:
         column |= max(dated, key=lambda each: each["day_first"] is not None)
         if column["date_part"] != dates.PARTS[0]:
             # Scaled to the few weeks of training, a later month would be far out of range.
             column |= {"mean": 0.0, "std": 1.0, "flag_missing": False}
+            column |= {"constant": mean} if is_constant(moments) else {}
     return column

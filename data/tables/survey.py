@@ -52,11 +52,11 @@ class ColumnSurvey:
         self.day_first, self.month_first, self.either_first = Sighting(), Sighting(), Sighting()
         # The first row of each value, until there are more than `distinct` of them.
         self.values: dict[str, int] = {}
-        self._distinct = distinct
+        self.most_values = distinct
 
     @property
     def overflowed(self) -> bool:
-        return len(self.values) > self._distinct
+        return len(self.values) > self.most_values
 
     def see(self, rows: Sequence[int], cells: pa.Array) -> None:
         blank = numbers.is_among(cells, self.blanks)
@@ -73,7 +73,7 @@ class ColumnSurvey:
         for sighting, mask in self._sorts(distinct):
             sighting.see(mask[codes], rows, cells)
         if not self.overflowed:
-            firsts = np.unique(codes, return_index=True)[1][: self._distinct + 1].tolist()
+            firsts = np.unique(codes, return_index=True)[1][: self.most_values + 1].tolist()
             values = distinct[: len(firsts)].to_pylist()
             self.values = {v: rows[at] for v, at in zip(values, firsts, strict=True)} | self.values
 

@@ -7,6 +7,7 @@ import csv
 import gzip
 import io
 import math
+import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,7 +18,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from gpuflow.core.progress import note
 from gpuflow.data.tables.layout import HEADER_ROWS, Body, header_rank
 from gpuflow.data.tables.table import Batch, batch_rows, check_width, clean, trimmed
 from gpuflow.training.formats.array_files import Opener
@@ -34,8 +34,18 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8[:2]: "utf-8-sig",
 }
-# Jobs since release 210f0af count on this, for the bytes that are not UTF-8.
+# Excel saves a CSV in this, in the Americas and in western Europe.
 _WINDOWS_1252 = {0xDC00 + b: bytes([b]).decode("cp1252", "replace") for b in range(128, 256)}
+
+
+_ACCENTED = "À-ÖØ-öø-ÿŒœŠšŽžŸ"
+# What other encodings look like when they are read so, and Western text does not.
+_NOT_WESTERN = re.compile(
+    "[\ufffd\u0192\u02c6\u02dc\u2020\u2021\u2030\u2039\u203a\u201a¤¦¨¬¯\xb8]"
+    rf"|[{_ACCENTED}]{{4}}|(?<![A-Za-z{_ACCENTED}])[{_ACCENTED}]{{2,}}(?![A-Za-z{_ACCENTED}])"
+    rf"|[{_ACCENTED}][¡-©«¬±¶¼-¿\xd7÷•]|[¢-©¬®-±µ¶¼-¾\xd7÷•™][{_ACCENTED}]|[a-z][£¥³¹¿][a-z]"
+    r"""|(?<![^,;|\t"\n])[\u2013\u2014\u2018\u2019“”•™ŒœŠšŽž][!-+./:<-{}~](?![^,;|\t"\r\n])"""
+)
 
 
 class TextTable:
@@ -45,7 +55,6 @@ class TextTable:
         self, open_file: Opener, path: str, known_columns: Collection[str], encoding: str | None
     ) -> None:
         self.path, self._open_file, self._encoding = path, open_file, encoding
-        self._has_warned = False
         with self._text() as text:
             lines = list(islice(self._lines(text, MOST_LINE_CHARACTERS), HEADER_ROWS))
         self._delimiter, self._header_line, self.columns = _find_header(lines, known_columns, path)
@@ -142,11 +151,14 @@ class TextTable:
         with suppress(UnicodeEncodeError):
             text.encode()
             return text
-        if not self._has_warned:
-            self._has_warned = True
-            guess = f"{self.path} is not UTF-8, and is taken for Windows-1252"
-            note(f"{guess}. If it is not, set data.encoding")
-        return text.translate(_WINDOWS_1252)
+        western = text.translate(_WINDOWS_1252)
+        if odd := _NOT_WESTERN.search(western):
+            raise FormatError(
+                f"{self.path} is neither UTF-8 nor Western text in Windows-1252, in which it would "
+                f"have {odd[0]!r}. Name its encoding in data.encoding, such as shift_jis, gbk or "
+                "cp1251, or save it as UTF-8."
+            )
+        return western
 
     @contextmanager
     def _text(self) -> Iterator[IO[str]]:

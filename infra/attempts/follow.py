@@ -6,16 +6,18 @@ import asyncio
 import math
 import time
 from collections import Counter, defaultdict, deque
+from contextlib import suppress
 from typing import Literal
 
 from gpuflow.core.concurrency import to_the_end
 from gpuflow.core.errors import Displaced, GpuflowError, MustEnd, TryAgain, describe
 from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import Attempt, ClusterRecord
-from gpuflow.core.store import Store, keys
+from gpuflow.core.store import Store
 from gpuflow.infra.attempts.printer import EventPrinter
 from gpuflow.infra.remote.node import BULK_SECONDS
 from gpuflow.infra.targets.base import Incurable, Status, Target
+from gpuflow.infra.targets.custody import Holdings, HoldsOnlyCopy, require_expendable
 from gpuflow.training.formats.events import Event, Milestone
 from gpuflow.training.formats.launch import LAUNCH, Launch
 
@@ -38,10 +40,12 @@ class Follower:
         self._target, self._cluster, self._store = target, cluster, store
         # The longest that storing what an attempt has left may take.
         self.salvage_seconds = BULK_SECONDS
+        # Set by `down`, whose user wants the machines gone whatever they hold.
+        self.gives_up_work = False
         self._forget()
 
     async def start(self, launch: Launch, secrets: dict[str, str]) -> None:
-        await self.close()
+        await self.close(goes_on=True)
         await to_the_end(self._store.write, f"{launch.keys.attempt}/{LAUNCH}", launch.dump())
         self._cluster.attempt = Attempt(number=launch.number, purpose=launch.purpose)
         await self._target.submit(launch, secrets)
@@ -67,17 +71,22 @@ class Follower:
             await asyncio.sleep(self._pause)
             await self._poll()
         if error := self._error():
-            await self.close()
+            # Whoever tries again or tears down meets the same refusal, and this error comes first.
+            with suppress(HoldsOnlyCopy):
+                await self.close()
             raise error
 
-    async def close(self) -> None:
+    async def close(self, goes_on: bool = False) -> None:
         """End the attempt, if there is one, and store what it has left on the nodes.
 
-        While the store is away and the nodes hold the only copy, it raises TryAgain.
+        It raises HoldsOnlyCopy while they may hold more. If the run `goes_on` with the nodes that
+        answer, nothing happens to the others, and so they do not count.
         """
-        if self._cluster.attempt is None:
+        if (attempt := self._cluster.attempt) is None:
             return
         left = (self._cluster.deadline or math.inf) - _TEARDOWN_SECONDS - time.time()
+        # Machines that keep their disks lose nothing by a slow upload, or may have to boot first.
+        left = math.inf if attempt.keeps_disks else left
         problem = None
         try:
             async with asyncio.timeout(min(self.salvage_seconds, max(left, _TEARDOWN_SECONDS))):
@@ -85,32 +94,26 @@ class Follower:
         except Displaced:
             raise
         except Exception as error:
-            # Nothing else that goes wrong here may stand in the way of a retry or of teardown.
+            # Whether this stands in the way of a retry or of teardown depends on the holdings.
             problem = "it took too long" if isinstance(error, TimeoutError) else describe(error)
         while self._unread:
             node, event = self._unread.popleft()
             if self._log(node, event) and event["kind"] == "failed":
                 note(event["text"])
-        if self._target.has_unsaved and left > 0:
-            await self._raise_if_store_is_away()
-        if self._target.has_unsaved or problem:
-            why = f" ({problem})" if problem else ""
-            when = " before the run's limit" * (left <= 0)
-            note(
-                f"What was left on the nodes could not be stored{when}{why}. Any checkpoint or "
-                "model that only they hold is lost"
-            )
-        self._cluster.attempt = None
+        holdings = self._target.holdings
+        if problem and holdings:
+            unasked = dict.fromkeys(holdings.unasked, problem)
+            holdings = Holdings(holdings.unstored and f"{holdings.unstored}: {problem}", unasked)
+        elif problem:
+            note(f"The attempt could not be ended in good order: {problem}")
+        if goes_on:
+            holdings = Holdings(holdings.unstored)
+        # Rented machines that keep no disk are about to end with all that they hold.
+        is_at_limit = left <= 0 and self._cluster.hourly_cost != 0
+        self.is_following = False
+        require_expendable(holdings, is_demanded=self.gives_up_work or is_at_limit)
+        self._cluster.attempt, self._target.holdings = None, Holdings()
         self._forget()
-
-    async def _raise_if_store_is_away(self) -> None:
-        try:
-            await to_the_end(self._store.read, keys.cluster(self._cluster.id))
-        except TryAgain as error:
-            raise TryAgain(
-                f"{error}\nThe nodes hold the only copy of the last checkpoint or the model, so "
-                "they stay. Once the store is back, `gpuflow reap` stores that and ends them."
-            ) from None
 
     def _log(self, node: str, event: Event) -> bool:
         """False if an earlier owner has."""

@@ -14,8 +14,10 @@ from typing import Any
 
 from gpuflow.core.job.rehearsal import REHEARSAL_SECONDS, REHEARSAL_STEPS
 from gpuflow.core.job.schema import Job, runs_own_program
+from gpuflow.core.job.shareable import shareable
 from gpuflow.core.job.trainer import architecture_for, preprocessing_for, settings_for
-from gpuflow.core.registry.gate import champion_for_nodes, needs_scoring
+from gpuflow.core.registry.gate import champion_for_nodes
+from gpuflow.core.registry.judging import needs_scoring
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
 from gpuflow.infra.attempts.shards import bounds_of, shares_of
@@ -36,6 +38,7 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
     job, record = run.job, run.record
     dataset = None if purpose == "check" else run.dataset()
     champion = champion_for_nodes(run) if purpose == "train" else None
+    is_champion_scored = champion is not None and needs_scoring(run, champion)
     trainer, description = None, describe_model(run, dataset)
     if dataset and description.architecture and purpose != "prefetch":
         trainer = {
@@ -44,7 +47,7 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
             "preprocessing": description.preprocessing,
             "bounds": bounds_of(dataset, gpus, record.resident_samples),
             "starts_from_champion": champion is not None and job.train.warm_start,
-            "scores_champion": champion is not None and needs_scoring(run, champion),
+            "scores_champion": is_champion_scored,
             "shows_samples": not job.data.on_nodes,
         }
     own_keys = StoreKeys(
@@ -71,6 +74,9 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
         trainer=trainer,
         program=_program(job, job.train.script, job.train.command, job.train.args),
         evaluation=_program(job, job.evaluate.script, None, job.evaluate.args),
+        resume_args=job.train.resume_args,
+        starts_from_champion=champion is not None and job.train.warm_start,
+        evaluated_champion=champion.run_id if champion and is_champion_scored else None,
         modules=needed_modules(job, dataset),
         pip_arguments=pip_arguments(run) if own_keys.requirements else [],
         description=description.dump().decode(),
@@ -84,7 +90,7 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
 
 
 def describe_model(run: Run, dataset: Dataset | None) -> ModelDescription:
-    known = run.id, run.record.job, run.record.data_version
+    known = run.id, shareable(run.job), run.record.data_version
     if dataset is None or runs_own_program(run.job):
         return ModelDescription(*known)
     preprocessing = preprocessing_for(run.job, dataset)

@@ -9,8 +9,10 @@ from gpuflow.core.progress import (
     Advance,
     GpusSampled,
     MetricsLogged,
+    NotFiniteLogged,
     Output,
     StepsTaken,
+    TrainingBegan,
     announce,
     note,
 )
@@ -76,6 +78,10 @@ class EventPrinter:
                 announce(StepsTaken(event["step"], event["loss"], event["seconds"]))
             case "curves":
                 self._print_curves(node, event["curves"])
+            case "not_finite":
+                announce(NotFiniteLogged(event["names"]))
+            case "training":
+                announce(TrainingBegan())
             case "gpu":
                 announce(GpusSampled(node, event["gpus"], event["time"]))
                 self._print_gpus(node, event)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import json
+import math
 from functools import partial
 from typing import Any
 
 from gpuflow.core.errors import BadInput, Displaced, GpuflowError, MustEnd, TryAgain
+from gpuflow.core.job.metrics import is_loss, main_metric
 from gpuflow.core.job.schema import runs_in_workspace, runs_own_program
 from gpuflow.core.progress import note, tolerated
-from gpuflow.core.registry.gate import CannotScore, pass_through_gate, status_after
+from gpuflow.core.registry.comparison import ChampionScores
+from gpuflow.core.registry.gate import pass_through_gate, status_after
+from gpuflow.core.registry.judging import CannotScore
 from gpuflow.core.registry.versions import Version, Versions
 from gpuflow.core.report.charts import picture_url
-from gpuflow.core.report.words import in_full
-from gpuflow.core.result import ClassScores
+from gpuflow.core.report.words import in_full, scores_line
+from gpuflow.core.run.answers import find_answers, store_answers
 from gpuflow.core.run.data_summary import summary_of
 from gpuflow.core.run.record import Mistake
 from gpuflow.core.run.run import Run
@@ -22,7 +26,14 @@ from gpuflow.core.store import keys
 from gpuflow.infra.attempts.champion import score_champion, score_champion_here
 from gpuflow.infra.attempts.launch import describe_model
 from gpuflow.infra.lifecycle.context import RunContext
-from gpuflow.training.formats.model import EXAMPLES, METRICS, REPORT, TRAINERS_SCORES
+from gpuflow.training.formats.model import (
+    ANSWERS,
+    CHAMPION_METRICS,
+    EXAMPLES,
+    METRICS,
+    REPORT,
+    TRAINERS_SCORES,
+)
 
 
 def take_scores(run: Run) -> None:
@@ -37,7 +48,15 @@ def take_scores(run: Run) -> None:
     else:
         _take_trainers_scores(run)
     if run.record.metrics:
-        note(", ".join(f"{name} {value:.4g}" for name, value in run.record.metrics.items()))
+        note(scores_line(run.record))
+
+
+def is_left_to_judge(run: Run) -> bool:
+    """Return whether the nodes have done all their work, so that only the gate is left."""
+    if run.record.is_trained:
+        return True
+    # A stored model is all of the work, unless a script has yet to score it.
+    return not run.record.job.get("evaluate", {}).get("script") and run.has_model()
 
 
 def pass_verdict(context: RunContext) -> None:
@@ -61,11 +80,13 @@ def _trainers_report(run: Run) -> dict[str, Any]:
     return report
 
 
-def _champions_scores(
-    context: RunContext, champion: Version
-) -> tuple[dict[str, float], list[ClassScores]]:
+def _champions_scores(context: RunContext, champion: Version) -> ChampionScores:
     run = context.run
+    if runs_own_program(run.job):
+        return _evaluated_champion(run, champion)
+    held_out = find_answers(run.store, run.id)
     counted = _trainers_report(run).get("champion", {})
+    counted["answers"] = held_out.champion if held_out else []
     if counted.get("run_id") != champion.run_id:
         try:
             Versions(run.store, run.record.name).require_model(champion)
@@ -76,7 +97,21 @@ def _champions_scores(
         counted = _score_late_champion(context, champion)
     if "problem" in counted:
         raise CannotScore(counted["problem"])
-    return score(counted, counted["classes"])
+    return ChampionScores(*score(counted, counted["classes"]), counted["answers"])
+
+
+def _evaluated_champion(run: Run, champion: Version) -> ChampionScores:
+    """Return what evaluate.script has made of the champion, after it had scored the new model."""
+    found = json.loads(run.store.read(run.key(keys.CHAMPION_METRICS)) or "{}")
+    if found.get("run_id") != champion.run_id:
+        raise CannotScore("it became the champion after this run had begun")
+    if "problem" in found:
+        raise CannotScore(found["problem"])
+    try:
+        metrics = parse_metrics(found["metrics"].encode(), f"The champion's {METRICS}")
+    except GpuflowError as error:
+        raise CannotScore(str(error)) from None
+    return ChampionScores({name: value for name, value in metrics.items() if math.isfinite(value)})
 
 
 def _score_late_champion(context: RunContext, champion: Version) -> dict[str, Any]:
@@ -115,6 +150,12 @@ def _take_trainers_scores(run: Run) -> None:
     )
     record.metrics, record.per_class = score(report, dataset.classes)
     run.store.write(_model_key(run, METRICS), json.dumps(record.metrics, indent=1).encode())
+    if rounds := report.get("validation"):
+        scores = rounds[(record.best_epoch or len(rounds)) - 1].items()
+        record.validation = {k: v for k, v in scores if k != "step" and math.isfinite(v)}
+    if written := run.store.read(_model_key(run, ANSWERS)):
+        store_answers(run.store, run.id, written)
+        run.store.delete(_model_key(run, ANSWERS))
     if written := run.store.read(_model_key(run, EXAMPLES)):
         examples = json.loads(written)
         record.scatter = [(label, value) for label, value in examples.get("scatter", ())]
@@ -131,11 +172,36 @@ def _take_trainers_scores(run: Run) -> None:
 
 def _take_scripts_scores(run: Run) -> None:
     run.record.data = summary_of(dataset) if (dataset := run.dataset()) else None
+    reported: dict[str, float] = {}
     if (written := run.store.read(_model_key(run, METRICS))) is not None:
-        run.record.metrics = parse_metrics(written, f"The script's {METRICS}")
+        reported = parse_metrics(written, f"The script's {METRICS}")
     elif (written := run.store.read(_model_key(run, TRAINERS_SCORES))) is not None:
         # It was not written for us, so its faults do not fail the run.
         with tolerated("No scores"):
-            run.record.metrics = parse_metrics(written, f"The script's {TRAINERS_SCORES}")
+            reported = parse_metrics(written, f"The script's {TRAINERS_SCORES}")
     else:
         note(f"No scores: there is no evaluate.script, and no {METRICS} in the output folder")
+    run.record.metrics = {name: value for name, value in reported.items() if math.isfinite(value)}
+    for name in sorted(reported.keys() - run.record.metrics.keys()):
+        note(f"Warning: {name} is {reported[name]}, which counts as not reported")
+    run.record.not_finite = _signs_of_divergence(run, reported)
+    if written := run.store.read(_model_key(run, CHAMPION_METRICS)):
+        run.store.write(run.key(keys.CHAMPION_METRICS), written)
+        run.store.delete(_model_key(run, CHAMPION_METRICS))
+
+
+def _signs_of_divergence(run: Run, reported: dict[str, float]) -> list[str]:
+    description = json.loads(run.store.read(keys.model_description(run.id)) or "{}")
+    files = description.get("not_finite", ())
+    signs = [f"{name} holds weights that are NaN or infinite" for name in files]
+    main = main_metric(reported)
+    signs += [
+        f"{name} is {value}"
+        for name, value in reported.items()
+        if not math.isfinite(value) and (name == main or is_loss(name))
+    ]
+    # With a sound score, the weights may be those of an earlier, better step.
+    if main is None:
+        losses = filter(is_loss, run.record.history.not_finite)
+        signs += [f"the last {name} that was logged is NaN or infinite" for name in losses]
+    return signs

@@ -105,7 +105,7 @@ async def _bring_up(run: Run, cluster: Cluster, config: AnyTarget, secrets: dict
     if has_joined:
         note("Training has carried on meanwhile, and is left to run")
     elif nodes:
-        await follower.close()
+        await follower.close(goes_on=True)
         if cluster.record.setups or cluster.record.warmth:
             await on_all(nodes, lambda node: node.end_processes())
         await clear_earlier_run(cluster, nodes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
@@ -29,10 +29,11 @@ from gpuflow.core.run.run import Run, timed_stage
 from gpuflow.core.store import Store, keys
 from gpuflow.infra.lifecycle.cluster import Cluster
 from gpuflow.infra.lifecycle.context import RunContext
-from gpuflow.infra.lifecycle.finish import pass_verdict, take_scores
+from gpuflow.infra.lifecycle.finish import is_left_to_judge, pass_verdict, take_scores
 from gpuflow.infra.lifecycle.orphans import reap_orphans
 from gpuflow.infra.lifecycle.teardown import mark_torn_down, may_be_running, teardown_run
 from gpuflow.infra.lifecycle.warm import leased
+from gpuflow.infra.targets.custody import HoldsOnlyCopy
 from gpuflow.training.formats.files import FormatError, NewerFormatError
 
 _patiently = retry(
@@ -62,6 +63,8 @@ class _Order:
     displaces_owner: bool = False
     forgets: bool = False
     leaves_lost: bool = False
+    # Is called with a run that this order has ended, while it is still ours.
+    on_end: Callable[[Run], None] | None = None
 
 
 _REAP = _Order("reap", "failed", "Its owner vanished, and it was reaped")
@@ -78,9 +81,11 @@ class _Lost(Exception):
     """A detached run that another attempt could finish."""
 
 
-def down(store: Store, name: str, forget: bool = False) -> None:
+def down(
+    store: Store, name: str, forget: bool = False, on_end: Callable[[Run], None] | None = None
+) -> None:
     """End a run or a warm cluster, even if it has a live owner."""
-    order = replace(_DOWN, forgets=forget)
+    order = replace(_DOWN, forgets=forget, on_end=on_end)
     if keys.is_warm_cluster(name):
         if name not in cluster_ids(store) and current_claim(store, name)[1] is None:
             raise BadInput(f"There is no cluster {name} in {store.location}")
@@ -105,7 +110,9 @@ def end_idle_cluster_of(store: Store, run: RunRecord, order: _Order = _REAP) -> 
         _end_idle(store, cluster, order)
 
 
-def reap(store: Store, leaves_lost: bool = False) -> Iterator[Reaped]:
+def reap(
+    store: Store, leaves_lost: bool = False, on_end: Callable[[Run], None] | None = None
+) -> Iterator[Reaped]:
     """End every run that is not over and has no live owner, unless it is detached and alive.
 
     A failure in one run is reported, and does not stop the others.
@@ -118,7 +125,7 @@ def reap(store: Store, leaves_lost: bool = False) -> Iterator[Reaped]:
             if run_id not in clusters and not (record and _needs_ending(record)):
                 continue
             was_running = record is not None and record.status == "running"
-            _end(store, run_id, replace(_REAP, leaves_lost=leaves_lost))
+            _end(store, run_id, replace(_REAP, leaves_lost=leaves_lost, on_end=on_end))
         except (LeaseHeld, Displaced, _Spared):
             continue
         except _Lost:
@@ -137,10 +144,10 @@ def reap(store: Store, leaves_lost: bool = False) -> Iterator[Reaped]:
         yield Reaped(name, problem)
 
 
-def reap_run(store: Store, run_id: str) -> None:
+def reap_run(store: Store, run_id: str, on_end: Callable[[Run], None] | None = None) -> None:
     """Raises LeaseHeld if it has a live owner."""
     with suppress(_Spared):
-        _end(store, run_id, _REAP)
+        _end(store, run_id, replace(_REAP, on_end=on_end))
 
 
 def reap_cluster(store: Store, name: str) -> bool:
@@ -177,7 +184,7 @@ def _end_idle(store: Store, seen: ClusterRecord, order: _Order) -> bool:
             with suppress(GpuflowError, OSError):
                 save_cluster(store, cluster)
             try:
-                _end_cluster(store, cluster, lease)
+                _end_cluster(store, cluster, lease, order)
             except MayBeRunning as error:
                 if not order.forgets:
                     raise
@@ -208,7 +215,7 @@ def _end(store: Store, run_id: str, order: _Order) -> None:
             if _needs_ending(record) or run_id in _borrowers(store):
                 _end_run(Run(store, record, lease), order)
         elif cluster := find_cluster(store, _borrowers(store).get(run_id, run_id)):
-            _end_cluster(store, cluster, lease)
+            _end_cluster(store, cluster, lease, order)
             note(f"The cluster of {run_id} is torn down")
             # Raises why the record cannot be read, unless it is simply gone.
             find_record(store, run_id)
@@ -218,6 +225,8 @@ def _end(store: Store, run_id: str, order: _Order) -> None:
 
 def _end_run(run: Run, order: _Order) -> None:
     record, log = run.record, RunLog()
+    # Unless its owner has seen it through teardown, nobody may have been told of its end.
+    was_over = record.status != "running" and record.report is not None
     with listening(log.hear), listening(record.history.hear), closing(RunContext(run)) as context:
         may_finish = record.status == "running" and not order.displaces_owner
         if may_finish and record.detached and context.borrowed:
@@ -227,17 +236,24 @@ def _end_run(run: Run, order: _Order) -> None:
                 reason = (_read_outcome(context) if may_finish else None) or order.reason
                 if not (may_finish and record.is_trained):
                     note(reason)
+                is_held = False
                 try:
                     _teardown(context, order)
+                except MayBeRunning as doubt:
+                    # It stays unfinished, so that whoever gets at its work can finish it.
+                    is_held = isinstance(doubt.__cause__, HoldsOnlyCopy)
+                    raise
                 finally:
-                    if may_finish:
+                    if may_finish and not is_held:
                         _finish_if_trained(context)
-                    if record.status == "running":
+                    if record.status == "running" and not is_held:
                         run.conclude(order.status, reason)
             finally:
                 run.save()
                 store_report(run)
                 run.save()
+                if order.on_end and record.status != "running" and not was_over:
+                    order.on_end(run)
 
 
 def _raise_unless_over(context: RunContext, order: _Order) -> None:
@@ -268,8 +284,8 @@ def _teardown(context: RunContext, order: _Order) -> None:
     # Only a run that was left to end by itself still has somebody who wants its machines.
     if order.displaces_owner or not run.record.detached:
         run.warm_seconds = 0
-    if context.borrowed and order.displaces_owner:
-        context.cluster.follower.salvage_seconds = _DOWN_SECONDS
+    if context.borrowed:
+        _apply(order, context.cluster)
     try:
         with timed_stage("teardown", run.record.stages):
             _patiently(lambda: context.wait_regardless(teardown_run(run, context.borrowed)))()
@@ -284,12 +300,16 @@ def _teardown(context: RunContext, order: _Order) -> None:
         mark_torn_down(run)
 
 
+def _apply(order: _Order, cluster: Cluster) -> None:
+    cluster.target.is_attended = cluster.follower.gives_up_work = order.displaces_owner
+    if order.displaces_owner:
+        cluster.follower.salvage_seconds = _DOWN_SECONDS
+
+
 def _finish_if_trained(context: RunContext) -> None:
     run, record = context.run, context.run.record
-    # Teardown may have stored the model, which is all of the work unless a script scores it.
-    if not record.is_trained and (
-        record.job.get("evaluate", {}).get("script") or not run.has_model()
-    ):
+    # Teardown may have stored the model.
+    if not is_left_to_judge(run):
         return
     record.is_trained = True
     try:
@@ -303,11 +323,12 @@ def _finish_if_trained(context: RunContext) -> None:
         note(describe(error))
 
 
-def _end_cluster(store: Store, record: ClusterRecord, lease: Lease) -> None:
+def _end_cluster(store: Store, record: ClusterRecord, lease: Lease, order: _Order) -> None:
     """For one that is idle, or whose run has no record that can be read."""
 
     @_patiently
     async def teardown(cluster: Cluster) -> None:
+        _apply(order, cluster)
         with closing(cluster.target):
             await cluster.teardown()
             await cluster.confirm_gone()

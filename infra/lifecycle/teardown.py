@@ -12,6 +12,7 @@ from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
 from gpuflow.infra.lifecycle.cluster import Cluster
 from gpuflow.infra.lifecycle.warm import leave_idle
+from gpuflow.infra.targets.custody import HoldsOnlyCopy
 
 
 async def teardown_run(run: Run, cluster: Cluster | None) -> None:
@@ -41,8 +42,11 @@ def mark_torn_down(run: Run) -> None:
 
 
 def may_be_running(run_id: str, store: str, is_billing: bool, error: BaseException) -> MayBeRunning:
+    command = f"`gpuflow down {run_id} --store {store}`"
+    remedy = (
+        f"{command} gives that up" if isinstance(error, HoldsOnlyCopy) else f"End it with {command}"
+    )
     return MayBeRunning(
         f"Teardown of {run_id} is not confirmed: {describe(error)}\n"
-        f"Something may still be running{', and billing' * is_billing}. "
-        f"End it with `gpuflow down {run_id} --store {store}`."
+        f"Something may still be running{', and billing' * is_billing}. {remedy}."
     )

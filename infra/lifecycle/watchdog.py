@@ -70,8 +70,9 @@ def _end_run(store: Store, run_id: str) -> None:
     while has_live_owner(store, run_id):
         time.sleep(2 * store.poll_seconds)
     from gpuflow.infra.lifecycle.reaper import reap_run
+    from gpuflow.infra.tracking.export import log_to_mlflow
 
-    reap_run(store, run_id)
+    reap_run(store, run_id, on_end=log_to_mlflow)
 
 
 def _end_idle(store: Store, run_id: str, name: str) -> None:

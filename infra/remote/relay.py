@@ -17,7 +17,7 @@ from gpuflow.infra.remote.node import Node
 from gpuflow.training.formats.grant import Grant
 from gpuflow.training.formats.launch import StoreKeys
 
-_READING = ("read", "download", "children", "sizes")
+_READING, _WRITING = ("read", "download"), ("write", "upload", "delete")
 
 
 @dataclass
@@ -55,7 +55,8 @@ class Relay:
             return asdict(await to_the_end(self.new_grant))
         # The user's code runs on the node, so its word must not reach other runs' keys.
         may_use = self.keys.scope.may_read if method in _READING else self.keys.scope.may_write
-        if not may_use(f"{key}/"):
+        # A listing would give away the checksums by which other jobs' shards can be read.
+        if method not in (*_READING, *_WRITING) or not may_use(f"{key}/"):
             raise errors.GpuflowError(f"it may not {method} {key}")
         if method in ("write", "delete"):
             await to_the_end(self.confirm)
@@ -73,8 +74,7 @@ class Relay:
                 with scratch_folder() as folder:
                     await node.get(request["path"], folder / "file")
                     return await to_the_end(store.take, folder / "file", key)
-        by_name = {"children": store.children, "sizes": store.sizes, "delete": store.delete}
-        return await to_the_end(by_name[method], key)
+        return await to_the_end(store.delete, key)
 
     async def _signed_url(self, node: Node, key: str) -> str | None:
         if node.is_controller or not self._can_sign or not key.startswith(f"{self.keys.shards}/"):

@@ -1,6 +1,8 @@
 #!/bin/sh
 # Has the program in $ENDER end this machine at $DEADLINE, in seconds since 1970, or as soon as
 # the runner has said that its work is done.
+# With the signal `keep`, the machine may hold the only copy of its work, and so keeps its disk.
+# That file says how many seconds early it has to stop, to forestall a cloud that would delete it.
 # A service that compares clocks, unlike `shutdown +N`, also works after a reboot.
 set -eu
 # GCP runs this at every boot.
@@ -10,11 +12,24 @@ printf '%s' "${ENDER:?}" >/etc/gpuflow/end
 echo "${DEADLINE:?}" >/etc/gpuflow/deadline
 cat >/etc/gpuflow/timer <<'END'
 #!/bin/sh
-while [ "$(date +%s)" -lt "$(cat /etc/gpuflow/deadline)" ] && [ ! -e /etc/gpuflow/signals/done ]; do
+cd /etc/gpuflow
+# It has been started again, so that its work can be stored.
+if [ -e signals/stopped ]; then
+    echo $(($(date +%s) + 3600)) >deadline
+    rm signals/stopped
+fi
+while [ ! -e signals/done ]; do
+    early=$(cat signals/keep 2>/dev/null)
+    [ $(($(date +%s) + ${early:-0})) -lt "$(cat deadline)" ] || break
     sleep 1
 done
+how=now
+if [ -e signals/keep ] && [ ! -e signals/done ]; then
+    how=keep
+    touch signals/stopped
+fi
 while :; do
-    timeout 300 /etc/gpuflow/end now
+    timeout 300 ./end "$how"
     sleep 30
 done
 END

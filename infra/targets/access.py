@@ -12,6 +12,7 @@ from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.store import Store, is_bucket, keys
 from gpuflow.core.store.base import NO_BUCKET
 from gpuflow.core.units import duration
+from gpuflow.training.formats.checkpoints import WORKDIR
 from gpuflow.training.formats.grant import Grant, Scope
 from gpuflow.training.formats.launch import Launch
 
@@ -51,7 +52,7 @@ def open_access(store: Store, launch: Launch, new_grant: Callable[[], Grant]) ->
     except (TryAgain, MustEnd):
         raise
     except GpuflowError as error:
-        return Access(problem=f"{_RELAYED}: {error}")
+        return Access(sizes=sizes_for(store, launch), problem=f"{_RELAYED}: {error}")
     return Access(grant, hand_over(store, launch), _too_short(grant, launch.stop_at))
 
 
@@ -61,8 +62,15 @@ def hand_over(store: Store, launch: Launch) -> dict[str, int]:
     store.write(own.current, own.attempt.encode())
     # A node on OCI cannot delete these.
     Checkpoints(store, launch.run_id).prune()
+    Checkpoints(store, launch.run_id, WORKDIR).prune()
     if store.read(keys.model_description(launch.run_id)) is None:
         store.delete(own.model)
+    return sizes_for(store, launch)
+
+
+def sizes_for(store: Store, launch: Launch) -> dict[str, int]:
+    """Return the files in the launch's own folders, since a node may list nothing."""
+    own = launch.keys
     folders = filter(None, (own.checkpoints, own.model, own.champion))
     return {f"{top}/{name}": size for top in folders for name, size in store.sizes(top).items()}
 

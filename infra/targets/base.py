@@ -19,6 +19,7 @@ from gpuflow.core.store import Store
 from gpuflow.infra.remote.node import Node, Shell
 from gpuflow.infra.targets.access import access_terms, check_lasting_grant
 from gpuflow.infra.targets.checks import CheckResult
+from gpuflow.infra.targets.custody import Holdings
 from gpuflow.training.formats.events import Event
 from gpuflow.training.formats.launch import Launch
 
@@ -85,11 +86,13 @@ class Target(ABC):
 
     # How long to wait between two calls of `status`.
     poll_seconds: float
-    # Whether `cancel` has had to leave a checkpoint or the model on the machines.
-    has_unsaved = False
+    # Whether a person waits for what this process does, unlike for a reaper's rounds.
+    is_attended = True
 
     def __init__(self, cluster: ClusterRecord, store: Store, owner: Owner) -> None:
         self._cluster, self._store, self._owner = cluster, store, owner
+        # What `cancel` has had to leave on the machines, also if it has raised.
+        self.holdings = Holdings()
 
     @abstractmethod
     async def provision(self, job: Job, config: Any) -> list[Node]:

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from gpuflow.core.concurrency import on_all, to_the_end, try_on_all
-from gpuflow.core.errors import GpuflowError, MustEnd
+from gpuflow.core.errors import Displaced, GpuflowError, MustEnd
 from gpuflow.core.progress import note
 from gpuflow.core.store import keys
 from gpuflow.infra.remote.commands import put_runner, remove
 from gpuflow.infra.remote.node import Node
-from gpuflow.infra.targets.access import Access, cannot_detach, open_access
+from gpuflow.infra.targets.access import Access, cannot_detach, open_access, sizes_for
 from gpuflow.infra.targets.base import Events, Outlook, Status, Target
+from gpuflow.infra.targets.custody import Holdings, may_hold_only_copy
 from gpuflow.infra.targets.runners import POLL_SECONDS, Runners, Supplier, reports_of
 from gpuflow.training.formats.events import JOURNAL
 from gpuflow.training.formats.grant import Grant, Scope
 from gpuflow.training.formats.launch import LAUNCH, Launch, attempt_folder
 
 _NEXT_BEAT_SECONDS = 30.0
+_NO_ANSWER = "it does not answer"
+# In a node's journal: its runner has ended, or has reported a fault such as a lost peer.
+_HAS_LOST_PEER = '"kind": "finished"|"cause": "transient"'
 
 
 class Machines(Target):
@@ -40,7 +45,8 @@ class Machines(Target):
         self._owner.save()
         self._runners = runners = self._runners_of(launch)
         if launch.purpose != "train":
-            return await runners.start(nodes, attempt.addresses, secrets, Access())
+            sizes = await to_the_end(sizes_for, self._store, launch) if launch.keys.champion else {}
+            return await runners.start(nodes, attempt.addresses, secrets, Access(sizes=sizes))
         access, ending = await self._access(launch, nodes), await self._ending()
         if not (access.problem and self._cluster.detaches):
             await runners.start(nodes, attempt.addresses, secrets, access, **ending)
@@ -49,6 +55,7 @@ class Machines(Target):
         elif access.grant:
             note(f"The nodes read and write {self._store.location} themselves")
         attempt.is_unattended = not access.problem
+        await self._prepare_for_deadline(nodes)
         self._owner.save()
 
     async def status(self) -> Status:
@@ -72,18 +79,36 @@ class Machines(Target):
         events = runners.take_events() if runners else []
         if runners:
             runners.disconnect()
-        nodes = [n for n in self._nodes or await self.attach() if n.name in self._attempt.addresses]
+        attempt = self._attempt
+        attempt.is_saved |= bool(runners and runners.is_saved)
+        # Until more is known, since any of what follows may fail.
+        may_hold = await self._may_hold_only_copy()
+        self.holdings = Holdings(unasked=dict.fromkeys(attempt.addresses, _NO_ANSWER))
+        self.holdings = self.holdings if may_hold else Holdings()
+        if may_hold:
+            await self._start_stopped()
+        nodes = [n for n in self._nodes or await self.attach() if n.name in attempt.addresses]
+
         # If one is out of reach, the other nodes' saves can still be stored.
-        unreached = await try_on_all(nodes, lambda node: node.end_processes())
+        unreached = await try_on_all(nodes, lambda node: node.run(["true"]))
         nodes = [node for node in nodes if node not in unreached]
-        self.has_unsaved = False
-        if self._attempt.purpose == "train" and not (runners and runners.is_saved) and nodes:
-            self.has_unsaved = True
+        silent = attempt.addresses.keys() - {node.name for node in nodes}
+        if silent and attempt.has_lost_node is None:
+            # Asked only once, since from here on the journals also tell of our own doing.
+            attempt.has_lost_node = await self._have_lost_peer(nodes)
+            self._try_to_save()
+        is_kept = silent and await self._may_hold_only_copy()
+        self.holdings = Holdings(unasked=await self._not_gone(silent) if is_kept else {})
+        await try_on_all(nodes, lambda node: node.end_processes())
+
+        if attempt.purpose == "train" and not attempt.is_saved and nodes:
+            self.holdings.unstored = "What is left on the nodes could not be stored"
             runners = self._runners_of(runners.launch if runners else await self._stored_launch())
             events += await self._salvage(runners, nodes)
-        if runners and runners.is_saved:
-            self.has_unsaved = False
+        if not self.holdings and runners and (attempt.is_saved or runners.is_saved):
             await try_on_all(nodes, lambda node: remove(node, self._folder_on(node)))
+        if self.holdings.unasked:
+            await self._stop_overdue(self.holdings.unasked)
         return events
 
     def close(self) -> None:
@@ -96,7 +121,7 @@ class Machines(Target):
         return list(nodes)
 
     def _runners_of(self, launch: Launch) -> Runners:
-        supplier = Supplier(partial(self._grant, launch.keys.scope), self._supplier_answers)
+        supplier = Supplier(partial(self._grant, launch.keys.scope), self._confirms_loss)
         return Runners(launch, self._cluster.setups, self._store, self._owner.confirm, supplier)
 
     @property
@@ -107,8 +132,63 @@ class Machines(Target):
     def _grant(self, scope: Scope) -> Grant:
         return self._store.grant(scope, self._cluster.deadline or math.inf)
 
-    async def _supplier_answers(self) -> bool:
+    async def _confirms_loss(self, name: str, has_lost_peer: bool) -> bool:
+        """Return whether to give up waiting for a node that has gone silent."""
         return True
+
+    async def _not_gone(self, names: Collection[str]) -> dict[str, str]:
+        """Return why each of these silent nodes cannot be asked, unless its disk is gone."""
+        return dict.fromkeys(sorted(names), _NO_ANSWER)
+
+    async def _prepare_for_deadline(self, nodes: list[Node]) -> None:
+        """Tell machines that end themselves whether to keep their disks."""
+        return
+
+    async def _start_stopped(self) -> None:
+        """Start the machines that have stopped with their disks, so that they can be asked."""
+        return
+
+    async def _stop_overdue(self, names: Collection[str]) -> None:
+        """End the billing of those machines that should have stopped by now. Their disks stay."""
+        return
+
+    async def _may_hold_only_copy(self) -> bool:
+        attempt = self._attempt
+        if not may_hold_only_copy(attempt, is_store_there=False):
+            return False
+        try:
+            outlook = await to_the_end(self._outlook_in_store)
+            description = keys.model_description(self._cluster.run_id)
+            has_model = await to_the_end(self._store.read, description) is not None
+        except (GpuflowError, OSError):
+            return True
+        is_stored = has_model or outlook.state in ("succeeded", "failed")
+        return not is_stored and may_hold_only_copy(attempt, is_store_there=True)
+
+    async def _have_lost_peer(self, nodes: Sequence[Node]) -> bool:
+        found = []
+
+        async def search(node: Node) -> None:
+            journal = f"{self._folder_on(node)}/{JOURNAL}"
+            found.append(not (await node.run(["grep", "-qE", _HAS_LOST_PEER, journal])).code)
+
+        await try_on_all(nodes, search)
+        return any(found)
+
+    async def _is_store_there(self) -> bool:
+        with suppress(GpuflowError, OSError):
+            await to_the_end(self._store.read, keys.cluster(self._cluster.id))
+            return True
+        return False
+
+    def _try_to_save(self) -> None:
+        """For what teardown notes, which must not depend on the store."""
+        try:
+            self._owner.save()
+        except Displaced:
+            raise
+        except (GpuflowError, OSError):
+            return
 
     async def _ending(self) -> dict[str, Any]:
         """For the runners' Host: how a machine ends itself."""
@@ -156,10 +236,17 @@ class Machines(Target):
         ranked = [n for share in runners.launch.nodes for n in nodes if n.name == share.name]
         tests = await on_all(ranked, lambda n: n.run(["ls", f"{self._folder_on(n)}/{JOURNAL}"]))
         if not (holders := [n for n, test in zip(ranked, tests, strict=True) if not test.code]):
-            self.has_unsaved = False
+            self.holdings.unstored = None
             return []
         # The archive there may be that of an earlier release.
         await on_all(holders, put_runner)
         access = await self._access(runners.launch, holders)
         await runners.start(holders, self._attempt.addresses, {}, access, salvage=True)
-        return (await runners.follow(holders)).events
+        events = (await runners.follow(holders)).events
+        if runners.is_saved:
+            self.holdings.unstored = None
+        elif len(holders) < len(self._attempt.addresses) and await self._is_store_there():
+            # No later try could make a whole of it, unless the silent nodes come back.
+            note("The last save could not be stored without the nodes that are missing")
+            self.holdings.unstored = None
+        return events

@@ -36,8 +36,9 @@ class Supplier:
     """What whoever supplies the machines adds to their runners."""
 
     new_grant: Callable[[], Grant]
-    # False if it cannot be asked, which suggests that the fault is on our side.
-    answers: Callable[[], Awaitable[bool]]
+    # Takes a silent node's name, and whether its peers have lost it too. It returns False for as
+    # long as the fault may be on our side.
+    confirms_loss: Callable[[str, bool], Awaitable[bool]]
 
 
 class Runners:
@@ -61,6 +62,7 @@ class Runners:
         self._events: Events = []
         self._finished: dict[str, Event] = {}
         self._has_failed, self._cut_off_at = False, float("-inf")
+        self._has_lost_peer = False
 
     @property
     def is_saved(self) -> bool:
@@ -171,20 +173,22 @@ class Runners:
             link.is_over |= bool(nodes) and name not in at_hand
             if link.is_over:
                 continue
+            is_lost = partial(self._is_lost, name)
             if nodes:
-                following = link.follow(at_hand[name], self._setups[name].python, self._is_lost)
+                following = link.follow(at_hand[name], self._setups[name].python, is_lost)
             else:
-                following = link.follow_in_store(name, self._is_lost, self._store.poll_seconds)
+                following = link.follow_in_store(name, is_lost, self._store.poll_seconds)
             tasks.append(asyncio.create_task(following))
         return tasks
 
-    async def _is_lost(self, silent_seconds: float) -> bool:
+    async def _is_lost(self, name: str, silent_seconds: float) -> bool:
         patience = (
             min(LOST_SECONDS, _LOST_AMID_FAILURE_SECONDS) if self._has_failed else LOST_SECONDS
         )
         if min(silent_seconds, time.monotonic() - self._cut_off_at) <= patience:
             return False
-        if self._supplier and not await self._supplier.answers():
+        has_lost_peer = self._has_lost_peer or bool(self._finished)
+        if self._supplier and not await self._supplier.confirms_loss(name, has_lost_peer):
             self._cut_off_at = time.monotonic()
             return False
         return True
@@ -192,6 +196,7 @@ class Runners:
     def _hear(self, name: str, event: Event) -> None:
         self._events.append((name, event))
         self._has_failed |= event["kind"] == "failed"
+        self._has_lost_peer |= event["kind"] == "failed" and event["cause"] == "transient"
         if event["kind"] == "finished":
             self._finished[name] = event
 

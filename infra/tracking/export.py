@@ -6,10 +6,14 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from gpuflow.core.progress import note
+from gpuflow.core.errors import BadInput
+from gpuflow.core.job.retraining import REFERENCE
+from gpuflow.core.job.schema import Job
+from gpuflow.core.progress import note, tolerated
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
 from gpuflow.training.formats.events import redactor
@@ -24,6 +28,23 @@ _SLOWEST_BYTES_PER_SECOND = 1e6
 
 def program_variables() -> dict[str, str]:
     return _PATIENCE | dict(os.environ)
+
+
+def log_to_mlflow(run: Run, find_uri: Callable[[Job], str | None] | None = None) -> None:
+    """Log a run that has ended. Only `find_uri` can look an address up in Prefect's blocks."""
+    with tolerated("The run could not be logged to MLflow"):
+        if run.record.job.get("mlflow") and run.record.status != "skipped":
+            export_run(run, str((find_uri or _uri_without_prefect)(run.job)))
+            run.save()
+
+
+def _uri_without_prefect(job: Job) -> str:
+    assert job.mlflow is not None
+    if not REFERENCE.fullmatch(uri := job.mlflow.uri):
+        return uri
+    if not (found := os.environ.get(uri.removeprefix("env:"))):
+        raise BadInput(f"mlflow.uri: {uri} cannot be looked up here")
+    return found
 
 
 def export_run(run: Run, uri: str) -> None:

@@ -27,6 +27,39 @@ PUMPS = {
 SCRIPT = """echo '{"score": 7}' >"$GPUFLOW_OUTPUT_DIR/metrics.json"\n"""
 
 
+# Its second checkpoint reuses a file of the first, which takes format 2.
+SAVING = """
+cd "$GPUFLOW_CHECKPOINT_DIR"
+if [ -e base.bin ]; then
+    { cat base.bin; ls -t step-*; } >"$GPUFLOW_OUTPUT_DIR/found.bin"
+    exit
+fi
+echo base >base.bin; echo 8 >step-8.bin; echo 9 >step-9.bin
+until ls "$STORE"/runs/saving-*/checkpoints/*/manifest.json 2>/dev/null; do sleep 0.2; done
+echo base >base.bin; echo 10 >step-10.bin
+sleep 600
+"""
+
+
+def record_later_features(gpuflow):
+    """Record what release 210f0af did not have: reused files, a sweep and a pin."""
+    (PROJECT / "saving").mkdir()
+    train = {"command": SAVING, "workdir": "saving"}
+    job = {"name": "saving", "store": "store", "train": train}
+    job["environment"] = {"env": {"STORE": PROJECT / "store"}}
+    run = gpuflow.start("run", gpuflow.job(job, "saving.json"), "--json")
+    run.until_said("Stored checkpoint 2")
+    run.process.send_signal(signal.SIGINT)
+    facts = {"saving": run.ends(1).json}
+
+    job = gpuflow.job(PUMPS | {"name": "swept", "gate": None}, "swept.json")
+    grid = "--grid", "train.lr=[0.01, 0.05]", "--metric", "f1"
+    facts["sweep"] = gpuflow("sweep", job, *grid, "--json").json
+    gpuflow("promote", "swept@1", "--pin", "--why", "It is in use", "--store", "store")
+    facts["swept_models"] = gpuflow("models", "swept", "--store", "store", "--json").json
+    return facts
+
+
 def test_record(impatient, cloud, api):
     from prefect.workers.process import ProcessWorker
 
@@ -76,10 +109,11 @@ def test_record(impatient, cloud, api):
     }
 
     shutil.rmtree(PROJECT / "code")
+    facts |= record_later_features(gpuflow)
     (PROJECT / "facts.json").write_text(json.dumps(facts))
     for file in (*PROJECT.rglob("*.log"), *PROJECT.rglob("*.json")):
         text = file.read_text().replace(sys.prefix, "/venv").replace(str(EXAMPLES), "/examples")
-        file.write_text(text)
+        file.write_text(text.replace(str(EXAMPLES.parent), "/gpuflow"))
     with tarfile.open(os.environ["ARCHIVE"], "w:gz") as archive:
         archive.add(PROJECT, ".")
     shutil.rmtree(PROJECT)

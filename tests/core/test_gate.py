@@ -2,7 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpuflow.core.registry.gate import CannotScore, pass_through_gate
+from gpuflow.core.registry.comparison import ChampionScores
+from gpuflow.core.registry.gate import pass_through_gate
+from gpuflow.core.registry.judging import CannotScore
 from gpuflow.core.registry.versions import Versions
 from gpuflow.core.report.words import basis, failed_checks
 from support.runs import made_up_run
@@ -29,7 +31,9 @@ def champion(store):
 @pytest.mark.parametrize(
     ("gate", "failure"),
     [
-        ({}, None),
+        ({}, "auc is 0.8, and must be as high as the champion's 0.9, within 0.02"),
+        ({"compare": False}, None),
+        ({"compare": "loss"}, "as low as the champion's 0.1"),
         ({"min": {"auc": 0.8}, "max": {"loss": 0.3}}, None),
         ({"min": {"auc": 0.81}}, "auc is 0.8, and must be at least 0.81"),
         ({"max": {"loss": 0.29}}, "loss is 0.3, and must be at most 0.29"),
@@ -38,12 +42,13 @@ def champion(store):
         ({"compare": {"metric": "auc", "tolerance": 0.1}}, None),
         ({"compare": {"metric": "loss", "better": "lower"}}, "as low as the champion's 0.1"),
         ({"compare": {"metric": "loss", "better": "lower", "tolerance": 0.2}}, None),
-        ({"compare": "new"}, "the champion has no new"),
-        ({"compare": "absent"}, "absent was not reported"),
+        ({"compare": {"metric": "new", "better": "higher"}}, "the champion has no new"),
+        ({"compare": "bleu"}, "bleu was not reported"),
     ],
 )
 def test_a_scripts_model_is_judged_by_recorded_metrics(store, gate, failure):
     judged(store, {"auc": 0.9, "loss": 0.1}, SCRIPT)
+    gate = {"compare": False} | gate if gate else gate
     record = judged(store, {"auc": 0.8, "loss": 0.3, "new": 1}, {**SCRIPT, "gate": gate}, data="2")
     assert (record.version, champion(store)) == (2, 1 if failure else 2)
     assert [failure in text for text in failed_checks(record)] == [True] * bool(failure)
@@ -53,7 +58,7 @@ def test_a_scripts_model_is_judged_by_recorded_metrics(store, gate, failure):
 def test_the_champion_is_scored_again_only_on_other_data(store):
     judged(store, {"f1": 0.9})
     assert not judged(store, {"f1": 0.8}, BY_F1).verdict.passed
-    verdict = judged(store, {"f1": 0.8}, BY_F1, "2", lambda _: ({"f1": 0.7}, [])).verdict
+    verdict = judged(store, {"f1": 0.8}, BY_F1, "2", lambda _: ChampionScores({"f1": 0.7})).verdict
     assert (verdict.passed, verdict.champion_metrics, verdict.same_data) == (
         True,
         {"f1": 0.7},
@@ -75,7 +80,7 @@ def test_a_model_is_judged_again_if_the_champion_changes_meanwhile(any_store, be
     def scorer(version):
         if version.version == 1:
             judged(any_store, {"f1": 0})
-        return {"f1": before if version.version == 1 else meanwhile}, []
+        return ChampionScores({"f1": before if version.version == 1 else meanwhile})
 
     judged(any_store, {"f1": 0})
     verdict = judged(any_store, {"f1": 0.8}, BY_F1, "2", scorer).verdict

@@ -52,7 +52,7 @@ def test_it_trains_on_two_nodes_resumes_after_a_kill_and_has_its_curve_and_score
     run.until(lambda: any(gpuflow.only_run().glob("checkpoints/*/manifest.json")))
     victim.kill()
     result = run.ends().json
-    resumed = run.stderr.partition("Continuing from checkpoint")[2]
+    resumed = run.stderr.partition("Restored checkpoint")[2]
     if name == "huggingface":
         assert ("'epoch': '0." in resumed, "missing keys" in resumed) == (False, False)
     assert ("'epoch': '10'" if name == "huggingface" else "Restored all states") in resumed

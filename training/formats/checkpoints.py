@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -22,6 +22,8 @@ CLAIM = ".claimed"
 SPARE_BYTES = 50_000_000
 _SPARE_SAVES = 100
 KEPT_CHECKPOINTS = 2
+# Among a run's checkpoints, the folder of the saves that a script has made in its working folder.
+WORKDIR = "workdir"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class SavedFile:
     path: str
     size: int
     sha256: str
+    # When a script wrote it, in nanoseconds since 1970.
+    modified_ns: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -88,10 +92,18 @@ class StoredCheckpoint:
     checkpoint: Checkpoint
     # The files that had been stored before: by its checksum, each one's path beside `folder`.
     reused: dict[str, str] = field(default_factory=dict)
+    # The numbers of earlier checkpoints that were passed over, and that are never pruned.
+    spared: list[str] = field(default_factory=list)
+
+    @property
+    def number(self) -> str:
+        return self.folder.rpartition("/")[2]
 
     def __str__(self) -> str:
+        if self.folder.endswith(f"/{WORKDIR}/{self.number}"):
+            return f"the working folder's save {int(self.number)}"
         if self.checkpoint.step is None:
-            return f"checkpoint {int(self.folder.rpartition('/')[2])}"
+            return f"checkpoint {int(self.number)}"
         return f"the checkpoint of step {self.checkpoint.step:,}"
 
     def key(self, file: SavedFile) -> str:
@@ -100,36 +112,49 @@ class StoredCheckpoint:
         return f"{self.folder}/{file.owner}/{file.path}"
 
     def manifest(self) -> bytes:
-        if not self.reused:
-            return dump_versioned(asdict(self.checkpoint), 1)
-        return dump_versioned(asdict(self.checkpoint) | {"reused": self.reused}, FORMAT)
+        document = asdict(self.checkpoint)
+        # Beside the files, where a reader that does not know them passes over them.
+        times = [file.pop("modified_ns") for file in document["files"]]
+        later = {"reused": self.reused, "spared": self.spared, "times": any(times) and times}
+        document |= {key: value for key, value in later.items() if value}
+        return dump_versioned(document, FORMAT if self.reused else 1)
 
     @classmethod
     def load(cls, folder: str, manifest: bytes) -> StoredCheckpoint:
         document = load_versioned(manifest, FORMAT, "The checkpoint manifest")
         try:
-            files = [SavedFile(**entry) for entry in document["files"]]
-            return cls(folder, Checkpoint(files, document["step"]), document.get("reused", {}))
-        except (KeyError, TypeError):
+            times = document.get("times") or [None] * len(document["files"])
+            entries = zip(document["files"], times, strict=True)
+            files = [SavedFile(**entry, modified_ns=time) for entry, time in entries]
+            reused, spared = document.get("reused", {}), document.get("spared", [])
+            return cls(folder, Checkpoint(files, document["step"]), reused, spared)
+        except (KeyError, TypeError, ValueError):
             raise FormatError("The checkpoint manifest is incomplete") from None
 
 
 class CheckpointStore:
     def __init__(self, store: Storage, folder: str, note: Callable[[str], None]) -> None:
         self._store, self._folder, self._note = store, folder, note
+        self._spared: set[str] = set()
+
+    def spare(self, stored: StoredCheckpoint) -> None:
+        """Keep it for good, although later checkpoints do not build on it."""
+        self._spared.add(stored.number)
 
     def newest(self) -> StoredCheckpoint | None:
         """The newest that was committed. Its files are not checked."""
-        return next(iter(self._committed()), None)
+        return next(iter(self.committed()), None)
 
     def newest_sound(
-        self, find_damage: Callable[[StoredCheckpoint], str | None]
+        self,
+        find_damage: Callable[[StoredCheckpoint], str | None],
+        among: Iterable[StoredCheckpoint] | None = None,
     ) -> StoredCheckpoint | None:
         """`find_damage` reads a checkpoint, and returns the key of a damaged file if it has one."""
-        for stored in self._committed():
+        for stored in self.committed() if among is None else among:
             if (damaged := find_damage(stored)) is None:
                 return stored
-            self._set_aside(stored.folder, damaged)
+            self._pass_over(stored.number, damaged)
         return None
 
     def begin(
@@ -143,18 +168,22 @@ class CheckpointStore:
                 path = previous.key(file).removeprefix(f"{self._folder}/")
                 if file.sha256 in wanted and sizes.get(path) == file.size:
                     reused[file.sha256] = path
-        return StoredCheckpoint(f"{self._folder}/{last + 1:06d}", checkpoint, reused)
+        folder = f"{self._folder}/{last + 1:06d}"
+        return StoredCheckpoint(folder, checkpoint, reused, sorted(self._spared))
 
     def commit(self, new: StoredCheckpoint) -> None:
         self._store.write(f"{new.folder}/{MANIFEST}", new.manifest())
         self.prune()
 
     def prune(self) -> None:
-        """Delete all but the newest checkpoints, and the earlier files that those reuse."""
-        kept = self._committed()[:KEPT_CHECKPOINTS]
+        """Delete all but the newest and the spared checkpoints, and the files that those reuse."""
+        committed = self.committed()
+        kept = [each for each in committed if each.number not in self._spared][:KEPT_CHECKPOINTS]
+        kept += [each for each in committed if each.number in self._spared]
         reused = {path for each in kept for path in each.reused.values()}
         for number in self._numbers():
-            if (folder := f"{self._folder}/{number}") in (each.folder for each in kept):
+            folder = f"{self._folder}/{number}"
+            if number in self._spared or folder in (each.folder for each in kept):
                 continue
             if not any(path.startswith(f"{number}/") for path in reused):
                 self._store.delete(f"{folder}/{MANIFEST}")
@@ -168,7 +197,8 @@ class CheckpointStore:
     def _numbers(self) -> list[str]:
         return [name for name in self._store.children(self._folder) if name.isdigit()]
 
-    def _committed(self) -> list[StoredCheckpoint]:
+    def committed(self) -> list[StoredCheckpoint]:
+        """Return all that have a manifest, newest first."""
         found = []
         for number in sorted(self._numbers(), key=int, reverse=True):
             folder = f"{self._folder}/{number}"
@@ -177,11 +207,13 @@ class CheckpointStore:
                 try:
                     found.append(StoredCheckpoint.load(folder, data))
                 except FormatError:
-                    self._set_aside(folder, f"{folder}/{MANIFEST}")
+                    self._pass_over(number, f"{folder}/{MANIFEST}")
+        self._spared.update(number for each in found for number in each.spared)
         return found
 
-    def _set_aside(self, folder: str, damaged_key: str) -> None:
-        """Without its manifest it no longer counts as one of those kept."""
-        damaged = self._store.url(damaged_key)
-        self._note(f"The checkpoint file {damaged} is damaged, and is passed over")
-        self._store.delete(f"{folder}/{MANIFEST}")
+    def _pass_over(self, number: str, damaged_key: str) -> None:
+        """It stays, as the damage may be in the reading, and no longer counts among those kept."""
+        if number not in self._spared:
+            damaged = self._store.url(damaged_key)
+            self._note(f"The checkpoint file {damaged} is damaged, and is passed over")
+        self._spared.add(number)

@@ -31,6 +31,8 @@ class TrainerSaves:
         self._complete: Commit | None = None
 
     def hear(self, node: int, event: Event) -> None:
+        if event["kind"] == "restoring":
+            self._parts, self._complete = {}, None
         if event["kind"] != "saved":
             return
         parts = self._parts.setdefault(event["step"], {})
@@ -60,7 +62,10 @@ class ScriptSaves:
         self._saved_at = 0.0
 
     def hear(self, node: int, event: Event) -> None:
-        if event["kind"] == "saving":
+        if event["kind"] == "restoring":
+            self._saving.discard(node)
+            self._snapshots.pop(node, None)
+        elif event["kind"] == "saving":
             self._saving.add(node)
         elif event["kind"] == "saved":
             self._saving.discard(node)

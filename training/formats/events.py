@@ -26,9 +26,14 @@ EventKind = Literal[
     "stopping",  # rank: it was told to stop
     "ended",  # rank, code (negative for a signal), output (its last lines), failed_at
     "progress",  # step, epoch, epochs, fraction, loss, samples_per_second, seconds
-    "saving",  # a script's checkpoint folder is changing
-    "saved",  # folder, files, and from the built-in trainer rank and step
+    "restoring",  # training is about to start, and what earlier starts have done no longer counts
+    "resumed",  # rank: the built-in trainer has loaded its checkpoint
+    "saving",  # a script's saves are changing. place: as for `saved`
+    # folder, files. From the built-in trainer rank and step. From a script its place, which is
+    # `workdir` or none; is_model; and has_read, of what was restored, which is None if unknown
+    "saved",
     "curves",  # curves: by each metric's name, its new steps and values
+    "not_finite",  # names: of the curves whose last value is NaN or infinite
     "gpu",  # gpus: utilisation and memory of each
     "measured",  # by the check: flops of each GPU, and bytes per second of all_reduce and link
     "scoring",  # the trainer is still at work on the held-out samples
@@ -43,6 +48,7 @@ EventKind = Literal[
     "checked",  # nodes: the address and gpus of each, where they set themselves up
     "fetched",  # nodes: by its name, each one's shards, and the number and bytes copied
     "reached",  # milestone
+    "training",  # the program that trains is being started
     "stored",  # what, bytes: a checkpoint
     "failed",  # text, cause, and for damaged shards their names
 ]
@@ -117,10 +123,10 @@ def json_line(message: dict[str, Any]) -> bytes:
     return json.dumps(message).encode() + b"\n"
 
 
-def redactor(secrets: Iterable[str]) -> Callable[[str], str]:
+def redactor(secrets: Iterable[str], shortest: int = _SHORTEST) -> Callable[[str], str]:
     """Output is handled line by line, so each line of a secret is hidden by itself."""
     lines = {line.strip() for secret in secrets for line in secret.splitlines()}
-    forms = {form for line in lines if len(line) >= _SHORTEST for form in (line, quote(line, ""))}
+    forms = {form for line in lines if len(line) >= shortest for form in (line, quote(line, ""))}
     if not forms:
         return str
     pattern = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from .files import dump_versioned, load_versioned
@@ -112,6 +112,11 @@ class Launch:
     token: str
     # How much longer machines that end themselves stay after a failure.
     keep_seconds: float = 0
+    # These are for the user's program. They follow its `args` once a save has been restored.
+    resume_args: list[str] = field(default_factory=list)
+    # Whether it is shown the champion, and that one's run if the evaluation is to score it too.
+    starts_from_champion: bool = False
+    evaluated_champion: str | None = None
 
     def waits_until(self, now: float) -> float:
         """When to give up on a store that has been away since now."""

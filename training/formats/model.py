@@ -25,6 +25,10 @@ METRICS = "metrics.json"
 TRAINERS_SCORES = "eval_results.json"
 # From the built-in trainer, for the run's report. They are users' data, so the model loses them.
 EXAMPLES = "examples.json"
+# The labels and answers of held-out samples, for the gate. They too are moved out of the model.
+ANSWERS = "answers.json"
+# What evaluate.script has made of the champion on this run's data. It is moved out likewise.
+CHAMPION_METRICS = "gpuflow-champion.json"
 # Where a program's last checkpoint goes, if it has saved its weights nowhere else.
 LAST_CHECKPOINT = "checkpoint"
 
@@ -86,6 +90,10 @@ class ModelDescription:
     architecture: dict[str, Any] | None = None
     classes: list[str] = field(default_factory=list)
     preprocessing: dict[str, Any] | None = None
+    # The node adds these: its Python's packages with their versions, and the files of weights in
+    # which it has found NaN or infinity.
+    packages: dict[str, str] = field(default_factory=dict)
+    not_finite: list[str] = field(default_factory=list)
 
     def dump(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()

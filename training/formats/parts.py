@@ -13,6 +13,7 @@ import numpy as np
 from .array_files import Chunk
 from .array_shards import ArrayShardWriter
 from .arrays import Array
+from .booleans import merge_spellings
 from .files import FormatError, dump_versioned, load_versioned
 from .folders import sorted_classes
 from .holdout import Holdout, Sides, hash_rows
@@ -95,8 +96,12 @@ def join_moments(moments: Sequence[Sequence[float]]) -> list[float]:
 
 def mean_and_std(moments: Sequence[float]) -> tuple[float, float]:
     count, mean, deviation = moments
-    std = (deviation / max(count, 1)) ** 0.5
-    return mean, std if std > 1e-12 * max(abs(mean), 1) else 1.0
+    return mean, 1.0 if is_constant(moments) else (deviation / count) ** 0.5
+
+
+def is_constant(moments: Sequence[float]) -> bool:
+    count, mean, deviation = moments
+    return bool((deviation / max(count, 1)) ** 0.5 <= 1e-12 * max(abs(mean), 1))
 
 
 def standard_layout(x: Array, where: str) -> Array:
@@ -152,15 +157,17 @@ def join_array_features(parts: Sequence[Part]) -> dict[str, Any]:
     for part in parts:
         _require_same_layout(first.features, part.features, f"{first.name} and {part.name}")
     channels = zip(*(part.features["moments"] for part in parts), strict=True)
-    mean, std = zip(*(mean_and_std(join_moments(each)) for each in channels), strict=True)
+    moments = [join_moments(each) for each in channels]
+    mean, std = zip(*map(mean_and_std, moments), strict=True)
     layout = {key: first.features[key] for key in ("shape", "dtype")}
-    return {**layout, "mean": list(mean), "std": list(std)}
+    constant = [at for at, each in enumerate(moments) if is_constant(each)]
+    return {**layout, "mean": list(mean), "std": list(std), "constant": constant}
 
 
 def join_parts(
     kind: Kind, source: str, version: str, parts: Sequence[Part], features: dict[str, Any]
 ) -> Dataset:
-    classes = sorted_classes(name for part in parts for name in part.classes)
+    classes = sorted_classes(merge_spellings(n for part in parts for n in part.classes).values())
     if moments := [part.target for part in parts if part.target]:
         features = features | target_of(join_moments(moments))
     shards = {at: interleaved(each for part in parts for each in part.shards(at)) for at in SPLITS}

@@ -5,17 +5,23 @@ They go by scikit-learn's definitions. It is not on the nodes, and its import ta
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+from .booleans import truth_of
+
 METRICS_OF_TASK = {
-    "classification": ("accuracy", "precision", "recall", "f1"),
+    "classification": ("accuracy", "precision", "recall", "f1", "auc", "average_precision"),
     "regression": ("mae", "rmse", "r2"),
 }
 LOWER_IS_BETTER = ("loss", "mae", "rmse")
 # A confusion matrix grows with the square of the classes. With more, none is kept.
 MOST_CONFUSION_CLASSES = 5000
 
-# For regression `errors`, and else `counts` or `confusion`.
+# The gate estimates a score's noise from the answers for so many held-out samples at most.
+MOST_ANSWERS = 20_000
+
+# For regression `errors`. Else `counts` or `confusion`, and maybe the scores of the `ranking`.
 Totals = dict[str, Any]
 
 
@@ -32,7 +38,15 @@ def metrics_of(totals: Totals) -> dict[str, float]:
         name: sum(each[name] for each in present) / len(present)
         for name in ("precision", "recall", "f1")
     }
-    return {"accuracy": sum(right) / sum(actual), **means}
+    return {"accuracy": sum(right) / sum(actual), **means, **totals.get("ranking", {})}
+
+
+def positive_class(classes: Sequence[str], counts: Sequence[int] | None) -> int:
+    """Return which of two classes is the one to find: the true one, or else the rarer."""
+    truths = [truth_of(name) for name in classes]
+    if set(truths) == {True, False}:
+        return truths.index(True)
+    return 0 if counts and counts[0] < counts[1] else 1
 
 
 def class_scores(totals: Totals) -> list[dict[str, Any]]:

@@ -67,6 +67,8 @@ class TrainerSpec:
     champion_dir: str | None = None
     starts_from_champion: bool = False
     scores_champion: bool = False
+    # For a champion that is scored after training: of two classes, the one whose ranking counts.
+    positive_class: int | None = None
     # False for data that is to stay on its nodes.
     shows_samples: bool = True
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -15,6 +16,8 @@ from .files import PARTIAL_SUFFIX, copy_file, replacing
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _TRANSFERS = 8
+# How a network file system or a disk that has been unplugged fails.
+_OUTAGES = errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENODEV
 
 
 class Storage(Protocol):
@@ -52,50 +55,83 @@ def download_all(store: Storage, prefix: str, folder: Path) -> None:
 
 
 class FolderStorage(Storage):
-    def __init__(self, root: Path, is_mount: bool = False) -> None:
+    """A store in a folder. Once that has held anything, its absence counts as an outage."""
+
+    def __init__(self, root: Path, is_mount: bool = False, is_in_use: bool = False) -> None:
         # A mounted bucket or volume stores a file when it is closed, and may refuse an fsync.
         self._root, self._durable = root, not is_mount
+        self._is_in_use = is_in_use
 
     def url(self, key: str) -> str:
         return str(self._root / key)
 
     def read(self, key: str) -> bytes | None:
-        with suppress(FileNotFoundError, NotADirectoryError):
+        with self._reaching(), suppress(FileNotFoundError, NotADirectoryError):
             return (self._root / key).read_bytes()
         return None
 
     def write(self, key: str, data: bytes) -> None:
-        with replacing(self._root / key, durable=self._durable) as scratch:
+        with self._reaching(), replacing(self._root / key, durable=self._durable) as scratch:
             scratch.write_bytes(data)
 
     def upload(self, path: Path, key: str) -> None:
-        copy_file(path, self._root / key, self._durable)
+        with self._reaching():
+            copy_file(path, self._root / key, self._durable)
 
     def download(self, key: str, path: Path) -> None:
-        copy_file(self._root / key, path)
+        with self._reaching():
+            copy_file(self._root / key, path)
 
     def children(self, prefix: str) -> list[str]:
-        with suppress(FileNotFoundError, NotADirectoryError):
+        with self._reaching(), suppress(FileNotFoundError, NotADirectoryError):
             names = [path.name for path in (self._root / prefix).iterdir()]
             return sorted(name for name in names if not name.endswith(PARTIAL_SUFFIX))
         return []
 
     def sizes(self, prefix: str) -> dict[str, int]:
         top, found = self._root / prefix, {}
-        for parent, _, names in os.walk(top):
-            for path in (Path(parent, name) for name in names):
-                with suppress(FileNotFoundError):
-                    if not path.name.endswith(PARTIAL_SUFFIX):
-                        found[path.relative_to(top).as_posix()] = path.stat().st_size
+        with self._reaching():
+            for parent, _, names in os.walk(top):
+                for path in (Path(parent, name) for name in names):
+                    with suppress(FileNotFoundError):
+                        if not path.name.endswith(PARTIAL_SUFFIX):
+                            found[path.relative_to(top).as_posix()] = path.stat().st_size
         return found
 
     def delete(self, key: str) -> None:
         path = self._root / key
-        with suppress(FileNotFoundError):
+        with self._reaching(), suppress(FileNotFoundError):
             if path.is_dir():
                 shutil.rmtree(path)
             else:
                 path.unlink()
+
+    def _outage(self, why: str) -> Exception:
+        return OSError(errno.ESTALE, f"The store {self._root} {why}")
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        # Before, or a write would make a new store. After, or a read would find nothing there.
+        self._require_present()
+        try:
+            yield
+        except OSError as error:
+            self._require_present()
+            if error.errno in _OUTAGES:
+                raise self._outage(f"failed: {error.strerror}") from error
+            raise
+        self._require_present()
+
+    def _require_present(self) -> None:
+        try:
+            with os.scandir(self._root) as entries:
+                why = None if next(entries, None) else "it is empty"
+        except OSError as error:
+            why = error.strerror
+        if why is None:
+            self._is_in_use = self._durable
+        elif self._is_in_use:
+            raise self._outage(f"is away: {why}. Is its disk mounted?")
 
 
 def in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:

@@ -1,12 +1,7 @@
-"""The store, for a node that has been granted access to its bucket.
-
-A grant allows no listing. So the node is told what the run's folders hold when it starts, and keeps
-count from there, as only this attempt writes to them.
-"""
+"""The store, for a node that has been granted access to its bucket."""
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,11 +11,12 @@ from typing import TypeVar
 from ..formats.events import Journal
 from ..formats.grant import Grant
 from ..formats.launch import Launch
-from ..formats.storage import Storage, in_parallel
+from ..formats.storage import in_parallel
 from .diagnosis import Failure
 from .machine import Host
 from .objects import Objects, Refused
 from .outage import patiently
+from .unlisted import Unlisted
 
 _Result = TypeVar("_Result")
 _CONFIRMED_SECONDS = 1.0
@@ -30,14 +26,14 @@ _BINDING_SECONDS = 90
 _RENEW_SECONDS = 2.0
 
 
-class BucketStorage(Storage):
+class BucketStorage(Unlisted):
     def __init__(
         self, launch: Launch, host: Host, grant: Grant, location: str, sizes: dict[str, int]
     ) -> None:
         self._launch, self._host, self._keys = launch, host, launch.keys
         self._objects = Objects(grant, location, host.now)
         self._journal = Journal(host.attempt(launch.number))
-        self._sizes, self._lock = sizes, threading.Lock()
+        super().__init__(sizes)
         self._confirmed_at = float("-inf")
 
     def try_out(self, key: str) -> None:
@@ -86,23 +82,11 @@ class BucketStorage(Storage):
         self._objects.upload(path, key)
         self.expect({key: path.stat().st_size})
 
-    def expect(self, sizes: dict[str, int]) -> None:
-        with self._lock:
-            self._sizes = self._sizes | sizes
-
-    def children(self, prefix: str) -> list[str]:
-        return sorted({name.partition("/")[0] for name in self.sizes(prefix)})
-
-    def sizes(self, prefix: str) -> dict[str, int]:
-        top, known = f"{prefix}/", self._sizes.items()
-        return {key.removeprefix(top): size for key, size in known if key.startswith(top)}
-
     def delete(self, key: str) -> None:
-        if doomed := {each for each in self._sizes if f"{each}/".startswith(f"{key}/")}:
+        if doomed := self._at_or_below(key):
             self._confirm()
             in_parallel(self._objects.delete, doomed)
-            with self._lock:
-                self._sizes = {k: size for k, size in self._sizes.items() if k not in doomed}
+            self._forget(doomed)
 
     def _fetch(self, key: str, work: Callable[[], _Result]) -> _Result:
         is_own = self._keys.scope.may_write(key)

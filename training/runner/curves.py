@@ -9,13 +9,13 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..formats.curves import MOST_CURVES, Curve, thinned
-from ..formats.events import Journal
+from ..formats.events import Journal, redactor
 from . import tensorboard
 
 # In the attempt's folder.
@@ -43,12 +43,13 @@ class _Position:
 
 
 class CurveWatcher:
-    def __init__(self, attempt: Path, folders: list[Path]) -> None:
+    def __init__(self, attempt: Path, folders: list[Path], secrets: Iterable[str] = ()) -> None:
         """What the folders hold by now is from an earlier attempt, or came with the code."""
         self._journal, self._own, self._folders = Journal(attempt), attempt / METRICS_FILE, folders
         self._positions: dict[Path, _Position] = defaultdict(_Position)
         self._last_steps: dict[str, int] = {}
         self._said: set[str] = set()
+        self._redact, self._not_finite = redactor(secrets), set[str]()
         for path, _ in self._files():
             self._read(path, _skip_all, {})
 
@@ -61,8 +62,11 @@ class CurveWatcher:
 
     def look(self) -> None:
         found: dict[str, Curve] = {}
+        before = set(self._not_finite)
         for path, reader in self._files():
             self._read(path, reader, found)
+        if self._not_finite != before:
+            self._journal.tell("not_finite", names=sorted(self._not_finite))
         if found:
             self._journal.tell("curves", curves={name: thinned(found[name]) for name in found})
 
@@ -88,7 +92,7 @@ class CurveWatcher:
                     file.seek(0)
                 for step, values in reader(file):
                     for name, value in values.items():
-                        self._add(name[:_LONGEST_NAME], step, value, found)
+                        self._add(self._redact(name)[:_LONGEST_NAME], step, value, found)
                 position.offset = file.tell()
                 position.mark = _before(file, position.offset)
         except FileNotFoundError:
@@ -104,9 +108,11 @@ class CurveWatcher:
         if name not in self._last_steps and len(self._last_steps) >= MOST_CURVES:
             self._say_once("", f"Only {MOST_CURVES} curves are kept. {name} is the first left out")
         elif not math.isfinite(value):
+            self._not_finite.add(name)
             self._say_once(name, f"{name} is {value} at step {step:,}, which its curve leaves out")
         else:
             self._last_steps[name] = step
+            self._not_finite.discard(name)
             found.setdefault(name, []).append((step, float(value)))
 
     def _json_lines(self, file: BinaryIO) -> Rows:
@@ -122,7 +128,7 @@ class CurveWatcher:
     def _say_once(self, subject: str, text: str) -> None:
         if subject not in self._said:
             self._said.add(subject)
-            self._journal.note(text)
+            self._journal.note(self._redact(text))
 
 
 def _events(file: BinaryIO) -> Rows:

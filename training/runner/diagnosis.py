@@ -18,6 +18,9 @@ from typing import Any
 from ..formats.events import Cause, Event
 from ..formats.files import FormatError, NewerFormatError, is_out_of_space
 
+# Ends the failure of an upload whose file on the node is no longer what was saved.
+DAMAGED = "has changed since it was written"
+
 
 class Failure(Exception):
     def __init__(
@@ -28,6 +31,10 @@ class Failure(Exception):
 
     def fields(self) -> dict[str, Any]:
         return {"text": str(self), "cause": self.cause, "shards": self.shards}
+
+
+class ProgramError(Failure):
+    """The program has raised an exception, or has exited with an error of its own."""
 
 
 def as_failure(error: BaseException, node: str) -> Failure:
@@ -82,9 +89,9 @@ class Diagnosis:
     message: str
 
     def as_failure(self) -> Failure:
-        return Failure(
-            self.message, "permanent" if self.weight is Weight.OWN_ERROR else "transient"
-        )
+        if self.weight is Weight.OWN_ERROR:
+            return ProgramError(self.message)
+        return Failure(self.message, "transient")
 
 
 @dataclass

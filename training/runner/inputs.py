@@ -16,6 +16,7 @@ from ..formats.launch import NodeShare, StoreKeys
 from ..formats.storage import Storage, in_parallel
 from . import file_shards
 from .diagnosis import Failure
+from .workdir import note_as_sent
 
 
 def fetch_code(store: Storage, key: str, folder: Path) -> None:
@@ -24,6 +25,7 @@ def fetch_code(store: Storage, key: str, folder: Path) -> None:
         archive, scratch = partial_path(folder), partial_path(folder)
         store.download(key, archive)
         unpack_code(str(archive), str(scratch))
+        note_as_sent(scratch, folder)
         scratch.rename(folder)
         archive.unlink()
 

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
-from ..formats.checkpoints import StoredCheckpoint
+from ..formats.checkpoints import WORKDIR
 from ..formats.events import Journal, Milestone
 from ..formats.launch import Launch, report_key
 from ..formats.model import METRICS
 from ..formats.spec import CHAMPION_SCORES
 from ..formats.storage import Storage
-from .diagnosis import GRACE_SECONDS, Failure, NodeJournal, eviction, first_cause
+from .diagnosis import GRACE_SECONDS, Failure, NodeJournal, ProgramError, eviction, first_cause
 from .machine import Host, free_port
-from .outputs import CheckpointUploader, ModelUploader, WorkdirUploader
+from .outputs import CheckpointUploader, ModelUploader
 from .peers import Peers
+from .resuming import Resumer
 
 _POLL_SECONDS = 0.05
 _HALT_SECONDS = 60
@@ -33,7 +34,10 @@ class Leader:
         self._journal = Journal(host.attempt(launch.number))
         self._checkpoints = CheckpointUploader(launch, host, store, peers)
         self._model = ModelUploader(launch, host, store, peers)
-        self._workdir = WorkdirUploader(launch, host, store, peers)
+        self._uploaders = [self._checkpoints]
+        if launch.program:
+            self._uploaders.append(CheckpointUploader(launch, host, store, peers, WORKDIR))
+        self._resumer: Resumer | None = None
         self._programs = {rank: NodeJournal() for rank in peers.ranks}
         self._active_at, self._step = time.monotonic(), 0
         # False from the start of training until all that it has written is in the store.
@@ -67,7 +71,8 @@ class Leader:
 
     def salvage(self) -> None:
         """For an attempt whose runners have died. Its journals say what it had done."""
-        self._checkpoints.stored = self._checkpoints.store.newest()
+        for uploader in self._uploaders:
+            uploader.stored = uploader.store.newest()
         self._wait_for_survivors("sync")
         self.is_saved = False
         self.save()
@@ -78,37 +83,22 @@ class Leader:
         successes = sum(each.succeeded for each in self._programs.values())
         succeeded = successes == len(self._launch.nodes)
         self._wait_for_survivors("halt")
+        if self._resumer and self._resumer.is_on_trial and not (succeeded or wants_model):
+            self.is_saved = True
+            return
         if self._launch.program:
             self._wait_for_survivors("settle", _SETTLE_SECONDS, succeeded=succeeded)
         try:
             if (succeeded or wants_model) and not self._model.is_stored():
                 self._model.store()
         finally:
-            self._checkpoints.store_last(succeeded)
-        if self._launch.program and not (succeeded or wants_model or self._checkpoints.stored):
-            self._store_workdir()
+            for uploader in self._uploaders:
+                # After a success, what counts of the working folder is in the model.
+                if uploader.place and succeeded:
+                    uploader.wait_for_upload()
+                else:
+                    uploader.store_last(succeeded)
         self.is_saved = True
-
-    def _store_workdir(self) -> None:
-        calls = self._peers.call_all("list_workdir", only_saves=True)
-        done = futures.wait(calls, _SETTLE_SECONDS).done
-        answers = zip(self._peers.ranks, calls, strict=True)
-        listings = [
-            (at, each.result()) for at, each in answers if each in done and not each.exception()
-        ]
-        try:
-            self._workdir.store_saves(listings)
-        except (Failure, OSError) as error:
-            # The attempt's own failure is the one to report.
-            self._journal.note(f"The saves in the working folder could not be stored: {error}")
-
-    def _restore_workdir(self) -> None:
-        """No node may begin with leftovers that the others lack."""
-        restore = partial(self._restore, method="restore_workdir")
-        if not self._checkpoints.stored and self._workdir.store.newest_sound(restore):
-            self._journal.note("Continuing from the saves in the working folder")
-        else:
-            self._wait(self._peers.call_all("restore_workdir"))
 
     def _check(self) -> None:
         """Each rank tries its GPU, and then all-reduces. After a failure, each node tries alone."""
@@ -130,20 +120,41 @@ class Leader:
         if self._model.is_stored():
             self._journal.note("The model is in the store already")
             return
-        self._checkpoints.stored = stored = self._checkpoints.store.newest_sound(self._restore)
-        if stored:
-            self._journal.note(f"Continuing from {stored}")
-        else:
-            self._wait(self._peers.call_all("restore"))
-        if self._launch.program and self._launch.keys.code:
-            self._restore_workdir()
+        self._resumer = resumer = Resumer(
+            self._launch, self._journal, self._uploaders, self._ask_all
+        )
+        while True:
+            resumer.restore()
+            try:
+                self._train_once(resumer)
+                break
+            except ProgramError as error:
+                # Halting brings in the last of what the program has logged.
+                self._wait_for_survivors("halt")
+                if not resumer.may_blame_saves(error):
+                    raise self._with_shell_hint(error) from None
+                resumer.pass_over(error)
+                self.is_saved = True
+        self.save(wants_model=True)
+
+    def _with_shell_hint(self, error: ProgramError) -> ProgramError:
+        command = self._launch.program and self._launch.program.command
+        if not isinstance(command, str) or not re.search(r"[;|\n]", command.strip()):
+            return error
+        return ProgramError(
+            f"{error}\ntrain.command ends at its first command that fails, also in a pipe. "
+            "Put `|| true` after one that may."
+        )
+
+    def _train_once(self, resumer: Resumer) -> None:
         rehearsal = self._launch.program and self._launch.rehearsal
         rehearsal_ends = time.monotonic() + (rehearsal[1] if rehearsal else math.inf)
         last_step = math.inf
 
         def is_time_to_stop() -> bool:
             nonlocal last_step
-            self._checkpoints.poll()
+            for uploader in () if resumer.is_on_trial else self._uploaders:
+                uploader.poll()
             is_near_limit = self._host.now() > self._launch.save_at
             if (is_near_limit or self._is_evicted) and last_step == math.inf:
                 if is_near_limit:
@@ -156,14 +167,12 @@ class Leader:
             return time.monotonic() > rehearsal_ends
 
         self.is_saved = False
-        if not self._run(self._peers.ranks, until=is_time_to_stop):
+        self._journal.tell("training")
+        if not self._run(self._peers.ranks, is_time_to_stop, has_saves=resumer.has_saves):
             self._journal.note("Rehearsal: stopping the program, which has run with no failure")
-        self.save(wants_model=True)
 
-    def _restore(self, stored: StoredCheckpoint, method: str = "restore") -> str | None:
-        manifest = stored.manifest().decode()
-        calls = self._peers.call_all(method, folder=stored.folder, manifest=manifest)
-        return next(filter(None, self._wait(calls)), None)
+    def _ask_all(self, method: str, **arguments: Any) -> list[Any]:
+        return self._wait(self._peers.call_all(method, **arguments))
 
     def _evaluate(self) -> None:
         """What the script writes or changes in the output folder joins the stored model."""
@@ -182,16 +191,32 @@ class Leader:
         self.is_saved = False
         self._model.add(after["folder"], dict(after["files"].items() - before["files"].items()))
         self.is_saved = True
+        if run_id := self._launch.evaluated_champion:
+            self._model.add_champions_metrics({"run_id": run_id, **self._evaluate_champion()})
+
+    def _evaluate_champion(self) -> dict[str, str]:
+        """Return the `metrics` that the script writes for it, or else the `problem`."""
+        self._journal.note("Scoring the champion on this run's data")
+        self._wait([self._peers.call(0, "restore_champion")])
+        try:
+            self._run([0], evaluates=True, of_champion=True)
+        except ProgramError as error:
+            last_line = str(error).strip().splitlines()[-1]
+            return {"problem": f"evaluate.script failed on it with {last_line}"}
+        finally:
+            self._wait_for_survivors("halt")
+        (written,) = self._wait([self._peers.call(0, "champions_metrics")])
+        return {"metrics": written} if written else {"problem": f"no {METRICS} was written for it"}
 
     def _run(
-        self, ranks: list[int], evaluates: bool = False, until: Callable[[], bool] = lambda: False
+        self, ranks: list[int], until: Callable[[], bool] = lambda: False, **options: bool
     ) -> bool:
         """Run a program on these nodes. True once all have succeeded, and False at `until`."""
         self._hear()
         self._programs = {rank: NodeJournal() for rank in ranks}
         port, failed_at = free_port(), math.inf
         ports = {"port": port, "node_ports": self._wait(self._peers.call_all("free_port"))}
-        self._wait([self._peers.call(at, "start", **ports, evaluates=evaluates) for at in ranks])
+        self._wait([self._peers.call(at, "start", **ports, **options) for at in ranks])
         self._active_at = time.monotonic()
         while True:
             self._hear()
@@ -236,10 +261,15 @@ class Leader:
     def _hear(self) -> None:
         while not self._peers.events.empty():
             rank, event = self._peers.events.get()
+            if event and event["kind"] == "restoring":
+                self._programs[rank] = NodeJournal()
             if rank in self._programs:
                 self._programs[rank].hear(event)
             if event:
-                self._checkpoints.hear(rank, event)
+                for uploader in self._uploaders:
+                    uploader.hear(rank, event)
+                if self._resumer:
+                    self._resumer.hear(event)
                 self._is_evicted |= event["kind"] == "evicted"
                 if event["kind"] == "preempted":
                     self._peers.call(0, "request_save")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,24 +11,23 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from ..formats.checkpoints import Checkpoint, CheckpointStore, SavedFile, StoredCheckpoint
+from ..formats.checkpoints import CheckpointStore, StoredCheckpoint
 from ..formats.commits import Commit, ScriptSaves, TrainerSaves, superseded
 from ..formats.events import Event, Journal
 from ..formats.files import FormatError
 from ..formats.launch import Launch
 from ..formats.model import (
+    CHAMPION_METRICS,
     DESCRIPTION,
     LAST_CHECKPOINT,
     METRICS,
     TRAINERS_SCORES,
     has_weights,
-    is_weights,
     join_outputs,
     may_be_model,
 )
 from ..formats.storage import Storage
-from . import workdir
-from .diagnosis import Failure
+from .diagnosis import DAMAGED, Failure
 from .machine import Host
 from .outage import RETRY_SECONDS, patiently
 from .peers import Peers, in_thread
@@ -66,9 +66,13 @@ class _Uploader:
 class CheckpointUploader(_Uploader):
     """Stores the newest complete checkpoint while training goes on, and passes over older ones."""
 
-    def __init__(self, launch: Launch, host: Host, store: Storage, peers: Peers) -> None:
+    def __init__(
+        self, launch: Launch, host: Host, store: Storage, peers: Peers, place: str = ""
+    ) -> None:
+        """`place` is WORKDIR for the saves that a script makes in its working folder."""
         super().__init__(launch, host, store, peers)
-        self.store = CheckpointStore(store, launch.keys.checkpoints, self._journal.note)
+        folder = f"{launch.keys.checkpoints}/{place}".rstrip("/")
+        self.place, self.store = place, CheckpointStore(store, folder, self._journal.note)
         self.stored: StoredCheckpoint | None = None
         self._saves = (
             TrainerSaves(launch.world_size) if launch.trainer else ScriptSaves(len(launch.nodes))
@@ -81,7 +85,12 @@ class CheckpointUploader(_Uploader):
         return (self.stored.checkpoint.step or 0) if self.stored else 0
 
     def hear(self, rank: int, event: Event) -> None:
-        self._saves.hear(rank, event)
+        if event["kind"] == "restoring" or event.get("place", "") == self.place:
+            self._saves.hear(rank, event)
+
+    def wait_for_upload(self) -> None:
+        if self._upload:
+            self._upload.result()
 
     def poll(self) -> None:
         if self._upload and self._upload.done():
@@ -92,10 +101,15 @@ class CheckpointUploader(_Uploader):
 
     def store_last(self, succeeded: bool) -> None:
         """Once training has ended. Raises if a checkpoint is left on the nodes."""
-        if self._upload:
-            self._upload.result()
+        self.wait_for_upload()
         if commit := self._new(ended=True, succeeded=succeeded):
-            self._patiently(lambda: self._store_claimed(commit))
+            try:
+                self._patiently(lambda: self._store_claimed(commit))
+            except (Failure, FormatError) as error:
+                if isinstance(error, Failure) and not str(error).endswith(DAMAGED):
+                    raise
+                # No later try could store it, so it is no reason to keep the node.
+                self._journal.note(f"The last save is damaged, and is left out: {error}")
 
     def _new(self, ended: bool = False, succeeded: bool = False) -> Commit | None:
         before = self.stored.checkpoint if self.stored else None
@@ -136,42 +150,11 @@ class CheckpointUploader(_Uploader):
         self._send(uploads)
         self.store.commit(new)
         before, self.stored = self.stored, new
-        if (
-            before
-            and self._launch.program
-            and (old := superseded(before.checkpoint, new.checkpoint))
-        ):
+        is_shared = before and self._launch.program and not self.place
+        if before and is_shared and (old := superseded(before.checkpoint, new.checkpoint)):
             others = (rank for rank in self._peers.ranks if rank)
             futures.wait([self._peers.call(rank, "remove_saves", names=old) for rank in others])
         self._journal.tell("stored", what=str(new), bytes=sum(file.size for file in files))
-
-
-class WorkdirUploader(_Uploader):
-    def __init__(self, launch: Launch, host: Host, store: Storage, peers: Peers) -> None:
-        super().__init__(launch, host, store, peers)
-        folder = f"{launch.keys.checkpoints}/{workdir.FOLDER}"
-        self.store = CheckpointStore(store, folder, self._journal.note)
-
-    def store_saves(self, listings: list[tuple[int, _Listing]]) -> None:
-        """Takes each node's rank and saves. Where names clash, all will get the first node's."""
-        files = {
-            name: SavedFile(rank, name, listing["sizes"][name], sha256)
-            for rank, listing in reversed(listings)
-            for name, sha256 in listing["files"].items()
-        }
-        if not files:
-            return
-        new, uploads = self.store.begin(Checkpoint(list(files.values()))), defaultdict(list)
-        for file in files.values():
-            path = f"{dict(listings)[file.owner]['folder']}/{file.path}"
-            uploads[file.owner].append([path, file.sha256, new.key(file)])
-        self._store.expect({new.key(file): file.size for file in files.values()})
-        self._send(uploads)
-        self.store.commit(new)
-        self._journal.note(
-            f"Stored {min(filter(is_weights, files))} from the working folder. Saves in "
-            "$GPUFLOW_CHECKPOINT_DIR are stored at once, and outlive a lost machine"
-        )
 
 
 def _sizes(listings: list[_Listing]) -> dict[str, int]:
@@ -193,19 +176,35 @@ class ModelUploader(_Uploader):
         files = self._joined(outputs)
         if self._launch.program and not has_weights(_sizes(outputs)):
             files = self._from_elsewhere(outputs) | files
-        uploads = defaultdict(list)
-        for name, (rank, path, sha256) in files.items():
-            uploads[rank].append([path, sha256, self._key(self._names[rank], name)])
         lacks_scores = self._launch.program and not files.keys() & {METRICS, TRAINERS_SCORES}
         if lacks_scores and (found := self._peers.call(0, "find_scores").result()):
-            uploads[0].append([*found, self._key(self._names[0], TRAINERS_SCORES)])
+            files[TRAINERS_SCORES] = 0, found[0], found[1]
+        uploads, broken = self._vetted(files)
+        description = json.loads(self._launch.description) | {"not_finite": broken}
+        description["packages"] = self._peers.call(self._host.rank, "packages").result()
         self._patiently(lambda: self._store.delete(self._launch.keys.model))
         self._store.expect({key: 0 for own in uploads.values() for *_, key in own})
         self._patiently(lambda: self._send(uploads))
-        self._patiently(
-            lambda: self._store.write(self._description, self._launch.description.encode())
-        )
+        content = json.dumps(description, indent=1).encode()
+        self._patiently(lambda: self._store.write(self._description, content))
         self._journal.note(f"Stored the model, {len(files):,} file{'s' * (len(files) != 1)}")
+
+    def _vetted(self, files: dict[str, _Source]) -> tuple[dict[int, list[list[str]]], list[str]]:
+        """Return each node's uploads, with secrets masked, and the names of broken weights."""
+        calls = {
+            rank: self._peers.call(
+                rank, "vet", paths=[at[1] for at in files.values() if at[0] == rank]
+            )
+            for rank in {at[0] for at in files.values() if self._launch.program}
+        }
+        uploads, broken = defaultdict(list), []
+        for name, (rank, path, sha256) in files.items():
+            found = calls[rank].result() if calls else {"masked": {}, "broken": []}
+            source = found["masked"].get(path, (path, sha256))
+            uploads[rank].append([*source, self._key(self._names[rank], name)])
+            if path in found["broken"]:
+                broken.append(name)
+        return uploads, broken
 
     def _from_elsewhere(self, outputs: list[_Listing]) -> dict[str, _Source]:
         """A model has to hold its weights, wherever the program has left them."""
@@ -238,10 +237,12 @@ class ModelUploader(_Uploader):
 
     def add(self, folder: str, files: dict[str, str]) -> None:
         """Further files of the first node, by their paths in the folder and their checksums."""
-        uploads = [
-            [f"{folder}/{n}", sha256, self._key(self._names[0], n)] for n, sha256 in files.items()
-        ]
-        self._patiently(lambda: self._send({0: uploads}))
+        uploads, _ = self._vetted({n: (0, f"{folder}/{n}", sha256) for n, sha256 in files.items()})
+        self._patiently(lambda: self._send(uploads))
+
+    def add_champions_metrics(self, found: dict[str, str]) -> None:
+        key, content = f"{self._launch.keys.model}/{CHAMPION_METRICS}", json.dumps(found).encode()
+        self._patiently(lambda: self._store.write(key, content))
 
     def _key(self, node: str, name: str) -> str:
         return f"{self._launch.keys.model}/{f'{node}/' * (name == DESCRIPTION)}{name}"

@@ -6,11 +6,15 @@ import json
 import os
 import posixpath
 import re
+import shutil
+import subprocess
 from dataclasses import dataclass
 
 from ..formats.launch import Launch, UserProgram
+from ..formats.model import LAST_CHECKPOINT
 from ..formats.spec import CHAMPION, SPEC
 from .curves import METRICS_FILE
+from .diagnosis import Failure
 from .machine import Host, interface_with, link_cuda_runtime, usable_cores
 from .ranks import FIRST_RANK
 
@@ -37,11 +41,11 @@ class Programs:
         self._share, self._attempt = launch.nodes[host.rank], host.attempt(launch.number)
         self._code = str(host.path(CODE))
 
-    def main(self, restored_ranks: int) -> Command:
+    def main(self, restored_ranks: int, has_saves: bool = False) -> Command:
         """What the launch is for, on all nodes."""
         launch, env = self._launch, self._variables(self._host.addresses)
         if launch.purpose == "train" and launch.program:
-            return self._users(launch.program, env)
+            return self._users(launch.program, env, launch.resume_args if has_saves else [])
         if launch.purpose == "check" and self._host.fabric:
             # NCCL says which network it uses only in its log.
             log = f"{self._attempt}/nccl-%p.log"
@@ -62,21 +66,28 @@ class Programs:
         }
         return Command(argv, cwd, self._defaults() | env)
 
-    def evaluation(self, program: UserProgram) -> Command:
+    def evaluation(self, program: UserProgram, of_champion: bool = False) -> Command:
         # A script that joins a process group finds itself the only member.
         alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
         env = self._variables(self._host.addresses[:1]) | self._users_variables() | alone
         # It may share code with the training script, which appends to that.
         env["GPUFLOW_METRICS_FILE"] = os.devnull
+        code = self._code
+        if of_champion:
+            # Nothing of the new model may be found, or the script might score that once more.
+            code = str(self._attempt / CHAMPION / CODE)
+            env["PYTHONPATH"] = env["PYTHONPATH"].replace(self._code, code)
+            env["GPUFLOW_OUTPUT_DIR"] = str(self._host.path(CHAMPION))
+            env["GPUFLOW_CHECKPOINT_DIR"] = str(self._host.path(CHAMPION) / LAST_CHECKPOINT)
         argv = [self._host.python, f"./{program.script}", *self._expanded(program.args, env)]
-        return Command(argv, self._code, self._defaults() | env)
+        return Command(argv, code, self._defaults() | env)
 
-    def _users(self, program: UserProgram, env: dict[str, str]) -> Command:
+    def _users(self, program: UserProgram, env: dict[str, str], more_args: list[str]) -> Command:
         env = env | self._users_variables() | self._tf_config()
         env["GPUFLOW_METRICS_FILE"] = str(self._attempt / METRICS_FILE)
-        if self._launch.keys.champion:
+        if self._launch.starts_from_champion:
             env["GPUFLOW_CHAMPION_DIR"] = str(self._host.path(CHAMPION))
-        args, script = self._expanded(program.args, env), f"./{program.script}"
+        args, script = self._expanded([*program.args, *more_args], env), f"./{program.script}"
         if program.script:
             argv = [self._host.python, script, *args]
             if rehearsal := self._launch.rehearsal:
@@ -84,7 +95,7 @@ class Programs:
             return self._under_torchrun(Command(argv, self._code, env))
         if isinstance(program.command, str):
             line = f'{program.command.strip()} "$@"' if args else program.command
-            argv = ["/bin/sh", "-c", line, "sh", *args]
+            argv = [*_strict_shell(line), "-c", line, "sh", *args]
         else:
             argv = [*self._expanded(program.command or [], env), *args]
         return Command(argv, self._code, self._defaults() | env)
@@ -182,3 +193,19 @@ class Programs:
         """Secrets are not among the variables, since anyone on a node can read a command line."""
         known = self._launch.env | variables
         return [_VARIABLE.sub(lambda at: known.get(at[1] or at[2], at[0]), arg) for arg in args]
+
+
+def _strict_shell(line: str) -> list[str]:
+    """Return a shell that fails if any command in the line does, also one that feeds a pipe."""
+    if not re.search(r"(?<!\|)\|(?!\|)", line):
+        return ["/bin/sh", "-e"]
+    strict = ["-e", "-o", "pipefail"]
+    if not subprocess.run(["/bin/sh", *strict, "-c", ":"], capture_output=True).returncode:
+        return ["/bin/sh", *strict]
+    if bash := shutil.which("bash"):
+        # With these, bash behaves as the usual sh does.
+        return [bash, "--posix", "-O", "xpg_echo", *strict]
+    raise Failure(
+        "train.command has a pipe, and this machine's sh would not notice a failure before it. "
+        "Install bash there, or move the pipe into a script of yours."
+    )

@@ -22,9 +22,9 @@ from typing import Any
 from ..formats.events import Journal, JournalTail, json_line
 from ..formats.files import replacing
 from ..formats.grant import Grant
-from ..formats.storage import Storage
 from .diagnosis import Failure
 from .peers import Channel, in_thread
+from .unlisted import Unlisted
 
 # In the attempt's folder, and opened from there, since a socket's path has to be short.
 SOCKET = "runner.sock"
@@ -34,8 +34,11 @@ _BATCH_BYTES = 1 << 18
 _FETCH_TIMEOUT_SECONDS = 30
 
 
-class Relay(Storage):
-    def __init__(self, server: socket.socket, location: str, journal: Journal) -> None:
+class Relay(Unlisted):
+    def __init__(
+        self, server: socket.socket, location: str, sizes: dict[str, int], journal: Journal
+    ) -> None:
+        super().__init__(sizes)
         self._location, self._journal = location, journal
         self._ids, self._lock = itertools.count(), threading.Lock()
         self._waiting: dict[int, tuple[dict[str, Any], Future[dict[str, Any]]]] = {}
@@ -52,9 +55,12 @@ class Relay(Storage):
 
     def write(self, key: str, data: bytes) -> None:
         self._call("write", key, data=base64.b64encode(data).decode())
+        self.expect({key: len(data)})
 
     def upload(self, path: Path, key: str) -> None:
+        size = path.stat().st_size
         self._call("upload", key, path=str(path))
+        self.expect({key: size})
 
     def download(self, key: str, path: Path) -> None:
         # For a shard in a bucket, the answer may be a URL in place of the file.
@@ -75,14 +81,9 @@ class Relay(Storage):
             self._say_once(f"cannot fetch from the bucket ({error}), so the controller sends them")
             self.download(key, path)
 
-    def children(self, prefix: str) -> list[str]:
-        return list(self._call("children", prefix))
-
-    def sizes(self, prefix: str) -> dict[str, int]:
-        return dict(self._call("sizes", prefix))
-
     def delete(self, key: str) -> None:
         self._call("delete", key)
+        self._forget(self._at_or_below(key))
 
     def new_grant(self) -> Grant:
         return Grant(**self._call("grant", ""))

@@ -143,7 +143,7 @@ def start_detached(
         os.setsid()
         for stream in (0, 1, 2):
             os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-        relay = Relay(server, store["location"], journal)
+        relay = Relay(server, store["location"], store["sizes"], journal)
         if isinstance(direct, BucketStorage):
             in_thread(direct.keep_renewing, relay.new_grant)
         if direct and document.purpose == "train" and not node.salvaging:
@@ -158,7 +158,7 @@ def start_detached(
 
 def _direct(launch: Launch, host: Host, store: dict[str, Any]) -> Storage | None:
     if store["sees"]:
-        return FolderStorage(Path(store["location"]))
+        return FolderStorage(Path(store["location"]), is_in_use=True)
     if not store["grant"]:
         return None
     bucket = BucketStorage(launch, host, Grant(**store["grant"]), store["location"], store["sizes"])

@@ -1,4 +1,4 @@
-"""Snapshots a script's checkpoint folder whenever it holds a complete save."""
+"""Snapshots a script's checkpoint folder, or its working folder, whenever it holds a whole save."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Any
 
 from ..formats.checkpoints import (
     SPARE_BYTES,
+    WORKDIR,
     bytes_in,
     is_claimed,
     pattern_of,
@@ -23,7 +24,9 @@ from ..formats.checkpoints import (
 )
 from ..formats.events import Journal
 from ..formats.files import copy_file, sha256_of, write_json
-from . import completeness
+from ..formats.model import may_be_model
+from . import completeness, times, workdir
+from .workdir import Stamps
 
 _STATE = "saves.json"
 # A link to a folder, such as `latest`, is stored as a file that holds where it leads.
@@ -40,21 +43,29 @@ _LASTING_SECONDS = 30.0
 # Held while a snapshot is claimed for an upload, or makes way for the next.
 PRUNING = threading.Lock()
 
-# Size, change time and inode.
-Stamps = dict[str, list[int]]
 
-
-def adopt(attempt: str, folder: str, own: list[str], scratch: list[str] | None = None) -> None:
+def adopt(
+    attempt: str, folder: str, own: list[str], scratch: list[str] | None = None, place: str = ""
+) -> None:
     """Note what was restored. Other nodes' files stay out of snapshots until they change here."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    for stored in list(Path(folder).rglob(f"*{_LINK}")):
+    for stored in [] if place else list(Path(folder).rglob(f"*{_LINK}")):
+        link = Path(str(stored).removesuffix(_LINK))
         # Another node may have had a real folder of that name.
         with suppress(FileExistsError):
-            Path(str(stored).removesuffix(_LINK)).symlink_to(stored.read_text())
+            link.symlink_to(stored.read_text())
+            times.set_time(link, stored.stat().st_mtime_ns)
+        parent_ns = max(each.lstat().st_mtime_ns for each in stored.parent.iterdir())
         stored.unlink()
-    stamps = _scan(Path(folder), scratch)[0]
+        times.set_time(stored.parent, parent_ns)
+    sent = workdir.sent_files(Path(folder)) if place else None
+    stamps = _scan(Path(folder), scratch, sent)[0]
     own = [name for name in own if name in stamps]
     sizes = {name: stamps[name][0] for name in own if not completeness.is_log(name)}
+    restored = _without_logs(stamps)
+    models = {name: at for name, at in restored.items() if may_be_model({name: at[0]})}
+    (home := Path(attempt, place)).mkdir(exist_ok=True)
+    can_tell = restored and times.records_reads(home / "probe")
     state = {
         "number": 0,
         "stamps": stamps,
@@ -62,20 +73,36 @@ def adopt(attempt: str, folder: str, own: list[str], scratch: list[str] | None =
         "expected": completeness.expected_parts(sizes),
         "open": [],
         "scratch": scratch,
+        # The files that a script which resumes has to read, with their times.
+        "unread": {name: at[1] for name, at in (models or restored).items()} if can_tell else {},
+        "has_read": False if can_tell else None,
     }
-    write_json(Path(attempt) / _STATE, state)
+    write_json(home / _STATE, state)
 
 
-def settle(attempt: str, folder: str, succeeded: bool) -> None:
+def copies_from_others(attempt: Path, folder: Path) -> set[str]:
+    """Return the files in the checkpoint folder that are other nodes', and unchanged."""
+    if not (attempt / _STATE).exists():
+        return set()
+    state = json.loads((attempt / _STATE).read_text())
+    now = _scan(folder, state.get("scratch"), None)[0]
+    unchanged = (name for name, stamp in state["stamps"].items() if now.get(name) == stamp)
+    return {name for name in unchanged if name not in state["files"]}
+
+
+def settle(attempt: str, folder: str, succeeded: bool, place: str = "") -> None:
     """Take a last snapshot, now that the script has ended, unless it died while saving."""
-    if (Path(attempt) / _STATE).exists():
-        SaveWatcher(Path(attempt), Path(folder)).settle(succeeded)
+    if Path(attempt, place, _STATE).exists():
+        SaveWatcher(Path(attempt), Path(folder), place).settle(succeeded)
 
 
 class SaveWatcher:
-    def __init__(self, attempt: Path, folder: Path) -> None:
-        self._attempt, self._folder, self._journal = attempt, folder, Journal(attempt)
-        self._state: dict[str, Any] = json.loads((attempt / _STATE).read_text())
+    def __init__(self, attempt: Path, folder: Path, place: str = "") -> None:
+        """`place` is WORKDIR for the working folder, whose snapshots are kept apart."""
+        self._attempt, self._folder, self._journal = attempt / place, folder, Journal(attempt)
+        self._place = place
+        self._sent = workdir.sent_files(folder) if place == WORKDIR else None
+        self._state: dict[str, Any] = json.loads((self._attempt / _STATE).read_text())
         self._seen = _without_logs(self._state["stamps"])
         self._still_since = 0.0
         self._unsaved_since: float | None = None
@@ -93,9 +120,13 @@ class SaveWatcher:
                 pass  # The script moved a file meanwhile; the next look sees the outcome.
             except OSError as error:
                 self._complain(str(error))
-            is_halted.wait(min(max(_POLL_SECONDS, 10 * (time.monotonic() - started)), 2))
+            busy = time.monotonic() - started
+            # A working folder may hold a whole data set, and then takes long to search.
+            pause = min(50 * busy, 30) if self._place else min(10 * busy, 2)
+            is_halted.wait(max(_POLL_SECONDS, pause))
 
     def poll(self, now: float) -> None:
+        self._look_for_reads()
         stamps, scratch = self._scan()
         self._scratch_since = {name: self._scratch_since.get(name, now) for name in scratch}
         self._name(n for n, since in self._scratch_since.items() if now - since > _LASTING_SECONDS)
@@ -105,7 +136,7 @@ class SaveWatcher:
             return
         if self._unsaved_since is None:
             self._unsaved_since = now
-            self._journal.write("saving")
+            self._journal.write("saving", place=self._place)
         quiet, unsaved = now - self._still_since, now - self._unsaved_since
         writing = sorted(completeness.open_for_writing(self._folder) & self._seen.keys())
         if writing != self._state["open"]:
@@ -128,11 +159,17 @@ class SaveWatcher:
         if succeeded or (usual and not torn):
             self._snapshot(stamps, has_ended=True)
         else:
-            self._journal.write("saving")
+            self._journal.write("saving", place=self._place)
             self._journal.write("note", text="The last save looks unfinished, and is left out")
 
     def _scan(self) -> tuple[Stamps, list[str]]:
-        return _scan(self._folder, self._state.get("scratch"))
+        return _scan(self._folder, self._state.get("scratch"), self._sent)
+
+    def _look_for_reads(self) -> None:
+        """Notice if the script reads what was restored, which is the sign that it resumes."""
+        unread = self._state.get("unread", {})
+        if any(times.was_read(self._folder / name, at) for name, at in unread.items()):
+            self._remember(unread={}, has_read=True)
 
     def _name(self, scratch: Iterable[str]) -> None:
         """Once for all files whose names differ only in their numbers."""
@@ -204,8 +241,11 @@ class SaveWatcher:
             return
         written = self._written(stamps)
         expected = completeness.expected_parts(written) if written else self._state["expected"]
-        listed = [{"path": name, **files[name]} for name in names]
-        self._journal.write("saved", folder=str(target), files=listed)
+        listed = [{"path": name, **files[name], "modified_ns": stamps[name][1]} for name in names]
+        facts = {"is_model": may_be_model(written), "has_read": self._state.get("has_read")}
+        self._journal.write("saved", folder=str(target), files=listed, place=self._place, **facts)
+        # Now that we have read the files ourselves, their times tell nothing more.
+        self._state |= {"unread": {}, "has_read": facts["has_read"] or None}
         self._remember(number=number, stamps=stamps, files=files, expected=expected)
         self._unsaved_since, self._complained = None, False
         with PRUNING:
@@ -259,8 +299,12 @@ def _store_link(source: Path, target: Path) -> None:
     target.write_text(os.path.relpath(link.resolve(), link.parent.resolve()))
 
 
-def _scan(folder: Path, patterns: list[str] | None) -> tuple[Stamps, list[str]]:
-    """And the names of the scratch files."""
+def _scan(
+    folder: Path, patterns: list[str] | None, sent: Stamps | None
+) -> tuple[Stamps, list[str]]:
+    """Return the saves, and the names of the scratch files. A working folder has `sent` files."""
+    if sent is not None:
+        return workdir.saves_in(folder, sent), []
     stamps, scratch = {}, []
     for parent, folders, files in os.walk(folder):
         links = [each for each in folders if Path(parent, each).is_symlink()]
@@ -274,11 +318,7 @@ def _scan(folder: Path, patterns: list[str] | None) -> tuple[Stamps, list[str]]:
                     scratch.append(name + " (a link out of the folder)" * leaves)
                 elif is_link or path.is_file():
                     status = path.lstat() if is_link else path.stat()
-                    stamps[name + _LINK * is_link] = [
-                        status.st_size,
-                        status.st_mtime_ns,
-                        status.st_ino,
-                    ]
+                    stamps[name + _LINK * is_link] = workdir.stamp_of(status)
     return stamps, scratch
 
 

@@ -1,72 +1,78 @@
-"""Saves that a program makes in its working folder, as PyTorch's own tutorials do.
+"""Finds the saves that a program makes in its working folder, as PyTorch's own tutorials do.
 
-That folder may hold anything, so it is not watched as the checkpoint folder is. Its saves are
-stored once an attempt has failed, and every node starts the next with them.
+That folder may hold anything. A save is a file of weights that did not come with the code, and the
+other new files beside it, such as one with the number of the epoch.
 """
 
 from __future__ import annotations
 
+import json
 import os
-import posixpath
-import threading
-import time
+import re
 from contextlib import suppress
 from pathlib import Path
 
-from ..formats.events import Journal
-from ..formats.files import sha256_of
+from ..formats.files import write_json
 from ..formats.model import is_weights
 from . import completeness
 
-# In the run's checkpoints.
-FOLDER = "workdir"
-_POLL_SECONDS = 1.0
-# Searching a folder with very many files takes no more than this share of the time.
-_BUSY_SHARE = 0.02
+# By a file's path: its size, change time and inode.
+Stamps = dict[str, list[int]]
+
+# What programs download or install there has suffixes such as .bin and .pkl too.
+_NO_SAVES_IN = re.compile(r"\..*|data|datasets?|cache|wandb|site-packages|__pycache__")
+_NAMED_AS_SAVE = re.compile(r"(ckpt|checkpoint|snapshot)[\w.-]*(?<!\.py)$", re.IGNORECASE)
+_PLOT = re.compile(r"\.(png|jpe?g|svg|pdf|html)$")
 
 
-def beside_weights(folder: Path) -> dict[str, str]:
-    """Checksums by path. The other folders may hold a whole data set, and are not read."""
-    places = (Path(at) for at, _, names in os.walk(folder) if any(map(is_weights, names)))
-    files = (each for place in places for each in place.iterdir() if not each.is_symlink())
-    return {str(each.relative_to(folder)): sha256_of(each) for each in files if each.is_file()}
+def stamp_of(status: os.stat_result) -> list[int]:
+    return [status.st_size, status.st_mtime_ns, status.st_ino]
 
 
-def saves_among(folder: Path, written: dict[str, str]) -> dict[str, str]:
-    """Weights, and what lies beside them, such as the number of the epoch. None if one is torn."""
-    names = [name for name in written if not completeness.is_scratch(name, None)]
-    places = {posixpath.dirname(name) for name in names if is_weights(name)}
-    names = [n for n in names if posixpath.dirname(n) in places and not completeness.is_log(n)]
-    is_torn = any(completeness.closes_properly(folder / name) is False for name in names)
-    return {} if is_torn else {name: written[name] for name in names}
+def note_as_sent(unpacked: Path, folder: Path) -> None:
+    """Record the files of the code, which is about to be renamed to `folder`."""
+    files = (path for path in unpacked.rglob("*") if path.is_file())
+    sent = {str(path.relative_to(unpacked)): stamp_of(path.stat()) for path in files}
+    write_json(_record(folder), sent)
 
 
-class WorkdirWatcher:
-    """Warns of the first such save."""
+def sent_files(folder: Path) -> Stamps | None:
+    with suppress(FileNotFoundError):
+        return dict(json.loads(_record(folder).read_text()))
+    return None
 
-    def __init__(self, attempt: Path, workdir: Path, checkpoints: Path) -> None:
-        self._journal, self._workdir, self._checkpoints = Journal(attempt), workdir, checkpoints
-        self._before = self._weights()
 
-    def run(self, is_halted: threading.Event) -> None:
-        pause = _POLL_SECONDS
-        while not is_halted.wait(pause) and not self._uses_checkpoint_folder():
-            began = time.monotonic()
-            if new := self._weights() - self._before:
-                self._journal.note(
-                    f"Warning: {min(new)[0]} is in the working folder, and would be lost with its "
-                    "machine. If it is a checkpoint, save it in $GPUFLOW_CHECKPOINT_DIR"
-                )
-                return
-            pause = max(_POLL_SECONDS, (time.monotonic() - began) / _BUSY_SHARE)
+def saves_in(folder: Path, sent: Stamps) -> Stamps:
+    saves: Stamps = {}
+    beside: Stamps = {}
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [each for each in folders if not _NO_SAVES_IN.fullmatch(each)]
+        if any(map(_is_save, names)):
+            written = _written(folder, [Path(parent, name) for name in names], sent)
+            own = {name: at for name, at in written.items() if _is_save(Path(name).name)}
+            saves |= own
+            beside |= {name: at for name, at in written.items() if own and name not in own}
+    # One that stays open is a log by another name, and would hold every save up.
+    writing = completeness.open_for_writing(folder) if beside else set()
+    return saves | {name: stamp for name, stamp in beside.items() if name not in writing}
 
-    def _uses_checkpoint_folder(self) -> bool:
-        return any(any(map(is_weights, names)) for _, _, names in os.walk(self._checkpoints))
 
-    def _weights(self) -> set[tuple[str, int]]:
-        found = set()
-        for parent, _, names in os.walk(self._workdir):
-            for path in (Path(parent, name) for name in names if is_weights(name)):
-                with suppress(OSError):
-                    found.add((str(path.relative_to(self._workdir)), path.stat().st_mtime_ns))
-        return found
+def _written(folder: Path, paths: list[Path], sent: Stamps) -> Stamps:
+    found = {}
+    for path in paths:
+        name = str(path.relative_to(folder))
+        if completeness.is_scratch(name, None) or completeness.is_log(name) or _PLOT.search(name):
+            continue
+        with suppress(FileNotFoundError):
+            stamp = stamp_of(path.lstat())
+            if not path.is_symlink() and path.is_file() and stamp[:2] != sent.get(name, [])[:2]:
+                found[name] = stamp
+    return found
+
+
+def _is_save(name: str) -> bool:
+    return is_weights(name) or _NAMED_AS_SAVE.search(name) is not None
+
+
+def _record(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.json")

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..formats.checkpoints import CLAIM, Checkpoint, SavedFile, StoredCheckpoint
+from ..formats.checkpoints import CLAIM, WORKDIR, Checkpoint, SavedFile, StoredCheckpoint
 from ..formats.commits import files_for_ranks, files_for_script, heir_of
 from ..formats.events import Journal, JournalTail
 from ..formats.files import has_checksum, sha256_of
@@ -19,10 +19,10 @@ from ..formats.launch import VARIABLES, Launch
 from ..formats.model import DESCRIPTION, METRICS, TRAINERS_SCORES, written_since
 from ..formats.spec import CHAMPION, DATASET, RESTORE, SAVE_REQUEST
 from ..formats.storage import Storage, download_all, in_parallel
-from . import environment, inputs, saves
+from . import environment, inputs, saves, vetting, workdir
 from .completeness import is_scratch
 from .curves import CurveWatcher
-from .diagnosis import Failure, as_failure
+from .diagnosis import DAMAGED, Failure, as_failure
 from .file_shards import data_folder, link_files
 from .inputs import list_files
 from .machine import Host, free_port, sample_gpus
@@ -30,7 +30,7 @@ from .peers import SILENCE_SECONDS, Channel, in_thread
 from .process import SECRET_NAMES, Process, end_marked
 from .programs import CHECKPOINT, CODE, DATA, OUTPUT, PRETRAINED, Programs
 from .rented import watch_for_notice
-from .workdir import WorkdirWatcher, beside_weights, saves_among
+from .times import restore_times
 
 _POLL_SECONDS = 0.05
 # Every process of a program inherits this, by which `halt` finds it.
@@ -38,7 +38,7 @@ _MARKER = "GPUFLOW_ATTEMPT_DIR"
 # The events that the leader needs in full. Of the others it hears only that there were some.
 _FOR_LEADER = {
     *("started", "stopping", "ended", "halting"),
-    *("saving", "saved", "progress", "preempted", "evicted"),
+    *("restoring", "resumed", "saving", "saved", "progress", "preempted", "evicted"),
 }
 
 
@@ -53,8 +53,8 @@ class Worker:
         self._helpers: list[Future[Any]] = []
         self._process: Process | None = None
         self._restored_ranks = 0
-        # Whether the working folder has files of an earlier attempt: its own, or from the store.
-        self._has_leftovers = self._has_restored = False
+        # Whether the working folder may hold more than the code that was sent.
+        self._has_leftovers = False
         # Those that came with the code or a checkpoint. Known once the program has started.
         self._old_scores: set[tuple[int, Path]] | None = None
         self._env = {
@@ -121,8 +121,8 @@ class Worker:
     def restore(self, folder: str = "", manifest: str = "") -> str | None:
         """Fetch a stored checkpoint, or with none start afresh. Returns a damaged file's key."""
         launch, rank = self._launch, self._host.rank
-        empty = StoredCheckpoint("", Checkpoint([]))
-        stored = StoredCheckpoint.load(folder, manifest.encode()) if folder else empty
+        stored = _stored(folder, manifest)
+        self._journal.write("restoring")
         files, self._restored_ranks = stored.checkpoint.files, stored.checkpoint.owners
         if launch.trainer:
             wanted = files_for_ranks(stored.checkpoint, launch.ranks(rank), launch.world_size)
@@ -133,25 +133,30 @@ class Worker:
         if damaged := self._download(stored, wanted, into):
             return damaged
         if launch.program:
-            own = [file.path for file in wanted if heir_of(file, len(launch.nodes)) == rank]
-            saves.adopt(str(self._attempt), str(into), own, launch.program.scratch)
+            self._adopt(wanted, into)
         elif launch.keys.pretrained and rank == 0 and not files:
             self._store.download(launch.keys.pretrained, self._host.path(PRETRAINED))
         return None
 
     def restore_workdir(self, folder: str = "", manifest: str = "") -> str | None:
-        """Give it the code as it was sent, and these saves. Returns a damaged file's key."""
-        code = self._host.path(CODE)
-        # A lone node is at odds with no other, and its own files are the newest.
-        if self._has_leftovers and len(self._launch.nodes) == 1:
-            return None
-        if self._has_leftovers or self._has_restored:
-            shutil.rmtree(code)
-            inputs.fetch_code(self._store, self._launch.keys.code or "", code)
-        if not folder:
-            return None
-        self._has_restored, stored = True, StoredCheckpoint.load(folder, manifest.encode())
-        return self._download(stored, stored.checkpoint.files, code)
+        """Give it the code as it was sent, and these saves. Return a damaged file's key."""
+        code, stored = self._host.path(CODE), _stored(folder, manifest)
+        if self._has_leftovers:
+            sent = workdir.sent_files(code)
+            left = workdir.saves_in(code, sent or {})
+            # A lone node is at odds with no other, so it keeps what else it has made there.
+            if sent is not None and len(self._launch.nodes) == 1 and not left.keys() & sent.keys():
+                for name in left:
+                    (code / name).unlink()
+            else:
+                shutil.rmtree(code)
+                inputs.fetch_code(self._store, self._launch.keys.code or "", code)
+        self._has_leftovers = True
+        wanted = files_for_script(stored.checkpoint.files, self._host.rank)
+        if damaged := self._download(stored, wanted, code):
+            return damaged
+        self._adopt(wanted, code, WORKDIR)
+        return None
 
     def restore_model(self) -> None:
         """For the evaluation script. The training script's scores must not pass for its own."""
@@ -160,26 +165,61 @@ class Worker:
         for name in (DESCRIPTION, METRICS):
             (output / name).unlink(missing_ok=True)
 
+    def restore_champion(self) -> None:
+        """Prepare the champion's evaluation, with its model as it was stored and fresh code."""
+        folder = self._host.path(CHAMPION)
+        if self._launch.starts_from_champion:
+            # Training may have changed it.
+            shutil.rmtree(folder, ignore_errors=True)
+            download_all(self._store, self._launch.keys.champion or "", folder)
+        for name in (DESCRIPTION, METRICS):
+            (folder / name).unlink(missing_ok=True)
+        code = self._attempt / CHAMPION / CODE
+        code.parent.mkdir(exist_ok=True)
+        inputs.fetch_code(self._store, self._launch.keys.code or "", code)
+
+    def champions_metrics(self) -> str | None:
+        if not (path := self._host.path(CHAMPION) / METRICS).is_file():
+            return None
+        text = path.read_text("utf-8", "replace")
+        return vetting.without_secrets(METRICS, text, self._host.secrets.values())
+
+    def vet(self, paths: list[str]) -> dict[str, Any]:
+        return vetting.vet(paths, self._host.secrets.values(), self._attempt / "masked")
+
+    def packages(self) -> dict[str, str]:
+        return vetting.packages_of(self._host.python)
+
     def free_port(self) -> int:
         return free_port()
 
-    def start(self, port: int, node_ports: list[int], evaluates: bool) -> None:
+    def start(
+        self,
+        port: int,
+        node_ports: list[int],
+        evaluates: bool = False,
+        of_champion: bool = False,
+        has_saves: bool = False,
+    ) -> None:
         launch, programs = self._launch, Programs(self._launch, self._host, port, node_ports)
         evaluation = launch.evaluation if evaluates else None
-        command = (
-            programs.evaluation(evaluation) if evaluation else programs.main(self._restored_ranks)
-        )
+        if evaluation:
+            command = programs.evaluation(evaluation, of_champion)
+        else:
+            command = programs.main(self._restored_ranks, has_saves)
         env = {**os.environ, **command.env, **self._env}
         self._is_halted = is_halted = threading.Event()
-        watchers: list[saves.SaveWatcher | CurveWatcher | WorkdirWatcher] = []
+        watchers: list[saves.SaveWatcher | CurveWatcher] = []
         if launch.purpose == "train" and launch.program and not evaluates:
             self._old_scores, path = self._trainers_scores(), self._host.path
-            curves = CurveWatcher(self._attempt, [path(CODE), path(CHECKPOINT), path(OUTPUT)])
-            watchers = [saves.SaveWatcher(self._attempt, path(CHECKPOINT)), curves]
-            if self._host.rank == 0:
-                watchers.append(WorkdirWatcher(self._attempt, path(CODE), path(CHECKPOINT)))
+            folders, secrets = [path(CODE), path(CHECKPOINT), path(OUTPUT)], self._host.secrets
+            watchers = [
+                saves.SaveWatcher(self._attempt, path(CHECKPOINT)),
+                saves.SaveWatcher(self._attempt, path(CODE), WORKDIR),
+                CurveWatcher(self._attempt, folders, secrets.values()),
+            ]
         self._host.is_training = launch.purpose == "train" and not evaluates
-        if launch.purpose == "train":
+        if launch.purpose == "train" and not of_champion:
             # For `gpuflow shell`. It has no secrets.
             exports = (f"export {key}={shlex.quote(value)}\n" for key, value in command.env.items())
             with suppress(OSError):
@@ -207,6 +247,9 @@ class Worker:
 
     def settle(self, succeeded: bool) -> None:
         saves.settle(str(self._attempt), str(self._host.path(CHECKPOINT)), succeeded)
+        # After a success, what counts of the working folder is in the model.
+        if not succeeded:
+            saves.settle(str(self._attempt), str(self._host.path(CODE)), succeeded, WORKDIR)
 
     def list_output(self) -> dict[str, Any]:
         """The folder, and each file's checksum and size by its path there."""
@@ -217,18 +260,22 @@ class Worker:
         folder, program = self._host.path(CHECKPOINT), self._launch.program
         files = list_files(str(folder), lambda _: None).items()
         patterns = program.scratch if program else None
-        return _listing(folder, {n: s for n, s in files if not is_scratch(n, patterns)})
+        copies = saves.copies_from_others(self._attempt, folder)
+        own = {n: s for n, s in files if not is_scratch(n, patterns) and n not in copies}
+        return _listing(folder, own)
 
     def list_workdir(self, only_saves: bool = False) -> dict[str, Any]:
-        """The same, for the files that the program has written beside its code."""
+        """List the new files in the working folder, with checksums."""
         archive, folder = self._attempt / "code.zip", self._host.path(CODE)
-        files = (
-            beside_weights(folder) if only_saves else list_files(str(folder), self._journal.note)
-        )
+        if only_saves:
+            names = workdir.saves_in(folder, workdir.sent_files(folder) or {})
+            files = {name: sha256_of(folder / name) for name in names}
+        else:
+            files = list_files(str(folder), self._journal.note)
         if files:
             self._store.download(self._launch.keys.code or "", archive)
             files = written_since(archive.read_bytes(), files)
-        return _listing(folder, saves_among(folder, files) if only_saves else files)
+        return _listing(folder, files)
 
     def find_scores(self) -> list[str] | None:
         """The path and checksum of the last that Hugging Face's Trainer has written, if any."""
@@ -253,16 +300,25 @@ class Worker:
         def upload(file: list[str]) -> None:
             path = Path(file[0])
             # Beside the upload, which counts only once a manifest or a description names it.
+            if not path.exists():
+                raise Failure(f"{path} {DAMAGED}")
             written_at, is_sound = path.stat().st_mtime_ns, in_thread(has_checksum, path, file[1])
             self._store.upload(path, file[2])
             # It may be a link to the script's own file.
             if not is_sound.result() or path.stat().st_mtime_ns != written_at:
-                raise Failure(f"{path} has changed since it was written")
+                raise Failure(f"{path} {DAMAGED}")
 
         in_parallel(upload, files)
 
     def sync(self) -> None:
         """Like every call, it returns once the leader has all events so far."""
+
+    def _adopt(self, restored: list[SavedFile], folder: Path, place: str = "") -> None:
+        launch, rank = self._launch, self._host.rank
+        assert launch.program is not None
+        restore_times(folder, restored)
+        own = [file.path for file in restored if heir_of(file, len(launch.nodes)) == rank]
+        saves.adopt(str(self._attempt), str(folder), own, launch.program.scratch, place)
 
     def _download(self, stored: StoredCheckpoint, files: list[SavedFile], into: Path) -> str | None:
         def find_damage(file: SavedFile) -> str | None:
@@ -292,10 +348,16 @@ class Worker:
         with self._forwarding:
             events = self._tail.new_events()
             if any(event["kind"] in ("log", "scoring", "curves") for event in events):
-                self._leader.send({"kind": "active"})
+                has_logged = any(event["kind"] == "curves" for event in events)
+                self._leader.send({"kind": "active", "has_logged": has_logged})
             for event in events:
                 if event["kind"] in _FOR_LEADER:
                     self._leader.send(event)
+
+
+def _stored(folder: str, manifest: str) -> StoredCheckpoint:
+    empty = StoredCheckpoint("", Checkpoint([]))
+    return StoredCheckpoint.load(folder, manifest.encode()) if folder else empty
 
 
 def _listing(folder: Path, files: dict[str, str]) -> dict[str, Any]:

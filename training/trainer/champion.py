@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..formats.booleans import positions_in
 from ..formats.events import Journal
 from ..formats.files import write_json
 from ..formats.model import CODE, WEIGHTS, ModelDescription
@@ -21,7 +22,7 @@ from .all_reduce import process_group
 from .batches import Feeder, feeder_for
 from .models import build_model, forget_modules, place
 from .objectives import Classification, Regression
-from .scoring import answers_of
+from .scoring import answers_of, first_of_all_ranks
 from .weights import head_of, read_weights
 
 _Result = TypeVar("_Result")
@@ -32,7 +33,7 @@ def main(attempt: Path) -> None:
     spec = TrainerSpec.load(attempt)
     dataset = Dataset.load((attempt / DATASET).read_bytes())
     with process_group(spec.device, spec.backend) as device:
-        scores = score_champion(spec, dataset, device, Journal(attempt))
+        scores = score_champion(spec, dataset, device, Journal(attempt), spec.positive_class)
         if dist.get_rank() == 0:
             write_json(attempt / CHAMPION_SCORES, scores)
 
@@ -46,13 +47,13 @@ def start_from_champion(model: nn.Module, folder: Path, classes: list[str]) -> s
     if bool(description.classes) != bool(classes):
         return "No warm start: the champion was trained for another train.task"
     given, own = read_weights(folder / WEIGHTS), model.state_dict()
-    known = {name: row for row, name in enumerate(description.classes)}
+    known = positions_in(description.classes, classes)
     for name in head_of(model) if description.classes != classes else ():
         if name in given and given[name].ndim and given[name].shape[1:] == own[name].shape[1:]:
             rows = own[name].clone()
-            for row, label in enumerate(classes[: len(rows)]):
-                if known.get(label, len(given[name])) < len(given[name]):
-                    rows[row] = given[name][known[label]]
+            for row, champions_row in enumerate(known[: len(rows)]):
+                if 0 <= champions_row < len(given[name]):
+                    rows[row] = given[name][champions_row]
             given[name] = rows
     if unfit := [n for n in own if n not in given or given[n].shape != own[n].shape]:
         return f"No warm start: the champion's weights do not fit this model, such as {unfit[0]}"
@@ -61,21 +62,27 @@ def start_from_champion(model: nn.Module, folder: Path, classes: list[str]) -> s
 
 
 def score_champion(
-    spec: TrainerSpec, dataset: Dataset, device: torch.device, journal: Journal
+    spec: TrainerSpec,
+    dataset: Dataset,
+    device: torch.device,
+    journal: Journal,
+    positive: int | None,
 ) -> dict[str, Any]:
-    """Its classes and totals, or else a problem. It never fails the training run."""
+    """Return its classes, totals and answers, or else a problem. It never fails the run."""
     description = ModelDescription.load(Path(spec.champion_dir or ""))
     # Samples keep their numbers, and the classes that only the champion knows come after them.
-    classes = list(dict.fromkeys([*dataset.classes, *description.classes]))
-    numbers = {name: number for number, name in enumerate(classes)}
-    meanings = [numbers[name] for name in description.classes]
+    places = zip(
+        description.classes, positions_in(dataset.classes, description.classes), strict=True
+    )
+    classes = [*dataset.classes, *(name for name, at in places if at < 0)]
+    meanings = positions_in(classes, description.classes)
     target = (description.preprocessing or {}).get("target")
     # It would be marked down for knowing a class that the data has lost.
     present = len(dataset.classes)
     objective = (
         Regression(target)
         if target
-        else Classification(len(classes), device, meanings, present=present)
+        else Classification(len(classes), device, meanings, present=present, positive=positive)
     )
     try:
         model, feeder = _on_all_ranks(lambda: _load(spec, dataset, description, device), device)
@@ -86,7 +93,7 @@ def score_champion(
         answers = _on_all_ranks(lambda: answers_of(model, feeder, objective, journal), device)
     except _Unfit as problem:
         return {"run_id": description.run_id, "problem": str(problem)}
-    totals = objective.totals(answers.labels, answers.values)
+    totals = answers.totals(objective) | {"answers": first_of_all_ranks(answers.values, feeder)}
     return {"run_id": description.run_id, "classes": classes, **totals}
 
 

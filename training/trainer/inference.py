@@ -50,9 +50,17 @@ class Predictor:
     @torch.no_grad()
     def predict(self, samples: Array) -> Sequence[tuple[str, float] | tuple[float, None]]:
         """Each sample's most likely class with its probability, or else its predicted number."""
-        outputs = logits_of(self._model(self._preprocess(torch.tensor(samples))))
+        outputs = self._outputs(samples)
         if target := self.preprocessing.get("target"):
             return [(value, None) for value in Regression(target).answers(outputs)[0].tolist()]
         answers, confidence = Classification(len(self._classes), outputs.device).answers(outputs)
         names = [self._classes[answer] for answer in answers.tolist()]
         return list(zip(names, confidence.tolist(), strict=True))
+
+    @torch.no_grad()
+    def probabilities(self, samples: Array) -> list[list[float]]:
+        """Return each sample's probability of each class."""
+        return self._outputs(samples)[:, : len(self._classes)].double().softmax(dim=1).tolist()
+
+    def _outputs(self, samples: Array) -> torch.Tensor:
+        return logits_of(self._model(self._preprocess(torch.tensor(samples))))

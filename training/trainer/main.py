@@ -12,7 +12,8 @@ from torch import nn
 
 from ..formats.events import Journal
 from ..formats.files import copy_file, write_json
-from ..formats.model import CODE, EXAMPLES, REPORT, WEIGHTS
+from ..formats.model import ANSWERS, CODE, EXAMPLES, REPORT, WEIGHTS
+from ..formats.scores import positive_class
 from ..formats.shards import Dataset
 from ..formats.spec import DATASET, RESTORE, TrainerSpec, is_users_model
 from .all_reduce import process_group
@@ -24,7 +25,7 @@ from .loop import DivergedError, TrainingLoop
 from .models import build_model, imported_files, keep_freed_memory, place
 from .objectives import Classification, Objective, Regression, class_weights
 from .optimizers import Optimizer
-from .scoring import answers_of
+from .scoring import answers_of, first_of_all_ranks
 from .state import TrainingState
 from .step import automatic_precision
 from .strategies import Averaging, Diloco, FlatDdp, OverlappedDdp, Strategy, broadcast
@@ -78,7 +79,11 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
     feeder, output = feeder_for(spec, dataset, "test", device), Path(spec.output_dir)
     answers = answers_of(state.strategy.model, feeder, objective, journal)
     # Ranks meet only afterwards, so uneven shares cannot hang.
-    report |= objective.totals(answers.labels, answers.values, with_matrix=True)
+    report |= answers.totals(objective, with_matrix=True)
+    held_out = {
+        "labels": first_of_all_ranks(answers.labels, feeder),
+        "answers": first_of_all_ranks(answers.values, feeder),
+    }
     examples = examples_of(answers, feeder, dataset) if spec.shows_samples else {}
     report["samples_per_second"] = state.tally.samples / state.tally.seconds
     if validator:
@@ -90,8 +95,13 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
             copy_file(file, output / CODE / file.relative_to(spec.code_dir))
     checkpointer.wait()
     if spec.scores_champion:
-        report["champion"] = score_champion(spec, dataset, device, journal)
+        positive = objective.positive if isinstance(objective, Classification) else None
+        report["champion"] = score_champion(spec, dataset, device, journal, positive)
+        held_out["champion"] = report["champion"].pop("answers", [])
     if rank == 0:
+        # Like the examples, they are of data that may have to stay on its nodes.
+        if spec.shows_samples or dataset.classes:
+            write_json(output / ANSWERS, held_out)
         write_json(output / EXAMPLES, examples)
         write_json(output / REPORT, report)
 
@@ -106,7 +116,9 @@ def _objective(
     dist.all_reduce(counts)
     given = spec.settings.class_weights
     weights = class_weights(given, dataset.classes, counts) if given else None
-    objective = Classification(len(dataset.classes), training.device, weights=weights)
+    classes = dataset.classes
+    positive = positive_class(classes, counts.tolist()) if len(classes) == 2 else None
+    objective = Classification(len(classes), training.device, weights=weights, positive=positive)
     return objective, {"class_counts": counts.tolist()}
 
 
@@ -137,6 +149,7 @@ def _starting_state(
     )
     if spec.restored_ranks:
         state.restore(attempt / RESTORE, spec.restored_ranks)
+        Journal(attempt).write("resumed", rank=rank)
     return state
 
 

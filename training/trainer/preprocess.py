@@ -34,12 +34,16 @@ class BatchPreprocessor:
             columns = spec["columns"]
             self._mean = constant([column.get("mean", 0) for column in columns])
             self._std = constant([column.get("std", 1) for column in columns])
+            self._is_constant = constant(["constant" in each for each in columns]).bool()
+            self._constants = constant([_constant_of(column) for column in columns])
             sources, matches = _table_layout(columns)
             self._sources, self._matches = constant(sources).long(), constant(matches)
         else:
             per_channel = (-1, *[1] * (len(spec["shape"]) - 1))
             self._mean = constant(spec["mean"]).view(per_channel) * spec["scale"]
             self._std = constant(spec["std"]).view(per_channel) * spec["scale"]
+            # What never varied in training has weights that were never trained.
+            self._std[spec.get("constant", [])] = torch.inf
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._spec["kind"] == "table":
@@ -56,6 +60,7 @@ class BatchPreprocessor:
         if "taken" in self._spec:
             # A model that was trained on other columns than these rows have.
             x = x[:, self._spec["taken"]]
+        x = torch.where(self._is_constant, self._constants, x)
         values = ((x - self._mean) / self._std)[:, self._sources]
         number, flag = self._matches == _NUMBER, self._matches == _MISSING_FLAG
         indicators = torch.where(flag, values.isnan(), values == self._matches)
@@ -103,6 +108,13 @@ class ImageLoader:
         height, width = (max(1, round(side * self._fit["crop_pct"])) for side in sides)
         top, left = (image.height - height) // 2, (image.width - width) // 2
         return {"top": top, "left": left, "height": height, "width": width}
+
+
+def _constant_of(column: dict[str, Any]) -> float:
+    """Return the one value that the column had in training, as a shard would store it."""
+    if "categories" in column:
+        return 0
+    return torch.nan if column.get("constant") is None else float(column["constant"])
 
 
 def _table_layout(columns: list[dict[str, Any]]) -> tuple[list[int], list[int]]:

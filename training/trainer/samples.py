@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..formats.arrays import Array, map_arrays
+from ..formats.booleans import positions_in
 from ..formats.shards import Dataset, Shard, Split, overlapping
 
 # Each mapping holds a file descriptor, and the usual limit is 1,024 or, on macOS, 256.
@@ -36,12 +37,12 @@ class _Mapped:
 class Samples:
     def __init__(self, dataset: Dataset, split: Split, start: int, stop: int, folder: Path) -> None:
         found = overlapping(dataset.shards(split), start, stop)
-        self.ids = range(start, stop)
+        self.ids, self.in_split = range(start, stop), dataset.samples(split)
         self.are_files = dataset.kind == "images"
         self._shards = [shard for shard, _ in found]
         self._firsts = np.array([first for _, first in found], np.int64)
         self._folder = folder
-        self._classes = {name: number for number, name in enumerate(dataset.classes)}
+        self._classes = dataset.classes
         self._columns: list[dict[str, Any]] = dataset.features.get("columns", [])
         self._shape = dataset.features.get("shape") or [len(self._columns)]
         self._dtype = np.dtype(dataset.features.get("dtype", "float32"))
@@ -115,12 +116,11 @@ class Samples:
         categories = {}
         for index, column in enumerate(self._columns):
             if "categories" in column:
-                known = {name: number for number, name in enumerate(column["categories"])}
-                categories[index] = _renumbering(own[column["name"]], known)
+                categories[index] = _renumbering(own[column["name"]], column["categories"])
         live = np.delete(np.arange(shard.rows), shard.omitted) if shard.omitted else None
         labels = _renumbering(json.loads(metadata["classes"]), self._classes)
         return _Mapped(arrays, live, labels, categories)
 
 
-def _renumbering(names: list[str], known: dict[str, int]) -> Array:
-    return np.array([known.get(name, -1) for name in names], np.int64)
+def _renumbering(names: list[str], known: list[str]) -> Array:
+    return np.array(positions_in(known, names), np.int64)

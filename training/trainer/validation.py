@@ -64,8 +64,12 @@ class Validator:
         state.strategy.model.train()
         sums = torch.stack([answers.loss, answers.loss.new_tensor(len(answers.labels))])
         dist.all_reduce(sums)
-        totals = self._objective.totals(answers.labels, answers.values)
-        scores = {"loss": (sums[0] / sums[1]).item(), **metrics_of(totals)}
+        scores = {"loss": (sums[0] / sums[1]).item(), **metrics_of(answers.totals(self._objective))}
+        if self._early_stop and self._early_stop["metric"] not in scores:
+            raise SystemExit(
+                f"train.early_stop: {self._early_stop['metric']} cannot be computed, as the "
+                "validation samples are all of one class, or too many. Name another metric."
+            )
         state.tally.validations.append({"step": step, **scores})
         if self.best_epoch == len(state.tally.validations):
             state.keep_as_best()

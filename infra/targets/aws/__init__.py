@@ -30,6 +30,7 @@ CLOUD = Cloud(
     account=_account,
     needs=("pulumi", "pulumi_aws", "boto3"),
     keeps_deadline=False,
+    can_keep_disks=lambda settings: not settings.get("instance_store"),
     spot_notice=_SPOT_NOTICE,
     deadline_terms="a timer on each machine powers it off, and EC2 then terminates it. A machine "
     "that hangs or never boots bills until it is reaped, and so does an Elastic IP. A reservation "

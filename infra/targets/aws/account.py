@@ -147,6 +147,22 @@ class CloudAccount(MachineAccount):
     def addresses(self, instance: CloudResource) -> tuple[str | None, str | None]:
         return instance.detail.get("PrivateIpAddress"), instance.detail.get("PublicIpAddress")
 
+    def keep_disk(self, instance: CloudResource, keeps: bool) -> None:
+        change: dict[str, Any] = {
+            "InstanceInitiatedShutdownBehavior": {"Value": "stop" if keeps else "terminate"}
+        }
+        if _is_spot(instance):
+            root = {"DeviceName": instance.detail["RootDeviceName"]}
+            change = {"BlockDeviceMappings": [root | {"Ebs": {"DeleteOnTermination": not keeps}}]}
+        self._ec2.modify_instance_attribute(InstanceId=instance.id, **change)
+
+    def stop(self, instance: CloudResource) -> None:
+        end = self._ec2.terminate_instances if _is_spot(instance) else self._ec2.stop_instances
+        end(InstanceIds=[instance.id])
+
+    def start(self, instance: CloudResource, until: float) -> None:
+        self._ec2.start_instances(InstanceIds=[instance.id])
+
     def allow_ending(
         self, who: str | None, found: list[CloudResource], until: float
     ) -> dict[str, Any] | None:
@@ -212,6 +228,11 @@ class CloudAccount(MachineAccount):
         if not images:
             raise missing
         return images[0]
+
+
+def _is_spot(instance: CloudResource) -> bool:
+    """A one-time spot instance cannot be stopped, so only its volume can be kept."""
+    return bool(instance.detail.get("InstanceLifecycle") == "spot")
 
 
 @contextmanager

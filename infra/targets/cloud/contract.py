@@ -165,6 +165,15 @@ class MachineAccount(Account, Protocol):
     def addresses(self, instance: CloudResource) -> tuple[str | None, str | None]:
         """Private and public, as far as it has them yet."""
 
+    def keep_disk(self, instance: CloudResource, keeps: bool) -> None:
+        """Have the cloud keep the machine's disk when the machine ends itself, or not."""
+
+    def stop(self, instance: CloudResource) -> None:
+        """End the machine's billing and keep its disk. One that cannot be stopped is deleted."""
+
+    def start(self, instance: CloudResource, until: float) -> None:
+        """Start a stopped machine. A cloud that keeps the deadline itself gets this one."""
+
     def make_identity(self, target: Any, tags: Mapping[str, str]) -> str | None:
         """Who the machines are to the cloud's API, if that has to be made first. `find` has it."""
         return None
@@ -210,6 +219,8 @@ class Cloud(Vendor, Generic[_Target]):
     keeps_deadline: bool
     # A shell line that succeeds on a spot machine that is about to be taken.
     spot_notice: str | None = None
+    # Whether the machines' files are on a disk that can outlive them.
+    can_keep_disks: Callable[[dict[str, Any]], bool] = field(default=lambda _: True)
     # How the URLs begin for which `bind` gives a grant.
     bindable_stores: tuple[str, ...] = ()
     # The longest that the cloud lets the target's machines run.
@@ -243,3 +254,7 @@ class ZoneState(Lenient):
     has_asked: bool = True
     # A create has failed, and the run went on with fewer nodes.
     had_failed_create: bool = False
+    # Whether the machines have been told to keep their disks at the deadline.
+    keeps_disks: bool = False
+    # When stopped machines were started to store what they hold, in seconds since 1970.
+    restarted_at: list[float] = Field(default_factory=list)

@@ -56,6 +56,14 @@ async def move_timer(node: Node) -> None:
         raise failure_of(node, "moving its timer", result)
 
 
+async def keep_disk(node: Node, seconds_early: float | None) -> None:
+    """Have its timer stop it so long before the deadline, with its disk. None takes that back."""
+    line = "rm -f $0" if seconds_early is None else f"echo {seconds_early:.0f} >$0"
+    argv = ["sh", "-c", line, "/etc/gpuflow/signals/keep"]
+    if (result := await run_as_root(node, argv, "set its timer")).code:
+        raise failure_of(node, "setting its timer", result)
+
+
 async def end_now(node: Node) -> None:
     """Its timer does the rest, with the machine's own rights."""
     result = await run_as_root(node, ["touch", "/etc/gpuflow/signals/done"], "end the machine")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -29,12 +30,21 @@ from gpuflow.infra.targets.cloud.contract import (
     Machine,
     own_tags,
 )
+from gpuflow.infra.targets.cloud.disks import CHECK_ADDRESS, KeptDisks
 from gpuflow.infra.targets.cloud.errors import Denied
-from gpuflow.infra.targets.cloud.guest import SCRATCH, USER, end_now, move_timer, prove_timer
+from gpuflow.infra.targets.cloud.guest import (
+    SCRATCH,
+    USER,
+    end_now,
+    keep_disk,
+    move_timer,
+    prove_timer,
+)
 from gpuflow.infra.targets.cloud.health import HealthCheck, is_alive
 from gpuflow.infra.targets.cloud.rented import Rented
 from gpuflow.infra.targets.cloud.request import nodes_of, resources_for
 from gpuflow.infra.targets.cloud.sweep import settled_at, sweep
+from gpuflow.infra.targets.custody import Holdings, keeps_disk_at_deadline, require_expendable
 from gpuflow.infra.targets.machines import Machines
 from gpuflow.training.formats.grant import Grant, Scope
 
@@ -43,6 +53,8 @@ _PREEMPTION_LAG_SECONDS = 15.0
 _FOLDER = "~/.gpuflow"
 # After its work, a machine waits so long for a controller that has further use for it.
 ENDS_AFTER_SECONDS = 120.0
+# Where the cloud deletes a machine at its deadline, one that is to keep its disk stops before that.
+_EARLY_SECONDS, _EARLY_SHARE = 120, 0.05
 
 
 class CloudMachines(Rented, Machines):
@@ -50,6 +62,7 @@ class CloudMachines(Rented, Machines):
     # Set by `provision`.
     _config: CloudTarget
     _groups: Mapping[str, NodeGroup] = MappingProxyType({})
+    _has_restarted = _has_said_waiting = False
 
     @property
     def _lingers(self) -> float:
@@ -71,6 +84,8 @@ class CloudMachines(Rented, Machines):
             )
         elif self._cluster.warmth and self._cluster.warmth.left_by:
             await self._wake()
+        elif self._cluster.attempt and await self._may_hold_only_copy():
+            await self._start_stopped()
         nodes = await self._wait_for_nodes(replacements=job.limits.recoveries)
         for node in nodes:
             own = Host(host=node.name, address=self._machine(node.name).private_address)
@@ -99,6 +114,7 @@ class CloudMachines(Rented, Machines):
         if self._state.is_creating or len(nodes) < len(self._state.nodes):
             raise GpuflowError("not all of them answer")
         await self._allow_ending()
+        await self._keep_disks(nodes, False)
         for node in nodes:
             node.role = replace(node.role, timer=int(deadline))
         await on_all(nodes, self._set_timer)
@@ -187,11 +203,95 @@ class CloudMachines(Rented, Machines):
         except GpuflowError as error:
             self._do_without(f"{consequence}: {error}")
 
-    async def _supplier_answers(self) -> bool:
-        with suppress(TryAgain, Denied):
-            await self._instances()
+    @property
+    def _disks(self) -> KeptDisks:
+        return KeptDisks(self._session, self._ids, self._state)
+
+    @property
+    def _is_overdue(self) -> bool:
+        return time.time() > self._timer - self._seconds_early
+
+    @property
+    def _seconds_early(self) -> float:
+        rental = self._timer - (self._cluster.began_at or 0)
+        return min(_EARLY_SECONDS, _EARLY_SHARE * rental) if self._vendor.keeps_deadline else 0
+
+    async def _confirms_loss(self, name: str, has_lost_peer: bool) -> bool:
+        try:
+            found = (await self._disks.listed()).get(name)
+        except (TryAgain, Denied):
+            return False
+        if has_lost_peer or not is_alive(found) or not await self._may_hold_only_copy():
             return True
+        self._say_waiting(name)
         return False
+
+    def _say_waiting(self, name: str) -> None:
+        if not self._has_said_waiting:
+            self._has_said_waiting = True
+            note(
+                f"{name} may hold the only copy of its work, so it is waited for and not replaced: "
+                f"{CHECK_ADDRESS}. `gpuflow down {self._cluster.run_id}` gives it up"
+            )
+
+    async def _not_gone(self, names: Collection[str]) -> dict[str, str]:
+        # A replacement has the name of the machine that was lost, and nothing of its work.
+        own = [name for name in names if (each := self._state.nodes.get(name)) and each.root]
+        return await self._disks.not_gone(own, self._is_overdue) if own else {}
+
+    async def _prepare_for_deadline(self, nodes: list[Node]) -> None:
+        can_keep = self._vendor.can_keep_disks(self._cluster.settings)
+        await self._keep_disks(nodes, can_keep and keeps_disk_at_deadline(self._attempt))
+        self._attempt.keeps_disks = self._state.keeps_disks
+
+    async def _keep_disks(self, nodes: list[Node], keeps: bool) -> None:
+        if keeps or self._state.keeps_disks:
+            self._state.keeps_disks = True
+            self._save()
+            await self._disks.keep(keeps)
+            await on_all(
+                nodes, lambda node: keep_disk(node, self._seconds_early if keeps else None)
+            )
+            self._state.keeps_disks = keeps
+            self._save()
+
+    async def _start_stopped(self) -> None:
+        disks = self._disks
+        if self._has_restarted or not (self.is_attended or disks.is_due_for_another_start()):
+            return
+        # The nodes may answer although the cloud does not.
+        try:
+            listed = await disks.listed()
+        except (TryAgain, Denied):
+            return
+        stopped = {name: found for name, found in listed.items() if found.state == "stopped"}
+        if stopped and self._has_keys():
+            self._has_restarted = True
+            self._state.restarted_at.append(time.time())
+            self._save()
+            self.close()
+            self._connections.clear()
+            await disks.start(
+                stopped,
+                lambda name: self._connection(name, self._machine(name), Role(), _FOLDER).reach(),
+            )
+            # Those connections know nothing of the nodes' roles.
+            self.close()
+            self._connections.clear()
+            self._save()
+
+    async def _stop_overdue(self, names: Collection[str]) -> None:
+        if self._is_overdue and self._state.keeps_disks:
+            await self._disks.stop(names)
+
+    async def _held_among(self, lost: Collection[str], present: Collection[Node]) -> dict[str, str]:
+        """Return those of the lost nodes that may not be replaced, each with the reason."""
+        if self._cluster.attempt is None or not await self._may_hold_only_copy():
+            return {}
+        if await self._have_lost_peer(list(present)):
+            self._attempt.has_lost_node = True
+            return {}
+        return await self._not_gone([name for name in lost if name in self._attempt.addresses])
 
     async def _create(self) -> None:
         """Whatever of the cluster does not exist."""
@@ -215,6 +315,13 @@ class CloudMachines(Rented, Machines):
             self._save()
             if not health.lost:
                 return [health.present[name] for name in self._state.nodes]
+            held = await self._held_among(health.lost, health.present.values())
+            if held.keys() == health.lost.keys() and {*held.values()} == {CHECK_ADDRESS}:
+                self._say_waiting(next(iter(held)))
+                continue
+            stopped = {name: why for name, why in held.items() if why != CHECK_ADDRESS}
+            require_expendable(Holdings(unasked=stopped), is_demanded=False)
+            health.lost = {name: why for name, why in health.lost.items() if name not in held}
             reasons = "\n".join(f"{name} is lost: {why}" for name, why in health.lost.items())
             if any(self._groups[name].recovery == "manual" for name in health.lost):
                 raise GpuflowError(f"{reasons}\nStopping, as its recovery is manual.")

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
@@ -109,6 +110,30 @@ class CloudAccount(MachineAccount):
         interface = instance.detail.network_interfaces[0]
         public = next((config.nat_i_p for config in interface.access_configs), None)
         return interface.network_i_p or None, public or None
+
+    def keep_disk(self, instance: CloudResource, keeps: bool) -> None:
+        """GCP needs no telling: a machine that has powered off keeps its disk."""
+
+    def stop(self, instance: CloudResource) -> None:
+        # A machine with local SSDs has to be told to drop them. The run's files are not there.
+        self._clients["instance"].stop_unary(
+            self._place_of(instance) | {"discard_local_ssd": True}, timeout=_SECONDS
+        )
+
+    def start(self, instance: CloudResource, until: float) -> None:
+        client, where = self._clients["instance"], self._place_of(instance)
+        scheduling = instance.detail.scheduling
+        # A machine whose termination time has passed does not start.
+        if scheduling.termination_time:
+            scheduling.termination_time = f"{datetime.fromtimestamp(until, UTC):%Y-%m-%dT%H:%M:%SZ}"
+            client.set_scheduling(
+                **where, scheduling_resource=scheduling, timeout=_SECONDS
+            ).result()
+        client.start(**where, timeout=_SECONDS).result()
+
+    def _place_of(self, instance: CloudResource) -> dict[str, Any]:
+        zone = instance.detail.zone.rpartition("/")[2]
+        return {"project": self._project, "zone": zone, "instance": instance.id}
 
     def make_identity(self, target: GcpTarget, tags: Mapping[str, str]) -> str | None:
         return target.service_account or identity.create(self._project, tags)

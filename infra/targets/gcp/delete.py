@@ -1,7 +1,7 @@
 """Runs on a GCP machine, and deletes it through the API. One that is powered off keeps its disk.
 
-Arguments: `now` or `check`, then the names of the run's own reservations. It travels in the boot
-script, so that it needs nothing but Python 3.6.
+Arguments: `now`, `keep` or `check`, then the names of the run's own reservations. It travels in
+the boot script, so that it needs nothing but Python 3.6.
 """
 
 import json
@@ -21,7 +21,8 @@ def main(mode: str, *reservations: str) -> None:
     # GCP keeps the deadline itself, so there is nothing to prove.
     if mode == "check":
         return
-    for pause in (5, 20, 40, 0):
+    # A machine that has stopped is no longer deleted at its deadline.
+    for pause in () if mode == "keep" else (5, 20, 40, 0):
         try:
             return delete(reservations)
         except OSError as error:

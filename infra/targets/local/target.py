@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from gpuflow.core.concurrency import to_the_end
@@ -47,6 +48,10 @@ class LocalMachine(Machines):
                     await run_checked(node, [enter, "--remove"], "removing its container")
             if folder.exists():
                 await to_the_end(_remove, folder)
+
+    async def _not_gone(self, names: Collection[str]) -> dict[str, str]:
+        """A local node that cannot be asked has no folder."""
+        return {}
 
     def _folder(self) -> Path:
         state, own = self._cluster.state, ProcessId.own()

@@ -11,15 +11,19 @@ from gpuflow.core.progress import note
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.store import Store, keys
 from gpuflow.core.units import count
+from gpuflow.training.formats.checkpoints import KEPT_CHECKPOINTS, WORKDIR
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.launch import LAUNCH, Launch
 from gpuflow.training.formats.storage import in_parallel
+
+# Below a run's checkpoints: those themselves, and a script's saves in its working folder.
+_PLACES = (), (WORKDIR,)
 
 
 class _BeingWritten(Checkpoints):
     """A rename in a volume is not atomic, so a manifest that looks damaged may be on its way."""
 
-    def _set_aside(self, folder: str, damaged_key: str) -> None:
+    def _pass_over(self, number: str, damaged_key: str) -> None:
         return
 
 
@@ -36,8 +40,14 @@ class Mirror:
         lacking = [keys.shard(n) for n in shards & wanted.keys() if have.get(n) != wanted[n]]
         inputs = [own.code, own.requirements, own.pretrained, launch.trainer and own.dataset]
         _copy(store, volume, {key: key for key in [*lacking, *inputs] if isinstance(key, str)})
-        if stored := Checkpoints(store, self._run_id).newest_complete():
-            Checkpoints(volume, self._run_id).copy_from(store, stored)
+        for place in _PLACES:
+            # The one before the newest too, in case the program cannot resume from that.
+            recent = Checkpoints(store, self._run_id, *place).committed()[:KEPT_CHECKPOINTS]
+            for stored in reversed(recent):
+                try:
+                    Checkpoints(volume, self._run_id, *place).copy_from(store, stored)
+                except FormatError as error:
+                    note(f"{stored} is damaged, and is passed over: {error}")
         self._copy_model(store, volume)
         if own.champion:
             # In the run's folder, so that teardown removes it.
@@ -49,8 +59,11 @@ class Mirror:
         note(f"Sent the code and {count(len(lacking), 'shard')} to {volume.location}")
 
     def fetch_checkpoint(self) -> None:
-        theirs = _BeingWritten(self._volume, self._run_id)
-        ours = Checkpoints(self._store, self._run_id)
+        for place in _PLACES:
+            theirs = _BeingWritten(self._volume, self._run_id, *place)
+            self._fetch_newest(theirs, Checkpoints(self._store, self._run_id, *place))
+
+    def _fetch_newest(self, theirs: Checkpoints, ours: Checkpoints) -> None:
         if (newest := theirs.newest()) is None or newest == ours.newest():
             return
         try:

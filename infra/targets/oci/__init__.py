@@ -48,6 +48,8 @@ CLOUD = Cloud(
     needs=("pulumi", "pulumi_oci", "oci"),
     provider_env=_provider_env,
     keeps_deadline=False,
+    # A cluster network goes as a whole, with its members' disks.
+    can_keep_disks=lambda settings: settings.get("rdma") != "cluster_network",
     deadline_terms="a timer on each machine terminates it through the API, which needs a dynamic "
     "group and a policy of yours. A run without them is torn down at once. A machine that hangs, "
     "never boots or is shut down bills until it is reaped.",

@@ -15,6 +15,7 @@ from gpuflow.core.job.clouds import NodeGroup, OciTarget
 from gpuflow.core.run.cluster import Place
 from gpuflow.infra.targets.cloud.contract import CloudResource, MachineAccount, Quota, SignIn, State
 from gpuflow.infra.targets.oci.catalog import IMAGES, gpus_by_limit
+from gpuflow.infra.targets.oci.terminate import PAUSES_BILLING
 
 _SECONDS = 10, 60
 # Each kind's client and its word for deleting, in the order of deletion. A cluster network would
@@ -22,6 +23,7 @@ _SECONDS = 10, 60
 _KINDS = {
     "cluster network": ("ComputeManagement", "terminate"),
     "instance": ("Compute", "terminate"),
+    "boot volume": ("Blockstorage", "delete"),
     "instance configuration": ("ComputeManagement", "delete"),
     "compute cluster": ("Compute", "delete"),
     "network security group": ("VirtualNetwork", "delete"),
@@ -98,10 +100,8 @@ class CloudAccount(MachineAccount):
             for item in self._all(client, f"list_{kind.replace(' ', '_')}s"):
                 tags, state = item.freeform_tags or {}, getattr(item, "lifecycle_state", "")
                 if tags.get(tag) == value and state not in _GONE:
-                    bills = verb == "terminate"
-                    found.append(
-                        CloudResource(kind, item.id, tags, bills, _STATES.get(state, "ready"))
-                    )
+                    bills, known = verb == "terminate", _STATES.get(state, "ready")
+                    found.append(CloudResource(kind, item.id, tags, bills, known, item))
         return found
 
     def addresses(self, instance: CloudResource) -> tuple[str | None, str | None]:
@@ -111,6 +111,26 @@ class CloudAccount(MachineAccount):
                 if vnic.is_primary:
                     return vnic.private_ip, vnic.public_ip
         return None, None
+
+    def keep_disk(self, instance: CloudResource, keeps: bool) -> None:
+        """Tag the boot volume, so that it can be found if the machine's timer leaves it."""
+        where = {"availability_domain": instance.detail.availability_domain}
+        attached = self._all(
+            "Compute", "list_boot_volume_attachments", instance_id=instance.id, **where
+        )
+        for each in attached if keeps else ():
+            tags = oci.core.models.UpdateBootVolumeDetails(freeform_tags=dict(instance.tags))
+            self._core("Blockstorage").update_boot_volume(each.boot_volume_id, tags)
+
+    def stop(self, instance: CloudResource) -> None:
+        compute, about = self._core("Compute"), instance.detail
+        if PAUSES_BILLING.match(about.shape) and not about.preemptible_instance_config:
+            compute.instance_action(instance.id, "STOP")
+        else:
+            compute.terminate_instance(instance.id, preserve_boot_volume=True)
+
+    def start(self, instance: CloudResource, until: float) -> None:
+        self._core("Compute").instance_action(instance.id, "START")
 
     def delete(self, found: CloudResource) -> None:
         client, verb = _KINDS[found.kind]

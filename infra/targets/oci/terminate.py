@@ -1,7 +1,7 @@
 """Runs on an OCI machine, and terminates it through the API: one that is shut down bills on.
 
-Arguments: `now` or `check`, then the name of its cluster network if it has one. It travels in the
-boot script, so that it needs nothing but openssl and Python 3.6, which every image has.
+Arguments: `now`, `keep` or `check`, then the name of its cluster network if it has one. It travels
+in the boot script, so that it needs nothing but openssl and Python 3.6, which every image has.
 """
 
 import base64
@@ -20,6 +20,8 @@ from email.utils import formatdate
 from typing import Any
 
 METADATA = os.environ.get("OCI_METADATA_BASE_URL", "http://169.254.169.254/opc/v2")
+# Any other shape bills on while it is stopped, so only its boot volume is kept.
+PAUSES_BILLING = re.compile(r"VM\.(Standard|GPU\.A10\.)")
 REFUSED = """OCI does not let it {}. Put the compartment's instances in a dynamic group, with
   Allow dynamic-group NAME to manage instance-family in compartment COMPARTMENT
   Allow dynamic-group NAME to use virtual-network-family in compartment COMPARTMENT
@@ -32,7 +34,14 @@ def main(mode: str, cluster: str = "") -> None:
     region = instance["regionInfo"]
     domain = f"{region['regionIdentifier']}.{region['realmDomainComponent']}"
     api, signer = f"https://iaas.{domain}/20160918", sign_in(domain)
-    urls = [f"{api}/instances/{instance['id']}?preserveBootVolume=false"]
+    own = f"{api}/instances/{instance['id']}"
+    if mode == "keep" and PAUSES_BILLING.match(instance["shape"]):
+        subprocess.call(["sync"])
+        # A preemptible machine refuses, and is terminated.
+        call("POST", f"{own}?action=STOP", signer, "{}")
+        if (call("GET", own, signer)[1] or {}).get("lifecycleState") in ("STOPPING", "STOPPED"):
+            return
+    urls = [f"{own}?preserveBootVolume={'true' if mode == 'keep' else 'false'}"]
     if cluster:
         # Its pool would launch the instance again.
         query = f"compartmentId={instance['compartmentId']}&displayName={cluster}"

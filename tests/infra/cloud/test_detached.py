@@ -154,7 +154,7 @@ def test_a_detached_run_that_lost_a_spot_machine_is_recovered(case, cloud, in_pr
     run.touch("go")
     result = run("attach" if by == "reaper" else by, run.id, "--json")
     run.check_complete(result.json, starts=2)
-    assert "Continuing from checkpoint" in run("logs", run.id).stdout
+    assert "Restored checkpoint" in run("logs", run.id).stdout
     assert result.json["recoveries"] == (by != "resume")
 
 

@@ -134,10 +134,28 @@ class Aws:
         if action == "DetachInternetGateway":
             ledger.get(given["InternetGatewayId"]).holds.clear()
             return {}
+        if action == "ModifyInstanceAttribute":
+            return self._modify(ledger.get(given["InstanceId"]), given)
         (id,) = given.values()
+        if action == "StopInstances" and _is_spot(ledger.get(id)):
+            raise Refusal(400, "UnsupportedOperation", "A one-time spot instance cannot be stopped")
+        if action in ("StartInstances", "StopInstances"):
+            (ledger.start if action == "StartInstances" else ledger.stop)(ledger.get(id))
+            return {}
         if action == "DeleteInternetGateway" and ledger.get(id).holds:
             raise Refusal(400, "DependencyViolation", "It is attached")
         ledger.delete(id)
+        return {}
+
+    def _modify(self, entry, given):
+        if behaviour := given.get("InstanceInitiatedShutdownBehavior.Value"):
+            if _is_spot(entry):
+                raise Refusal(400, "UnsupportedOperation", "It is not supported for spot instances")
+            entry.ends_on_poweroff = behaviour == "terminate"
+        else:
+            assert given["BlockDeviceMapping.1.DeviceName"] == "/dev/sda1"
+            stays = given["BlockDeviceMapping.1.Ebs.DeleteOnTermination"] == "false"
+            entry.leaves_disk = "Volume" if stays else None
         return {}
 
     def _describe(self, ledger, region, plural, given):
@@ -179,6 +197,8 @@ class Aws:
             shown["PrivateIpAddress"], shown["PublicIpAddress"] = entry.addresses
         if entry.kind == "Instance":
             shown["State"] = {"Name": _STATES.get(entry.state, entry.state)}
+            shown["RootDeviceName"] = "/dev/sda1"
+            shown["InstanceLifecycle"] = "spot" if _is_spot(entry) else None
         return shown
 
 
@@ -193,6 +213,10 @@ def instance_type(name):
     if name not in types:
         raise Refusal(400, "InvalidInstanceType", name)
     return {key: types[name][key] for key in ("VCpuInfo", "NetworkInfo")}
+
+
+def _is_spot(entry):
+    return entry.inputs.get("instanceMarketOptions", {}).get("marketType") == "spot"
 
 
 def _check_market(ledger, launch):

@@ -104,6 +104,9 @@ class Gcp:
                 "policy"
             ]
             return 200, {}
+        if action := re.fullmatch(r"(.*)/(setScheduling|start|stop)", path):
+            self._act(ledger, ledger.get(action[1]), action[2], request)
+            return 200, {"name": "operation", "status": "DONE"}
         self._admit_machine(ledger, request, path)
         if request.method == "PATCH":
             ends = json.loads(request.body)[request.query["paths"]]
@@ -129,6 +132,19 @@ class Gcp:
         if listing[2] == "aggregated":
             items = {"zones/empty": {}, "zones/some": {f"{listing[3]}s": items}}
         return 200, {"items": items, "nextPageToken": token or ""}
+
+    def _act(self, ledger, entry, action, request):
+        if action == "stop":
+            return ledger.stop(entry)
+        if action == "setScheduling":
+            if entry.state != "stopped":
+                raise Refusal(400, "invalid", "The instance has to be stopped")
+            entry.inputs["scheduling"] = json.loads(request.body)
+            return None
+        ends = datetime.fromisoformat(entry.inputs["scheduling"]["terminationTime"]).timestamp()
+        if ends < ledger.now():
+            raise Refusal(400, "invalid", "The termination time is in the past")
+        return ledger.start(entry, ends)
 
     def metadata(self, ledger, request):
         id, _, path = request.path.removeprefix("/gce/").partition("/computeMetadata/v1/")
@@ -159,7 +175,7 @@ class Gcp:
     def _shown(self, entry):
         shown = {
             key: entry.inputs[key]
-            for key in ("name", "description", "labels", "deploymentType")
+            for key in ("name", "description", "labels", "deploymentType", "scheduling")
             if key in entry.inputs
         }
         shown |= {"selfLink": entry.id, "network": entry.inputs.get("network")}

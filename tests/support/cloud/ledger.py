@@ -44,6 +44,8 @@ class Entry:
     is_public: bool = True
     ends_on_poweroff: bool = False
     host: object = None
+    # The kind of entry that its disk becomes, if that is to outlive it.
+    leaves_disk: str | None = None
 
     @property
     def addresses(self):
@@ -163,6 +165,12 @@ class Ledger:
             if entry.state in ("going", "gone"):
                 return
             entry.state, entry.expires_at = "going", time.time() + LAG_SECONDS * bool(entry.host)
+        if entry.leaves_disk:
+            inputs = {"compartmentId": entry.inputs.get("compartmentId")}
+            where = entry.region, entry.zone, entry.tags
+            disk = Entry(entry.cloud, entry.leaves_disk, f"disk-{entry.id}", inputs, *where)
+            disk.since = 0
+            self.entries.append(disk)
         if entry.host:
             entry.host.stop()
         for part in self.left:
@@ -170,6 +178,19 @@ class Ledger:
                 self.end(part)
         if not entry.host:
             entry.state = "gone"
+
+    def stop(self, entry):
+        entry.state, entry.expires_at = "stopped", float("inf")
+        entry.host.stop()
+
+    def start(self, entry, expires_at=float("inf")):
+        self.happen("starting", entry)
+        if entry.state != "stopped":
+            raise Refusal(409, "IncorrectInstanceState", entry.id)
+        entry.host.stop()
+        (entry.host.state / "powered-off").unlink(missing_ok=True)
+        entry.host.start()
+        entry.state, entry.expires_at = "running", expires_at
 
     def page(self, cloud, kind, start, wanted=lambda entry: True):
         """Some entries, and where the next page starts."""

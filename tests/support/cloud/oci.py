@@ -18,6 +18,7 @@ from support.hosts import L4
 TENANCY = "ocid1.tenancy.oc1..test"
 COMPARTMENT = "ocid1.compartment.oc1..test"
 _STATES = {"running": "RUNNING", "stopped": "STOPPED", "going": "TERMINATING", "gone": "TERMINATED"}
+_SHOWN = "shape", "availabilityDomain", "preemptibleInstanceConfig"
 _NOT_YOURS = Refusal(404, "NotAuthorizedOrNotFound", "Authorization failed or not found")
 
 
@@ -92,11 +93,20 @@ class Oci:
         if not ledger.may_create and request.path.endswith("/instances"):
             raise _NOT_YOURS
         collection, _, id = request.path.removeprefix("/20160918/").partition("/")
+        if action := request.query.get("action"):
+            return self._act(ledger, ledger.get(id), action)
+        if (request.method, collection) == ("PUT", "bootVolumes"):
+            ledger.get(id.removeprefix("disk-")).outputs["disk"] = json.loads(request.body)
+            return 200, {}
         if request.method == "DELETE":
             if not ledger.exists(id):
                 raise _NOT_YOURS
             if request.headers["if-match"]:
                 raise Refusal(412, "NoEtagMatch")
+            if request.query.get("preserveBootVolume", "").lower() == "true":
+                # With no tags it would stay too, and nobody would find it.
+                assert ledger.get(id).outputs["disk"]["freeformTags"] == ledger.get(id).tags
+                ledger.get(id).leaves_disk = "BootVolume"
             ledger.delete(id)
             return 204, ""
         if (fixed := self._look_up(ledger, collection, id, request.query)) is not None:
@@ -113,12 +123,24 @@ class Oci:
         entries, token = ledger.page("oci", kind, request.query.get("page"), wanted)
         items = [
             {"id": e.id, "freeformTags": e.tags, "lifecycleState": _STATES[e.state]}
+            | {key: e.inputs[key] for key in _SHOWN if key in e.inputs}
             for e in entries
         ]
         for item in items if kind == "ComputeCluster" else ():
             item["lifecycleState"] = "ACTIVE" if ledger.exists(item["id"]) else "DELETED"
         listed = {"items": items} if kind == "ComputeCluster" else items
         return 200, listed, {"opc-next-page": token} if token else {}
+
+    def _act(self, ledger, entry, action):
+        if "preemptibleInstanceConfig" in entry.inputs:
+            raise Refusal(409, "IncorrectState", "A preemptible instance cannot be stopped")
+        if action == "START":
+            ledger.start(entry)
+        else:
+            # The machine may be the one that waits for this answer.
+            entry.state = "stopped"
+            threading.Timer(1, entry.host.stop).start()
+        return 200, {}
 
     def error_body(self, refusal):
         return {"code": refusal.code, "message": refusal.message}
@@ -133,7 +155,12 @@ class Oci:
         region = {"regionIdentifier": "us-ashburn-1", "realmDomainComponent": self.DOMAIN}
         certificate = self._certificate.public_bytes(serialization.Encoding.PEM).decode()
         return 200, {
-            "instance/": {"id": id, "compartmentId": COMPARTMENT, "regionInfo": region},
+            "instance/": {
+                "id": id,
+                "compartmentId": COMPARTMENT,
+                "regionInfo": region,
+                "shape": ledger.get(id) and ledger.get(id).inputs.get("shape"),
+            },
             "instance/region": "us-ashburn-1",
             "identity/key.pem": self._key_pem,
             "identity/cert.pem": certificate,
@@ -148,6 +175,10 @@ class Oci:
                 return [{"shape": name} for name in (self.MACHINE, self.CPU_MACHINE, "BM.GPU4.8")]
             case "images":
                 return [{"id": "ocid1.image.oc1..newest"}]
+            case "instances" if id:
+                return {"lifecycleState": _STATES[ledger.get(id).state]}
+            case "bootVolumeAttachments":
+                return [{"bootVolumeId": f"disk-{query['instanceId']}"}]
             case "vnicAttachments":
                 return [{"lifecycleState": "ATTACHED", "vnicId": query["instanceId"]}]
             case "vnics":

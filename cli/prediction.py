@@ -1,0 +1,170 @@
+"""Predicts with a trained model, for `gpuflow predict` and for Python programs."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from gpuflow.cli.download import copy_model, locate_model
+from gpuflow.core.errors import BadInput
+from gpuflow.core.job.data import Data
+from gpuflow.core.job.document import with_overrides
+from gpuflow.core.job.fields import is_url
+from gpuflow.core.job.problems import explain
+from gpuflow.core.progress import Note, Update, listening, note
+from gpuflow.training.formats.files import FormatError
+from gpuflow.training.formats.model import REPORT, ModelDescription
+from gpuflow.training.formats.scores import positive_class
+
+Location = str | os.PathLike[str]
+
+_OWN_KEYS = "input", "row", "label", "confidence", "probabilities"
+_FROM_TRAINING = "missing", "decimal", "encoding", "day_first"
+
+
+def predict(
+    model: Location,
+    inputs: Location | Sequence[Location],
+    *,
+    store: str | None = None,
+    probabilities: bool = False,
+    threshold: float | None = None,
+    keep: str | Sequence[str] = (),
+    overrides: Mapping[str, Any] | None = None,
+) -> list[dict[str, Any]]:
+    """Return what `gpuflow predict --json` has in `predictions`. Its warnings become Python's."""
+    said: list[str] = []
+
+    def hear(update: Update) -> None:
+        if isinstance(update, Note) and update.text.startswith("Warning: "):
+            said.append(update.text.removeprefix("Warning: "))
+
+    places = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    kept = [keep] if isinstance(keep, str) else keep
+    with listening(hear):
+        found = list(
+            predictions(
+                os.fspath(model),
+                [os.fspath(each) for each in places],
+                store=store,
+                probabilities=probabilities,
+                threshold=threshold,
+                keep=kept,
+                overrides=overrides or {},
+            )
+        )
+    for text in said:
+        warnings.warn(text, stacklevel=2)
+    return found
+
+
+def predictions(
+    model: str,
+    inputs: Sequence[str],
+    *,
+    store: str | None,
+    probabilities: bool,
+    threshold: float | None,
+    keep: Sequence[str],
+    overrides: Mapping[str, Any],
+    skipped: list[str] | None = None,
+) -> Iterator[dict[str, Any]]:
+    """Yield them one by one. Given `skipped`, unreadable files go into it, and stop nothing."""
+    with _model_folder(model, store) as folder:
+        description = ModelDescription.load(folder)
+        from gpuflow.data.inputs import read_inputs
+        from gpuflow.training.trainer.inference import Predictor
+
+        predictor, classes = Predictor(folder, description), description.classes
+        data = _how_to_read(description.job["data"], overrides)
+        _check_options(description, probabilities, threshold, keep)
+        positive = _positive_class(folder, classes) if threshold is not None else 0
+        batches = (
+            batch
+            for location in inputs
+            for batch in read_inputs(
+                location, predictor.preprocessing, data, predictor.load_image, skipped, keep
+            )
+        )
+        done = 0
+        for names, samples in batches:
+            done += len(names)
+            if classes:
+                rows = predictor.probabilities(samples)
+                answers = [
+                    _answer(row, classes, positive, threshold, probabilities) for row in rows
+                ]
+            else:
+                answers = [{"label": y, "confidence": None} for y, _ in predictor.predict(samples)]
+            for (file, row, *cells), answer in zip(names, answers, strict=True):
+                yield {"input": file, "row": row, **dict(zip(keep, cells, strict=True)), **answer}
+    if not done:
+        raise BadInput("INPUT: there is nothing left to predict for")
+
+
+def _answer(
+    row: list[float], classes: list[str], positive: int, threshold: float | None, shows_all: bool
+) -> dict[str, Any]:
+    if threshold is None:
+        chosen = row.index(max(row))
+    else:
+        chosen = positive if row[positive] >= threshold else 1 - positive
+    answer: dict[str, Any] = {"label": classes[chosen], "confidence": round(row[chosen], 6)}
+    if shows_all:
+        answer["probabilities"] = {n: float(f"{p:.7g}") for n, p in zip(classes, row, strict=True)}
+    return answer
+
+
+def _check_options(
+    description: ModelDescription, probabilities: bool, threshold: float | None, keep: Sequence[str]
+) -> None:
+    classes = len(description.classes)
+    if probabilities and not classes:
+        raise BadInput("--probabilities: this model predicts a number, and has no classes")
+    if threshold is not None and classes != 2:
+        raise BadInput(f"--threshold: it is for two classes, and this model has {classes}")
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise BadInput(f"--threshold: should be a probability from 0 to 1, not {threshold:g}")
+    if keep and (description.preprocessing or {}).get("kind") != "table":
+        raise BadInput("--keep: it names a table's column, and this model takes no tables")
+    if taken := [name for name in keep if name in _OWN_KEYS]:
+        raise BadInput(f"--keep {taken[0]}: the output has a column of that name. Rename yours.")
+
+
+def _positive_class(folder: Path, classes: list[str]) -> int:
+    report = json.loads((folder / REPORT).read_bytes()) if (folder / REPORT).exists() else {}
+    positive = positive_class(classes, report.get("class_counts"))
+    note(f"The threshold is for the probability of {classes[positive]}")
+    return positive
+
+
+def _how_to_read(trained_with: dict[str, Any], overrides: Mapping[str, Any]) -> Data:
+    known = [f"data.{name}" for name in (*_FROM_TRAINING, "sheet")]
+    if unknown := overrides.keys() - known:
+        raise BadInput(f"--set {min(unknown)}: predict takes only {', '.join(known)}")
+    document = {name: trained_with.get(name) for name in _FROM_TRAINING}
+    try:
+        return Data(**with_overrides({"data": document}, overrides)["data"])
+    except ValidationError as error:
+        raise BadInput(explain(error, Data, "--set")) from None
+
+
+@contextmanager
+def _model_folder(model: str, store: str | None) -> Iterator[Path]:
+    try:
+        if not is_url(location := locate_model(model, store)):
+            yield Path(location)
+            return
+        with tempfile.TemporaryDirectory(prefix="gpuflow-") as folder:
+            copy_model(location, Path(folder))
+            yield Path(folder)
+    except FormatError as error:
+        raise BadInput(str(error)) from None

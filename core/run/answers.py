@@ -1,0 +1,29 @@
+"""A model's answers for its held-out samples, kept so that the gate can compare row by row."""
+
+from __future__ import annotations
+
+import json
+
+from pydantic import BaseModel, Field
+
+from gpuflow.core.store import Store, keys
+from gpuflow.training.formats.files import dump_versioned
+
+FORMAT = 1
+
+
+class HeldOut(BaseModel):
+    """Each list holds classes' numbers or, for regression, the values themselves."""
+
+    labels: list[float]
+    answers: list[float]
+    # The answers of the champion that was scored in the same launch, if there was one.
+    champion: list[float] = Field(default_factory=list)
+
+
+def store_answers(store: Store, run_id: str, written: bytes) -> None:
+    store.write(keys.of_run(run_id, keys.ANSWERS), dump_versioned(json.loads(written), FORMAT))
+
+
+def find_answers(store: Store, run_id: str) -> HeldOut | None:
+    return store.load(keys.of_run(run_id, keys.ANSWERS), HeldOut, FORMAT)
