@@ -114,7 +114,7 @@ def _compare(
             "the columns or the split have changed, so the champion may have trained on rows "
             "that are now held out, and its recorded scores are used"
         )
-    elif needs_scoring(run, champion):
+    elif needs_scoring(run, champion) and (held_out or not verdict.same_data):
         try:
             scores, verdict.same_data = scorer(champion), True
         except CannotScore as error:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpuflow.data.tables.survey import ColumnSurvey, Sighting
 from gpuflow.training.formats.arrays import Array
@@ -12,7 +14,9 @@ from gpuflow.training.formats.files import FormatError
 
 # Below this many values a column can be all different, or in order, by chance.
 FEW = 20
-_ID_NAME = re.compile(r"(?<![a-z])(id|uid|idx|index|key|rowid|rownum|serial)$")
+_ID_NAME = re.compile(r"(?<![a-z])(id|uid|key|serial)$|^id(?![a-z])|(user|customer|order|item|row)id$")
+# These are also the names of measurements, so they count only for a column that counts.
+_COUNTER_NAME = re.compile(r"(?<![a-z])(idx|index|row|rownum|no|nr|num|number|#)\.?$")
 _PROSE_WORDS, _PROSE_VALUES = 4, 50
 _LABEL_SEPARATORS = re.compile(r"\s*[,;|+/&]\s*|\s+")
 
@@ -47,7 +51,7 @@ class IdFinder:
             self._rows, self._sum = self._rows + len(values), self._sum + values.sum()
             self._last = values[-1:]
 
-    def problem(self) -> FormatError | None:
+    def problem(self, is_sorted_by_label: bool) -> FormatError | None:
         survey, rows = self._survey, self._rows
         if not self._is_whole or rows <= FEW:
             return None
@@ -56,8 +60,10 @@ class IdFinder:
         )
         name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", survey.name).lower()
         is_varied = len(survey.values) > min(max(FEW, rows / 10), survey.most_values)
-        is_named = is_varied and _ID_NAME.search(name)
-        if not (self._rises or self._falls or is_shuffled_count or is_named):
+        is_in_order = self._rises or self._falls
+        is_id = is_varied and _ID_NAME.search(name)
+        is_counter = (is_in_order or is_shuffled_count) and _COUNTER_NAME.search(name)
+        if not (is_id or is_counter or (is_in_order and is_sorted_by_label)):
             return None
         return survey.problem(
             survey.numbers,
@@ -65,6 +71,20 @@ class IdFinder:
             "the rows. Add the column to data.drop or, if it is a feature, list it in "
             "data.features.",
         )
+
+
+class LabelRuns:
+    """Watches whether the rows of one label stand together."""
+
+    def __init__(self) -> None:
+        self._rows = self._runs = 0
+
+    def see(self, cells: pa.Array) -> None:
+        self._rows += len(cells)
+        self._runs += 1 + (pc.sum(pc.not_equal(cells[1:], cells[:-1])).as_py() or 0)
+
+    def are_sorted(self, classes: int) -> bool:
+        return 1 < classes < self._rows / 4 and self._runs <= 2 * classes + self._rows / 1000
 
 
 def combined_label(survey: ColumnSurvey) -> Sighting:

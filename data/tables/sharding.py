@@ -27,7 +27,7 @@ from gpuflow.data.tables.columns import (
     read_labels,
     target_column,
 )
-from gpuflow.data.tables.doubts import IdFinder
+from gpuflow.data.tables.doubts import IdFinder, LabelRuns
 from gpuflow.data.tables.files import open_table
 from gpuflow.data.tables.numbers import DASHES, is_among
 from gpuflow.data.tables.profiling import Profiler, join_profiles
@@ -80,37 +80,22 @@ class TableSharder:
         as_text = {find_column(table, name, "data.categorical") for name in data.categorical}
         surveys, rows = survey(table, [label, *names], data, label)
         decimal = DecimalHints.of(table, surveys.values(), data.decimal)
-        problems: list[FormatError] = []
-
-        def unless_refused(find: Callable[..., Column], *arguments: Any) -> list[Any]:
-            try:
-                return [find(*arguments)]
-            except FormatError as problem:
-                problems.append(problem)
-                return []
-
+        doubts = _Doubts(surveys[label], data, self.regresses)
         if self.regresses:
-            found = unless_refused(target_column, surveys[label], decimal)
+            found = doubts.unless_refused(target_column, surveys[label], decimal)
         else:
-            found = unless_refused(label_column, surveys[label], rows, decimal, label in as_text)
+            arguments = surveys[label], rows, decimal, label in as_text
+            found = doubts.unless_refused(label_column, *arguments)
         columns: list[Column] = []
         for name in names:
-            arguments = surveys[name], rows, decimal, name in as_text, data.day_first
-            columns += unless_refused(feature_column, *arguments)
-        # A column that the job asks for by name is meant, whatever it looks like.
-        ids = {
-            each.survey.name: IdFinder(each.survey)
-            for each in columns
-            if isinstance(each, NumberColumn)
-            and data.features is None
-            and folded(each.survey.name) != folded(data.split.time or "")
-        }
-        if problems:
-            for batch in table.batches(list(ids)) if ids else ():
-                for each in columns:
-                    if isinstance(each, NumberColumn) and each.survey.name in ids:
-                        ids[each.survey.name].see(each.exact(batch))
-            _refuse(problems, ids)
+            about = surveys[name], rows, decimal, name in as_text, data.day_first
+            columns += doubts.unless_refused(feature_column, *about)
+        if doubts.problems:
+            # Ids show only when the rows are read, and belong in the same message.
+            numbers = [each for each in columns if isinstance(each, NumberColumn)]
+            for batch in table.batches([label, *(each.survey.name for each in numbers)]):
+                doubts.read(numbers, batch)
+            doubts.refuse()
         (labels,) = found
 
         features = [
@@ -122,7 +107,7 @@ class TableSharder:
         writer, profiler = PartWriter(self.shard_store.scratch), Profiler(rows, len(columns))
         wanted = list(dict.fromkeys([label, *names, *splitter.columns]))
         for batch in labelled(table, wanted, surveys[label]):
-            read = [_read(column, batch, ids.get(column.survey.name)) for column in columns]
+            read = doubts.read(columns, batch)
             x, y = np.column_stack(read).astype(np.float32), read_labels(labels, batch)
             for column, values in zip([*columns, labels], [*read, y], strict=True):
                 _count(profiler, column, values)
@@ -133,7 +118,7 @@ class TableSharder:
                 features, np.ascontiguousarray(x[sides["train"]].T), strict=True
             ):
                 feature.learn(values)
-        _refuse([], ids)
+        doubts.refuse()
         categories = {
             each.name: each.categories for each in features if each.categories is not None
         }
@@ -144,11 +129,43 @@ class TableSharder:
         return writer.finish(table.path, metadata, about, self.shard_store.keep)
 
 
-def _read(column: Column, batch: Batch, finder: IdFinder | None) -> Array:
-    if finder is None or not isinstance(column, NumberColumn):
-        return column.read(batch)
-    finder.see(exact := column.exact(batch))
-    return column.narrowed(batch, exact)
+class _Doubts:
+    """Gathers what is wrong with a file's columns, so that one correction is enough."""
+
+    def __init__(self, label: ColumnSurvey, data: Data, regresses: bool) -> None:
+        self.problems: list[FormatError] = []
+        self._label, self._data, self._regresses = label, data, regresses
+        self._ids, self._runs = dict[str, IdFinder](), LabelRuns()
+
+    def unless_refused(self, find: Callable[..., Column], *arguments: Any) -> list[Any]:
+        try:
+            return [find(*arguments)]
+        except FormatError as problem:
+            self.problems.append(problem)
+            return []
+
+    def read(self, columns: Sequence[Column], batch: Batch) -> list[Array]:
+        """Read the batch's columns, and watch them for ids."""
+        self._runs.see(batch.cells[self._label.name])
+        return [self._read(column, batch) for column in columns]
+
+    def refuse(self) -> None:
+        is_sorted = not self._regresses and self._runs.are_sorted(len(self._label.values))
+        ids = filter(None, (each.problem(is_sorted) for each in self._ids.values()))
+        texts = [str(each) for each in (*self.problems, *ids)]
+        if len(texts) > _NAMED_COLUMNS:
+            texts[_NAMED_COLUMNS:] = [f"And {count(len(texts) - _NAMED_COLUMNS, 'more column')}."]
+        if texts:
+            raise FormatError("\n".join(texts))
+
+    def _read(self, column: Column, batch: Batch) -> Array:
+        name = column.survey.name
+        # A column that the job names is meant, whatever it looks like.
+        is_meant = self._data.features or folded(name) == folded(self._data.split.time or "")
+        if is_meant or not isinstance(column, NumberColumn):
+            return column.read(batch)
+        self._ids.setdefault(name, IdFinder(column.survey)).see(exact := column.exact(batch))
+        return column.narrowed(batch, exact)
 
 
 def _count(profiler: Profiler, column: Column, values: Array) -> None:
@@ -158,15 +175,6 @@ def _count(profiler: Profiler, column: Column, values: Array) -> None:
         profiler.see_dates(column.survey.name, values[:, 0])
     else:
         profiler.see_numbers(column.survey.name, values)
-
-
-def _refuse(problems: list[FormatError], ids: dict[str, IdFinder]) -> None:
-    """Name all doubtful columns at once, so that one correction is enough."""
-    texts = [*map(str, [*problems, *filter(None, (each.problem() for each in ids.values()))])]
-    if len(texts) > _NAMED_COLUMNS:
-        texts[_NAMED_COLUMNS:] = [f"And {count(len(texts) - _NAMED_COLUMNS, 'more column')}."]
-    if texts:
-        raise FormatError("\n".join(texts))
 
 
 def _refuse_units(batch: Batch, label: ColumnSurvey, numbers: Array) -> None:

@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from gpuflow.core.progress import note
 from gpuflow.data.tables.layout import HEADER_ROWS, Body, header_rank
 from gpuflow.data.tables.table import Batch, batch_rows, check_width, clean, trimmed
 from gpuflow.training.formats.array_files import Opener
@@ -55,6 +56,7 @@ class TextTable:
         self, open_file: Opener, path: str, known_columns: Collection[str], encoding: str | None
     ) -> None:
         self.path, self._open_file, self._encoding = path, open_file, encoding
+        self._has_said = False
         with self._text() as text:
             lines = list(islice(self._lines(text, MOST_LINE_CHARACTERS), HEADER_ROWS))
         self._delimiter, self._header_line, self.columns = _find_header(lines, known_columns, path)
@@ -158,6 +160,9 @@ class TextTable:
                 f"have {odd[0]!r}. Name its encoding in data.encoding, such as shift_jis, gbk or "
                 "cp1251, or save it as UTF-8."
             )
+        if not self._has_said:
+            self._has_said = True
+            note(f"{self.path} is read as Windows-1252. If it is not that, set data.encoding")
         return western
 
     @contextmanager

@@ -86,7 +86,8 @@ def test_unreadable_files_can_be_skipped(predicted, tmp_path):
 
 def test_how_a_table_is_read_can_be_set(predicted, tmp_path):
     (tmp_path / "t.csv").write_text("flow,kind\n1,вода\n", "cp1251")
-    assert "taken for Windows-1252" in predicted("t.csv")[1]
+    with pytest.raises(BadInput, match=r"Name its encoding in data\.encoding"):
+        predicted("t.csv")
     assert predicted("t.csv", assignments=["data.encoding=cp1251"])[1] == ""
     with pytest.raises(BadInput, match="should be a name such as cp1251"):
         predicted("t.csv", assignments=["data.encoding=russian"])

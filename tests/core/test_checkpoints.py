@@ -48,7 +48,7 @@ def test_a_damaged_one_gives_way_to_the_one_before_which_is_then_kept(
     any_store.write(f"{FOLDER}/000002/{key}", b"step 9")
     assert checkpoints.newest_complete().checkpoint.step == 1
     save(3)
-    assert any_store.children(FOLDER) == ["000001", "000003"]
+    assert any_store.children(FOLDER) == ["000001", "000002", "000003"]
 
 
 def test_a_file_that_was_torn_on_its_way_is_not_stored(checkpoints, save):

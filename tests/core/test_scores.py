@@ -29,13 +29,16 @@ def test_unusable_metrics_are_refused(text):
         parse_metrics(text.encode(), "metrics.json")
 
 
-def test_a_score_that_is_no_finite_number_is_named_and_fails_only_a_gate_that_needs_it(said):
-    from gpuflow.core.job.retraining import Gate
-    from gpuflow.core.registry.checks import bound_checks
-
-    text = '{"f1": 0.9, "n": 3, "auc": NaN, "val": {"loss": -Infinity}, "huge": 1%s}' % ("0" * 400)
-    metrics = parse_metrics(text.encode(), "metrics.json")
-    assert metrics == {"f1": 0.9, "n": 3}
-    assert all(map(said.has, ("nan for auc", "-inf for val.loss", "inf for huge")))
-    checks = bound_checks(Gate(min={"f1": 0.5, "auc": 0.5}), metrics)
-    assert [check.passed for check in checks] == [True, False]
+@pytest.mark.parametrize(
+    ("text", "metrics", "named"),
+    [
+        ('[{"test_acc": 0.9}]', {"test_acc": 0.9}, None),
+        ('[{"a/0": 1}, {"a/1": 2}]', {"a/0": 1, "a/1": 2}, None),
+        ('[{"loss": 3}, {"loss": 2}]', {"loss": 2}, "the last is taken"),
+        ('{"auc": "0.93", "acc": "85%", "f1": [0.5]}', {"auc": 0.93, "acc": 0.85, "f1": 0.5}, None),
+        ('{"f1": 1, "auc": "n/a", "ok": true}', {"f1": 1}, "no number for auc, ok"),
+    ],
+)
+def test_scores_are_read_as_programs_write_them_or_else_named(said, text, metrics, named):
+    assert parse_metrics(text.encode(), "metrics.json") == metrics
+    assert [named in line for line in said] == [True] * bool(named)

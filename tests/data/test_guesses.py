@@ -121,8 +121,9 @@ def test_an_encoding_is_given_or_the_one_that_is_assumed_is_named(shard, tmp_pat
     path = write_labels(tmp_path / "d.csv", ["да", "нет"], "cp1251")
     assert shard(path, encoding="cp1251").dataset.classes == ["да", "нет"]
     assert not said.has("Windows-1252")
-    shard(path)
-    assert sum("taken for Windows-1252. If it is not, set data.encoding" in s for s in said) == 1
+    western = write_labels(tmp_path / "w.csv", ["café", "thé"], "cp1252")
+    assert shard(western).dataset.classes == ["café", "thé"]
+    assert sum("is read as Windows-1252" in s for s in said) == 1
     with pytest.raises(BadInput, match=r"d\.csv is not utf-8.*data\.encoding"):
         shard(path, encoding="utf-8")
     with pytest.raises(BadInput, match=r"data\.encoding: should be a name such as"):

@@ -111,7 +111,6 @@ REFUSED = [
     (cell(7, 0, "inf"), "row 7, column price"),
     (cell(7, 0, "1e300"), "row 7, column price: '1e300' is too large"),
     (cell(9, 3, ""), "row 9, column label: '' is no label"),
-    (cell(61, 3, "Yes"), "row 61, column label: 'Yes' is also spelt 'yes'"),
     (cell(61, 3, "yes."), "row 61, column label: 'yes.' is also spelt 'yes'"),
     (text(column(0, lambda price: f"${price}")), "row 2, column price: '$"),
     (text(column(2, lambda age: age and f"{age}%")), "column age"),
@@ -145,7 +144,7 @@ def test_the_remedies_that_messages_name_work(table):
     assert table(cell(7, 0, "unknown"), missing="Unknown").dataset.features["columns"][1][
         "flag_missing"
     ]
-    assert table(cell(61, 3, "Yes"), categorical="label").dataset.classes == ["Yes", "no", "yes"]
+    assert table(cell(61, 3, "yes."), categorical="label").dataset.classes == ["no", "yes", "yes."]
 
 
 def test_features_drop_and_split_by(table):

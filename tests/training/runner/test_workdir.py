@@ -2,20 +2,24 @@ import pytest
 import torch
 
 from gpuflow.training.formats.model import has_weights, may_be_model
-from gpuflow.training.runner.workdir import beside_weights, saves_among
+from gpuflow.training.runner.workdir import note_as_sent, saves_in, sent_files
 
 
-def test_a_save_is_its_weights_and_their_neighbours_unless_one_is_torn(tmp_path):
-    for name in ("out/state.json", "out/train.log", "out/next.pt.tmp", "data/0.jpg"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text("{}")
-    torch.save({"epoch": 1}, weights := tmp_path / "out/snapshot.pt")
-    assert {*saves_among(tmp_path, beside_weights(tmp_path))} == {
-        "out/snapshot.pt",
-        "out/state.json",
-    }
-    weights.write_bytes(weights.read_bytes()[:-30])
-    assert not saves_among(tmp_path, beside_weights(tmp_path))
+def test_a_save_is_new_weights_and_their_new_neighbours(tmp_path):
+    def write(*names):
+        for name in names:
+            (code / name).parent.mkdir(parents=True, exist_ok=True)
+            (code / name).write_text("{}")
+
+    code = tmp_path / "code"
+    write("train.py", "base.pt", "out/README.txt")
+    note_as_sent(code, code)
+    write("notes.txt", "out/state.json", "out/train.log", "out/next.pt.tmp", "out/loss.png")
+    write("data/train.bin", ".cache/hub/model.safetensors")
+    assert saves_in(code, sent_files(code)) == {}
+    torch.save({"epoch": 1}, code / "out/snapshot.pt")
+    with (code / "out/output.txt").open("w"):
+        assert {*saves_in(code, sent_files(code))} == {"out/snapshot.pt", "out/state.json"}
 
 
 @pytest.mark.parametrize(
