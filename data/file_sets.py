@@ -71,8 +71,8 @@ def shard_images(
         _note_other_files(catalog, label_of)
     used = [label for label in labels if label and label.role in splits]
     note_held_out(sorted({label.part for label in used if splits[label.role] == "test"}), data)
-    if doubt := folders.doubt_about_classes(catalog.paths(), test):
-        note(doubt)
+    if test is None:
+        folders.require_clear_classes(catalog.paths())
     classes = [label.name for label in used]
     warn_of_test_only_classes((label.name, splits[label.role]) for label in used)
     wanted = catalog.keys(lambda path: (label := label_of(path)) and label.role in splits)

@@ -37,7 +37,7 @@ train:
 # For `gpuflow serve` and `gpuflow deploy`:
 # schedule: {cron: "0 3 * * 1", timezone: UTC}
 
-# What a model needs to become the champion:
+# A model that is clearly worse than the champion is rejected. To ask for more:
 # gate:
 #   min: {accuracy: 0.9}
 #   compare: {metric: f1, tolerance: 0.002}

@@ -50,7 +50,14 @@ def compare_within_noise(record: RunRecord, held_out: HeldOut, champion: Champio
     else:
         margin = max(margin, _LEAST_MARGIN)
         margin = min(margin, _WIDEST_MARGIN) if samples >= _ENOUGH_SAMPLES else margin
-    return _within(name, margin, basis, record.metrics, champion.metrics)
+    check = _within(name, margin, basis, record.metrics, champion.metrics)
+    has_fallen = record.metrics[name] < champion.metrics[name]
+    if name == "f1" and check.passed and has_fallen and samples >= _ENOUGH_SAMPLES:
+        # Mistakes on a common class move the macro average less than they move the accuracy.
+        basis = "the most that noise excuses"
+        accuracy = _within("accuracy", _WIDEST_MARGIN, basis, record.metrics, champion.metrics)
+        return check if accuracy.passed else accuracy
+    return check
 
 
 def compare_reported(own: dict[str, float], champions: dict[str, float]) -> Check | None:

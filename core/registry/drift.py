@@ -23,6 +23,7 @@ _CALENDAR = re.compile(
     r"timestamp|epoch|batch|snapshot|export|version|cohort)(?![a-z])"
 )
 _DURATION = re.compile(r"(?<![a-z])(per|last|past|this|spend|spent|total|response|wait)(?![a-z])")
+_KINDS = {"number": "numbers", "category": "text", "date": "dates"}
 _SHOWN_COLUMNS = 50
 
 
@@ -33,7 +34,7 @@ def drift_of(own: Profile, champions: Profile | None) -> dict[str, str]:
     found = {name: text for name, text in own.breaks.items() if name not in accepted}
     for name, column in own.columns.items():
         before = champions.columns.get(name) if champions else None
-        if before and before.kind == column.kind and (text := _since(name, before, column)):
+        if before and (text := _since(name, before, column)):
             found[name] = text
     return found
 
@@ -45,27 +46,31 @@ def break_within(
 
     `stretches` count the column's values for each stretch of rows, and `labels` the label's.
     """
-    rows = [each.total() for each in stretches]
+    rows, found = [each.total() for each in stretches], {}
     head, tail = Counter[str](), sum(stretches, Counter[str]())
     head_labels, tail_labels = Counter[str](), sum(labels, Counter[str]())
     for cut in range(1, len(stretches)):
         head, tail = head + stretches[cut - 1], tail - stretches[cut - 1]
         head_labels, tail_labels = head_labels + labels[cut - 1], tail_labels - labels[cut - 1]
-        # Rows that are sorted by their label, or by this column, differ for that reason.
+        # Rows that are sorted by their label differ for that reason.
         if _distance(head_labels, tail_labels) > _ONE_VALUE:
             return None
         places = f"the last {sum(rows[cut:]):,} rows", "the rows before"
         text = _gaps(head, tail, places)
         if kind == "number" and not _is_calendar(name):
             is_apart = max(_far_share(head, tail), _far_share(tail, head)) > _ONE_VALUE
-            text = text or (_scale(head, tail, places, _NEW_SCALE) if is_apart else None)
+            # A column that rises steadily ends far from where it began, and has no such step.
+            is_step = _scale(stretches[cut - 1], stretches[cut], places, _NEW_SCALE)
+            text = text or (
+                _scale(head, tail, places, _NEW_SCALE) if is_apart and is_step else None
+            )
         elif kind == "category" and not _is_calendar(name):
             is_mixed = min(len(_values(stretches[cut - 1])), len(_values(stretches[cut]))) > 1
             is_apart = _unseen_share(head, tail) > 0.8 and _unseen_share(tail, head) > 0.8
             text = text or (_categories(head, tail, places) if is_mixed and is_apart else None)
         if text:
-            return f"the column {name} {text}"
-    return None
+            found[f"the column {name} {text}"] = _distance(head, tail)
+    return max(found, key=found.__getitem__, default=None)
 
 
 def side_by_side(
@@ -93,7 +98,9 @@ def _since(name: str, before: Column, now: Column) -> str | None:
         new, factor = new - old, _NEW_SCALE
         places = f"the {new.total():,} new rows", "the champion's data"
     text = _gaps(old, new, places)
-    if now.kind == "number" and not _is_calendar(name):
+    if now.kind != before.kind:
+        text = text or f"holds {_KINDS[now.kind]}, and held {_KINDS[before.kind]} for the champion"
+    elif now.kind == "number" and not _is_calendar(name):
         text = text or _scale(old, new, places, factor) or _far_out(old, new, places)
         text = text or _one_value(old, new, places, ZERO)
     elif now.kind == "category" and not _is_calendar(name):

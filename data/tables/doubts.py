@@ -14,7 +14,9 @@ from gpuflow.training.formats.files import FormatError
 
 # Below this many values a column can be all different, or in order, by chance.
 FEW = 20
-_ID_NAME = re.compile(r"(?<![a-z])(id|uid|key|serial)$|^id(?![a-z])|(user|customer|order|item|row)id$")
+_ID_NAME = re.compile(
+    r"(?<![a-z])(id|uid|key|serial)$|^id(?![a-z])|(user|customer|order|item|row)id$"
+)
 # These are also the names of measurements, so they count only for a column that counts.
 _COUNTER_NAME = re.compile(r"(?<![a-z])(idx|index|row|rownum|no|nr|num|number|#)\.?$")
 _PROSE_WORDS, _PROSE_VALUES = 4, 50

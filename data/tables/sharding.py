@@ -88,8 +88,8 @@ class TableSharder:
             found = doubts.unless_refused(label_column, *arguments)
         columns: list[Column] = []
         for name in names:
-            about = surveys[name], rows, decimal, name in as_text, data.day_first
-            columns += doubts.unless_refused(feature_column, *about)
+            facts = surveys[name], rows, decimal, name in as_text, data.day_first
+            columns += doubts.unless_refused(feature_column, *facts)
         if doubts.problems:
             # Ids show only when the rows are read, and belong in the same message.
             numbers = [each for each in columns if isinstance(each, NumberColumn)]

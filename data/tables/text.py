@@ -49,6 +49,10 @@ _NOT_WESTERN = re.compile(
 )
 
 
+# In another encoding, some pairs of bytes are valid UTF-8 by chance.
+_HALF_DECODED = re.compile("[\udc80-\udcff][\x80-\ud7ff]|[\x80-\ud7ff][\udc80-\udcff]")
+
+
 class TextTable:
     typed: Collection[str] = ()
 
@@ -154,11 +158,11 @@ class TextTable:
             text.encode()
             return text
         western = text.translate(_WINDOWS_1252)
-        if odd := _NOT_WESTERN.search(western):
+        if odd := _NOT_WESTERN.search(western) or _HALF_DECODED.search(text):
             raise FormatError(
                 f"{self.path} is neither UTF-8 nor Western text in Windows-1252, in which it would "
-                f"have {odd[0]!r}. Name its encoding in data.encoding, such as shift_jis, gbk or "
-                "cp1251, or save it as UTF-8."
+                f"have {odd[0].translate(_WINDOWS_1252)!r}. Name its encoding in data.encoding, "
+                "such as shift_jis, gbk or cp1251, or save it as UTF-8."
             )
         if not self._has_said:
             self._has_said = True

@@ -12,7 +12,7 @@ from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.store import Store, is_bucket, keys
 from gpuflow.core.store.base import NO_BUCKET
 from gpuflow.core.units import duration
-from gpuflow.training.formats.checkpoints import WORKDIR
+from gpuflow.training.formats.checkpoints import OTHER_PLACES
 from gpuflow.training.formats.grant import Grant, Scope
 from gpuflow.training.formats.launch import Launch
 
@@ -62,7 +62,8 @@ def hand_over(store: Store, launch: Launch) -> dict[str, int]:
     store.write(own.current, own.attempt.encode())
     # A node on OCI cannot delete these.
     Checkpoints(store, launch.run_id).prune()
-    Checkpoints(store, launch.run_id, WORKDIR).prune()
+    for place in OTHER_PLACES if launch.program else ():
+        Checkpoints(store, launch.run_id, place).prune()
     if store.read(keys.model_description(launch.run_id)) is None:
         store.delete(own.model)
     return sizes_for(store, launch)

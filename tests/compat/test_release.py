@@ -1,4 +1,4 @@
-"""What release 210f0af stored and deployed still works. record_release.py wrote the archive."""
+"""What each release stored and deployed still works. record_release.py wrote the archives."""
 
 import json
 import tarfile
@@ -13,15 +13,15 @@ from support.command import EXAMPLES, Command
 RECORDED_IN = "/tmp/gpuflow-release"
 
 
-@pytest.fixture
-def old(tmp_path):
+@pytest.fixture(params=["210f0af", "5dafc19"])
+def old(request, tmp_path):
     """The release's project, moved into this test's folder."""
-    with tarfile.open(Path(__file__).with_name("210f0af.tar.gz")) as archive:
+    with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.gz")) as archive:
         archive.extractall(tmp_path, filter="data")
     for file in (tmp_path / "facts.json", *tmp_path.glob("store/runs/*/record.json")):
         file.write_text(file.read_text().replace(RECORDED_IN, str(tmp_path)))
     facts = json.loads((tmp_path / "facts.json").read_text())
-    return SimpleNamespace(**facts, store=tmp_path / "store")
+    return SimpleNamespace(**facts, store=tmp_path / "store", release=request.param)
 
 
 def holds(new, released):
@@ -37,13 +37,14 @@ def test_runs_models_and_logs_are_shown_as_the_release_showed_them(old, home, tm
     where = "--store", old.store
     with Command(home, tmp_path) as gpuflow:
         listed = gpuflow("runs", *where, "--json").json["runs"]
+        listed = [each for each in listed if each["name"] not in ("saving", "swept")]
         assert [each["status"] for each in listed] == ["running", "cancelled", "completed"]
         assert holds(listed[1:], [old.cancelled, old.finished])
         assert holds(gpuflow("show", old.finished["run_id"], *where, "--json").json, old.finished)
         assert holds(gpuflow("models", "pumps", *where, "--json").json, old.models)
         assert "[teardown] done" in gpuflow("logs", old.finished["run_id"], *where).stdout
-        # The release's default. Today's has a driver, and a larger disk for it.
-        image = "--set", "target.image=ubuntu-24.04"
+        # The first release's default. Today's has a driver, and a larger disk for it.
+        image = ("--set", "target.image=ubuntu-24.04") if old.release == "210f0af" else ()
         plan = gpuflow("plan", EXAMPLES / "aws.yaml", *image, "--json").json
     # The docs leave a resource's contents, and the words, free to change.
     free = {"resources", "deadline", "notes"}
@@ -83,7 +84,12 @@ def test_an_unfinished_cloud_run_is_reaped_and_keeps_its_checkpoint(old, cloud, 
     record = json.loads(path.read_text())
     record["job"]["target"] |= extra
     # Its addresses were those of a test network that is gone.
-    record["placement"]["site"]["nodes"]["main-0"]["root"] = ""
+    if old.release == "210f0af":
+        record["placement"]["site"]["nodes"]["main-0"]["root"] = ""
+    else:
+        cluster = json.loads((own := old.store / f"clusters/{run_id}.json").read_text())
+        cluster["state"]["site"]["nodes"]["main-0"]["root"] = ""
+        own.write_text(json.dumps(cluster))
     path.write_text(json.dumps(record))
     cloud.plant("aws", old.instance_tags)
 
@@ -115,3 +121,25 @@ def test_its_deployments_entry_points_take_their_parameters(old):
         flow = load_flow_from_entrypoint(fields["entrypoint"])
         assert flow.name == name.partition("/")[0]
         assert flow.validate_parameters(fields["parameters"]).keys() >= fields["parameters"].keys()
+
+
+@pytest.mark.slow
+def test_its_champion_is_scored_beside_a_new_model(old, gpuflow):
+    weak = "--set", "gate.compare=true", "--set", "train.lr=1e-9"
+    verdict = gpuflow("run", "pumps.json", *weak, "--json", code=3).json["verdict"]
+    assert "that both have answered" in json.dumps(verdict["checks"])
+    assert verdict["champion_metrics"]["f1"] == old.finished["metrics"]["f1"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("old", ["5dafc19"], indirect=True)
+def test_a_sweep_a_pin_and_a_checkpoint_that_reuses_files_open_whole(old, gpuflow):
+    where = "--store", old.store, "--json"
+    assert holds(gpuflow("models", "swept", *where).json, old.swept_models)
+    assert holds(
+        gpuflow("show", old.sweep["best"], *where).json["metrics"],
+        old.swept_models["versions"][0]["metrics"],
+    )
+    model = gpuflow("resume", old.saving["run_id"], *where).json["model"]
+    found = Path(model, "found.bin").read_text().split()
+    assert found == ["base", "step-10.bin", "step-9.bin", "step-8.bin"]

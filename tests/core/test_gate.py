@@ -97,7 +97,10 @@ def test_of_many_runs_at_once_each_gets_a_version_and_the_best_is_champion(store
 
 def test_a_repeat_makes_no_second_version_and_does_not_undo_a_roll_back(store):
     judged(store, {"f1": 0.1})
-    run, versions = made_up_run(store, metrics={"f1": 0.5}, data_version="1"), Versions(store, "test")
+    run, versions = (
+        made_up_run(store, metrics={"f1": 0.5}, data_version="1"),
+        Versions(store, "test"),
+    )
     first = pass_through_gate(run, never)
     assert versions.promote(1, versions.last_promotion(), "hand")
     assert pass_through_gate(run, never) == first

@@ -43,3 +43,23 @@ def test_unusable_stores_are_named(tmp_path):
         require_writable(open_store(str(tmp_path / "file" / "below")))
     with pytest.raises(BadInput, match="should be a folder or"):
         open_store("ftp://localhost/store")
+
+
+@pytest.mark.parametrize("leaves_mount_point", [False, True])
+def test_a_folder_that_is_away_is_an_outage_and_no_empty_store(store, leaves_mount_point):
+    from pathlib import Path
+
+    from gpuflow.core.errors import TryAgain
+
+    store.write("runs/a", b"1")
+    away = (root := Path(store.location)).rename(f"{root}-away")
+    if leaves_mount_point:
+        root.mkdir()
+    for call in (store.read, store.children, store.sizes, store.delete):
+        with pytest.raises(TryAgain, match="is away"):
+            call("runs/a")
+    for call in (store.write, store.create):
+        with pytest.raises(TryAgain, match="is away"):
+            call("runs/b", b"")
+    away.rename(root)
+    assert store.sizes("runs") == {"a": 1}

@@ -73,3 +73,35 @@ def test_what_git_tracks_is_sent_and_what_its_other_lists_exclude_is_not(tmp_pat
     archive = pack_workdir(tmp_path / "p/w", [], [])
     assert names(archive) == {"vocab.txt", "build/keep é.py", "new.py"}
     assert ".env" not in zipfile.ZipFile(io.BytesIO(archive)).namelist()
+
+
+KEY = "-----BEGIN " + "PRIVATE KEY-----\\nMIIEvQIBADANBg"
+
+
+def test_credentials_stay_behind_and_are_named_unless_the_user_asks(tmp_path, said):
+    secret = [".env.local", ".envrc", ".netrc", "key.pem", "conf/prod.env", ".kube/config"]
+    harmless = {".env.example": "", "ca.pem": "-----BEGIN CERTIFICATE-----", "secrets.py": ""}
+    write(tmp_path, {"home/.aws/config": "", "home/.netrc": "", "home/notes": ""})
+    write(folder := tmp_path / "p", dict.fromkeys(secret, "") | harmless | {"gcp.json": KEY})
+    for name, target in {"a": ".aws/config", "b": ".netrc", "c": ".aws", "d": "notes"}.items():
+        (folder / name).symlink_to(tmp_path / "home" / target)
+
+    def sent():
+        return set(zipfile.ZipFile(io.BytesIO(pack_workdir(folder, [], []))).namelist())
+
+    assert sent() == {*harmless, "d"}
+    assert said.has(".env.local, .envrc, .kube, .netrc, a, b, c, conf/prod.env, gcp.json, key.pem")
+    write(folder, {".gpuflowignore": "!key.pem\n!.kube/config\n!conf\n!*"})
+    assert sent() == {*harmless, "d", ".gpuflowignore", "key.pem", ".kube/config"}
+
+
+def test_a_file_in_an_ignored_folder_can_be_asked_for(tmp_path):
+    write(tmp_path, {".gitignore": "data/", ".gpuflowignore": "!data/train.bin"})
+    write(tmp_path, {"data/train.bin": "", "data/raw.bin": ""})
+    assert names(pack_workdir(tmp_path, [], [])) == {"data/train.bin"}
+
+
+def test_credentials_are_no_part_of_a_scripts_data(shard, tmp_path, said):
+    write(tmp_path / "d", dict.fromkeys([".env", "key.pem", "samples/1.key", "rows.txt"], "x"))
+    assert shard(tmp_path / "d", {"command": "true"}).dataset.samples("train") == 2
+    assert said.has("may hold credentials: .env, key.pem")

@@ -42,13 +42,14 @@ def test_a_class_may_have_such_a_word_in_its_name(shard, tmp_path):
     assert shard(write_images(tmp_path / "d", classes, range(20))).dataset.classes == classes
 
 
-def test_classes_that_hold_like_named_folders_draw_a_warning_and_the_field_decides(
-    shard, tmp_path, said
-):
+def test_classes_that_hold_like_named_folders_are_refused_until_the_field_decides(shard, tmp_path):
     write_images(tmp_path / "d/learn", ["cat", "dog"], range(20))
     write_images(tmp_path / "d/exam", ["cat", "dog"], range(20, 23))
-    assert shard(tmp_path / "d").dataset.classes == ["exam", "learn"]
-    assert said.has("each holds the folders cat, dog. If those are the classes")
+    with pytest.raises(
+        BadInput, match=r"each holds the folders cat, dog\. If those are the classes"
+    ):
+        shard(tmp_path / "d")
+    assert shard(tmp_path / "d", split={"test": []}).dataset.classes == ["exam", "learn"]
     sharded = shard(tmp_path / "d", split={"test": "exam"})
     assert (sizes(sharded), sorted(set(sharded.read("train")[1]))) == ((40, 6), ["cat", "dog"])
     with pytest.raises(BadInput, match="no file or top folder is named exams"):

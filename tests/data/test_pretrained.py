@@ -127,3 +127,12 @@ def test_a_timm_model_that_cannot_be_had_is_refused(store, tmp_path, monkeypatch
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(BadInput, match=message):
         store_pretrained(job_with(name=name, pretrained=True).model, store)
+
+
+def test_new_weights_at_the_same_address_are_fetched(store, tmp_path, web):
+    model, keys = job_with(name="resnet18", pretrained=f"{web}/latest.pth").model, []
+    for value in (1, 1, 2):
+        torch.save({"w": torch.tensor(value)}, tmp_path / "latest.pth")
+        keys.append(store_pretrained(model, store))
+        assert store.read(keys[-1]) == (tmp_path / "latest.pth").read_bytes()
+    assert keys[0] == keys[1] != keys[2]

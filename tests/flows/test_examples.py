@@ -16,7 +16,9 @@ pytestmark = pytest.mark.slow
 def test_mnist_scores_at_least_0_975(gpuflow, mnist, strategy):
     settings = "--set", f"data.source={mnist}", "--set", f"train.strategy={strategy}"
     result = gpuflow("run", EXAMPLES / "mnist.yaml", *settings, "--json").json
-    assert result["metrics"].keys() == {"accuracy", "precision", "recall", "f1"}
+    assert result["metrics"].keys() == {
+        *["accuracy", "precision", "recall", "f1", "auc", "average_precision"]
+    }
     assert min(result["metrics"].values()) >= 0.975
     assert sum(map(sum, result["confusion"])) == 10_000
 

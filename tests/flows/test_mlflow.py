@@ -72,7 +72,9 @@ def test_mlflow_loads_the_model_with_no_gpuflow_and_predicts_as_we_do(
     gpuflow, tracking, tmp_path, make
 ):
     sections, inputs = make(tmp_path)
-    job = gpuflow.job({**sections, "train": {"epochs": 2}, "mlflow": tracking})
+    job = gpuflow.job(
+        {**sections, "train": {"epochs": 2}, "mlflow": tracking, "gate": {"baseline": False}}
+    )
     run = gpuflow("run", job, "--json")
     assert "Logged to MLflow" in run.stderr
     ours = gpuflow("predict", "test", inputs, "--json").json["predictions"]
@@ -135,3 +137,25 @@ def test_a_scripts_own_curves_arrive_whatever_their_names(gpuflow, tracking):
     query = run | {"metric_key": "loss", "max_results": 9}
     points = httpx.get(f"{url}/metrics/get-history", params=query).json()["metrics"]
     assert sorted((each["step"], each["value"]) for each in points) == [(1, 9), (2, 4)]
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [("down", "KILLED"), pytest.param("reap", "FAILED", marks=pytest.mark.chaos)],
+)
+def test_a_run_that_is_ended_from_outside_is_ended_in_mlflow(gpuflow, tracking, command, status):
+    def statuses():
+        where = f"{tracking}/api/2.0/mlflow"
+        named = httpx.get(f"{where}/experiments/get-by-name", params={"experiment_name": command})
+        ids = [named.json()["experiment"]["experiment_id"]] if named.is_success else []
+        runs = httpx.post(f"{where}/runs/search", json={"experiment_ids": ids}).json()
+        return [each["info"]["status"] for each in runs.get("runs", ())]
+
+    (gpuflow.cwd / "work").mkdir()
+    job = {"train": {"command": "sleep 600"}, "mlflow": {"uri": tracking, "experiment": command}}
+    run = gpuflow.start("run", gpuflow.job(job, "work/job.json"))
+    run.until(lambda: statuses() == ["RUNNING"] and "[train] started" in run.stderr)
+    run.process.kill()
+    run.process.wait()
+    gpuflow(command, *[gpuflow.only_run().name] * (command == "down"))
+    assert statuses() == [status]

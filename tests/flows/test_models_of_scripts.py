@@ -41,8 +41,7 @@ def test_a_snapshot_in_the_working_folder_survives_a_kill(gpuflow, rank):
     )
     assert run.json["metrics"] == {"first": 2}
     assert Path(run.json["model"], "snapshot.pt").exists()
-    assert "Warning: snapshot.pt is in the working folder" in run.stderr
-    assert "save it in $GPUFLOW_CHECKPOINT_DIR" in run.stderr
+    assert "Restored the working folder's save" in run.stderr
 
 
 def test_a_model_has_its_last_checkpoint_and_an_empty_one_is_none(gpuflow):

@@ -138,3 +138,26 @@ def test_down_displaces_a_live_owner_and_spares_a_run_beside_it(gpuflow, undistu
     assert weights_of(other.ends().json) == undisturbed("ddp")
     assert "Trying again" not in other.stderr
     assert gpuflow("show", run_id, "--json").json["status"] == "cancelled"
+
+
+@pytest.mark.parametrize("beside", ["attach", pytest.param("reap", marks=pytest.mark.chaos)])
+def test_two_that_attach_in_the_same_moment_both_see_the_run_to_its_end(gpuflow, beside):
+    (work := gpuflow.cwd / "work").mkdir()
+    command = f'until [ -e {work}/go ]; do sleep 0.1; done; echo 7 >"$GPUFLOW_OUTPUT_DIR/w.bin"'
+    job = gpuflow.job({"train": {"command": command}}, "work/job.json")
+    run_id = gpuflow("run", job, "--detach", "--json").json["run_id"]
+    both = [gpuflow.start("attach", run_id, "--json") for _ in range(2)]
+    if beside == "attach":
+        both[0].until(lambda: any("[train] started" in each.stderr for each in both))
+    (work / "go").touch()
+    if beside == "reap":
+        gpuflow("reap")
+    assert [each.ends().json["version"] for each in both] == [1, 1]
+
+
+@pytest.mark.parametrize("command", ["reap", "runs", "clusters", "models"])
+def test_a_mistyped_store_is_no_empty_one(gpuflow, bucket, command):
+    for store in (gpuflow.cwd / "stoer", f"{bucket}/x", "s3://mistyped/x")[
+        : 3 if command == "reap" else 1
+    ]:
+        assert "There is no store at" in gpuflow(command, "--store", store, code=2).stderr

@@ -155,7 +155,10 @@ def test_a_script_is_given_the_champion_and_is_never_skipped_without_data(script
         cd "$GPUFLOW_OUTPUT_DIR" && echo $((runs + 1)) >runs
         echo "{\\"runs\\": $(cat runs)}" >metrics.json
     """
-    job, warm = script_job("warm", command, gate={"compare": "runs"}), {"train.warm_start": True}
+    job, warm = (
+        script_job("warm", command, gate={"compare": {"metric": "runs", "better": "higher"}}),
+        {"train.warm_start": True},
+    )
     results = [train(job, warm, skip_unchanged=True) for _ in range(2)]
     assert [each.metrics["runs"] for each in results] == [1, 2]
     assert "that its own run recorded" in Path(results[1].report).read_text()

@@ -147,3 +147,21 @@ def test_download_copies_a_model_out_of_a_bucket_and_overwrites_nothing(gpuflow,
         assert (folder / "weights").read_text() == "0.5"
     refusal = gpuflow("download", "test", "work", "--store", bucket, code=2)
     assert "is no empty folder" in refusal.stderr
+
+
+def test_a_sweep_that_was_killed_is_finished_from_its_finished_trials(gpuflow, job):
+    grid = "--grid", "train.args=[[0.5], [0.9], [slow]]"
+    command = "sh -c '[ $0 != slow ] || { echo hanging; sleep 600; }; python3 trial.py $0'"
+    path = job(train={"command": command, "workdir": "work"})
+    assert "--better higher" in gpuflow("sweep", path, *grid, "--metric", "wobble", code=2).stderr
+    sweep = gpuflow.start("sweep", path, *grid, "--metric", "error")
+    sweep.until_said("hanging")
+    sweep_id, first = re.search(r"The sweep is (\S+)(?s:.*?)\) is (\S+)", sweep.stderr).groups()
+    assert "is still running" in gpuflow("resume", sweep_id, code=2).stderr
+    sweep.process.kill()
+    sweep.process.wait()
+
+    result = gpuflow("resume", first, "--json").json
+    assert [each["status"] for each in result["runs"]] == ["completed", "completed", "failed"]
+    assert (result["best"], result["runs"][1]["version"]) == (result["runs"][1]["run_id"], 1)
+    assert "test@2 is the champion" in gpuflow("promote", first).stdout

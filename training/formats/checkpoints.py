@@ -22,8 +22,9 @@ CLAIM = ".claimed"
 SPARE_BYTES = 50_000_000
 _SPARE_SAVES = 100
 KEPT_CHECKPOINTS = 2
-# Among a run's checkpoints, the folder of the saves that a script has made in its working folder.
-WORKDIR = "workdir"
+# A script may also save in these places. Each has a folder among the run's checkpoints.
+WORKDIR, OUTPUT_DIR = "workdir", "output"
+OTHER_PLACES = {WORKDIR: "the working folder", OUTPUT_DIR: "the output folder"}
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,8 @@ class StoredCheckpoint:
         return self.folder.rpartition("/")[2]
 
     def __str__(self) -> str:
-        if self.folder.endswith(f"/{WORKDIR}/{self.number}"):
-            return f"the working folder's save {int(self.number)}"
+        if place := OTHER_PLACES.get(Path(self.folder).parent.name):
+            return f"{place}'s save {int(self.number)}"
         if self.checkpoint.step is None:
             return f"checkpoint {int(self.number)}"
         return f"the checkpoint of step {self.checkpoint.step:,}"

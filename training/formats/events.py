@@ -29,8 +29,8 @@ EventKind = Literal[
     "restoring",  # training is about to start, and what earlier starts have done no longer counts
     "resumed",  # rank: the built-in trainer has loaded its checkpoint
     "saving",  # a script's saves are changing. place: as for `saved`
-    # folder, files. From the built-in trainer rank and step. From a script its place, which is
-    # `workdir` or none; is_model; and has_read, of what was restored, which is None if unknown
+    # folder, files. From the built-in trainer rank and step. From a script its place (empty for
+    # the checkpoint folder), is_model, and has_read: whether it has read what was restored
     "saved",
     "curves",  # curves: by each metric's name, its new steps and values
     "not_finite",  # names: of the curves whose last value is NaN or infinite

@@ -155,21 +155,20 @@ def is_bare_role(name: str) -> bool:
     return name.lower() in _ROLES
 
 
-def doubt_about_classes(paths: Iterable[str], test: tuple[str, ...] | None = None) -> str | None:
-    """Class folders that hold folders of the same names may be the data's parts instead."""
+def require_clear_classes(paths: Iterable[str]) -> None:
+    """Refuse class folders that all hold folders of the same names, and so may be parts instead."""
     inner: dict[str, set[str]] = defaultdict(set)
     for path in paths:
-        if label := label_of_image(path, test):
-            below = path.removeprefix(label.part).strip("/").split("/")
-            inner[label.name].update(below[1:-1][:1])
+        # Below a part's folder, the next one is a class beyond doubt.
+        if (label := label_of_image(path)) and not label.part:
+            inner[label.name].update(path.split("/")[1:-1][:1])
     shared = sorted(set.intersection(*inner.values())) if len(inner) > 1 else []
-    if not shared:
-        return None
-    return (
-        f"Warning: the classes are {', '.join(sorted(inner)[:5])}, though each holds the folders "
-        f"{', '.join(shared[:5])}. If those are the classes, name the held-out folder in "
-        "data.split.test."
-    )
+    if shared:
+        raise FormatError(
+            f"the classes would be {', '.join(sorted(inner)[:5])}, though each holds the folders "
+            f"{', '.join(shared[:5])}. If those are the classes, name the held-out folder in "
+            "data.split.test. If not, set that to []."
+        )
 
 
 def sorted_classes(names: Iterable[str]) -> list[str]:

@@ -10,7 +10,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
-from ..formats.checkpoints import WORKDIR
+from ..formats.checkpoints import OTHER_PLACES
 from ..formats.events import Journal, Milestone
 from ..formats.launch import Launch, report_key
 from ..formats.model import METRICS
@@ -35,8 +35,8 @@ class Leader:
         self._checkpoints = CheckpointUploader(launch, host, store, peers)
         self._model = ModelUploader(launch, host, store, peers)
         self._uploaders = [self._checkpoints]
-        if launch.program:
-            self._uploaders.append(CheckpointUploader(launch, host, store, peers, WORKDIR))
+        for place in OTHER_PLACES if launch.program else ():
+            self._uploaders.append(CheckpointUploader(launch, host, store, peers, place))
         self._resumer: Resumer | None = None
         self._programs = {rank: NodeJournal() for rank in peers.ranks}
         self._active_at, self._step = time.monotonic(), 0
@@ -93,7 +93,7 @@ class Leader:
                 self._model.store()
         finally:
             for uploader in self._uploaders:
-                # After a success, what counts of the working folder is in the model.
+                # After a success, what counts of the other places is in the model.
                 if uploader.place and succeeded:
                     uploader.wait_for_upload()
                 else:

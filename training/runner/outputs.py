@@ -69,7 +69,7 @@ class CheckpointUploader(_Uploader):
     def __init__(
         self, launch: Launch, host: Host, store: Storage, peers: Peers, place: str = ""
     ) -> None:
-        """`place` is WORKDIR for the saves that a script makes in its working folder."""
+        """`place` is one of OTHER_PLACES for the saves that a script makes there."""
         super().__init__(launch, host, store, peers)
         folder = f"{launch.keys.checkpoints}/{place}".rstrip("/")
         self.place, self.store = place, CheckpointStore(store, folder, self._journal.note)

@@ -54,12 +54,14 @@ class Resumer:
         """Give the nodes the newest sound saves that have not been tried, or else none."""
         self._restored = {}
         for uploader, untried in self._untried.items():
-            method = "restore_workdir" if uploader.place else "restore"
-            uploader.stored = uploader.store.newest_sound(partial(self._fetch, method), untried)
+            ask = partial(self._ask_all, "restore")
+            if uploader.place:
+                ask = partial(self._ask_all, "restore_elsewhere", place=uploader.place)
+            uploader.stored = uploader.store.newest_sound(partial(_fetch, ask), untried)
             if uploader.stored:
                 self._restored[uploader] = uploader.stored
             else:
-                self._ask_all(method)
+                ask()
         if self._restored and self._launch.trainer:
             self._journal.note(f"Continuing from {self._names}")
         elif self._restored:
@@ -100,10 +102,6 @@ class Resumer:
     def _names(self) -> str:
         return " and ".join(map(str, self._restored.values()))
 
-    def _fetch(self, method: str, stored: StoredCheckpoint) -> str | None:
-        damaged = self._ask_all(method, folder=stored.folder, manifest=stored.manifest().decode())
-        return next(filter(None, damaged), None)
-
     def _see_first_save(self, event: Event) -> None:
         """Keep the restored save from being pruned, unless the program is seen to have read it."""
         uploader, stored = next(iter(self._restored.items()))
@@ -121,3 +119,9 @@ class Resumer:
                 f"The program has started over: it saves without having read {stored}, which "
                 "stays in the store. If it resumes only with a flag, give that in train.resume_args"
             )
+
+
+def _fetch(ask_all: Callable[..., list[Any]], stored: StoredCheckpoint) -> str | None:
+    """Have every node fetch it. Return the key of a damaged file, if it has one."""
+    damaged = ask_all(folder=stored.folder, manifest=stored.manifest().decode())
+    return next(filter(None, damaged), None)

@@ -1,4 +1,4 @@
-"""Snapshots a script's checkpoint folder, or its working folder, whenever it holds a whole save."""
+"""Snapshots a folder in which a script saves, whenever it holds a complete save."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ..formats.checkpoints import (
+    OUTPUT_DIR,
     SPARE_BYTES,
-    WORKDIR,
     bytes_in,
     is_claimed,
     pattern_of,
@@ -40,6 +40,11 @@ _OVERDUE_SECONDS = 5.0
 # A scratch file that stays for so long may be no such thing.
 _LASTING_SECONDS = 30.0
 
+# What a script writes to its output folder and then ends is its model, which is stored anyway.
+_OUTPUT_SECONDS = 30.0
+
+_LOADING_SECONDS = 2.0
+
 # Held while a snapshot is claimed for an upload, or makes way for the next.
 PRUNING = threading.Lock()
 
@@ -58,8 +63,7 @@ def adopt(
         parent_ns = max(each.lstat().st_mtime_ns for each in stored.parent.iterdir())
         stored.unlink()
         times.set_time(stored.parent, parent_ns)
-    sent = workdir.sent_files(Path(folder)) if place else None
-    stamps = _scan(Path(folder), scratch, sent)[0]
+    stamps = _scan(Path(folder), scratch, _sent(Path(folder), place))[0]
     own = [name for name in own if name in stamps]
     sizes = {name: stamps[name][0] for name in own if not completeness.is_log(name)}
     restored = _without_logs(stamps)
@@ -80,12 +84,12 @@ def adopt(
     write_json(home / _STATE, state)
 
 
-def copies_from_others(attempt: Path, folder: Path) -> set[str]:
-    """Return the files in the checkpoint folder that are other nodes', and unchanged."""
-    if not (attempt / _STATE).exists():
+def copies_from_others(attempt: Path, folder: Path, place: str = "") -> set[str]:
+    """Return the restored files in the folder that are other nodes', and unchanged."""
+    if not (attempt / place / _STATE).exists():
         return set()
-    state = json.loads((attempt / _STATE).read_text())
-    now = _scan(folder, state.get("scratch"), None)[0]
+    state = json.loads((attempt / place / _STATE).read_text())
+    now = _scan(folder, state.get("scratch"), _sent(folder, place))[0]
     unchanged = (name for name, stamp in state["stamps"].items() if now.get(name) == stamp)
     return {name for name in unchanged if name not in state["files"]}
 
@@ -98,13 +102,13 @@ def settle(attempt: str, folder: str, succeeded: bool, place: str = "") -> None:
 
 class SaveWatcher:
     def __init__(self, attempt: Path, folder: Path, place: str = "") -> None:
-        """`place` is WORKDIR for the working folder, whose snapshots are kept apart."""
+        """`place` is empty for the checkpoint folder, and else one of OTHER_PLACES."""
         self._attempt, self._folder, self._journal = attempt / place, folder, Journal(attempt)
         self._place = place
-        self._sent = workdir.sent_files(folder) if place == WORKDIR else None
+        self._sent = _sent(folder, place)
         self._state: dict[str, Any] = json.loads((self._attempt / _STATE).read_text())
         self._seen = _without_logs(self._state["stamps"])
-        self._still_since = 0.0
+        self._still_since, self._began = 0.0, time.monotonic()
         self._unsaved_since: float | None = None
         self._complained = self._has_warned = False
         # Since when each scratch file has been there, and the patterns of those that were named.
@@ -141,6 +145,8 @@ class SaveWatcher:
         writing = sorted(completeness.open_for_writing(self._folder) & self._seen.keys())
         if writing != self._state["open"]:
             self._remember(open=writing)
+        if self._place == OUTPUT_DIR and unsaved < _OUTPUT_SECONDS:
+            return
         if quiet < _QUIET_SECONDS and unsaved < _OVERDUE_SECONDS:
             return
         torn, usual = (writing, False) if writing else self._judge(stamps)
@@ -168,8 +174,12 @@ class SaveWatcher:
     def _look_for_reads(self) -> None:
         """Notice if the script reads what was restored, which is the sign that it resumes."""
         unread = self._state.get("unread", {})
-        if any(times.was_read(self._folder / name, at) for name, at in unread.items()):
+        reads = {times.was_read(self._folder / name, at) for name, at in unread.items()}
+        if True in reads:
             self._remember(unread={}, has_read=True)
+        # A script that is this quick may have read and replaced them between two looks.
+        elif None in reads and time.monotonic() - self._began < _LOADING_SECONDS:
+            self._remember(unread={}, has_read=None)
 
     def _name(self, scratch: Iterable[str]) -> None:
         """Once for all files whose names differ only in their numbers."""
@@ -299,10 +309,14 @@ def _store_link(source: Path, target: Path) -> None:
     target.write_text(os.path.relpath(link.resolve(), link.parent.resolve()))
 
 
+def _sent(folder: Path, place: str) -> Stamps | None:
+    return (workdir.sent_files(folder) or {}) if place else None
+
+
 def _scan(
     folder: Path, patterns: list[str] | None, sent: Stamps | None
 ) -> tuple[Stamps, list[str]]:
-    """Return the saves, and the names of the scratch files. A working folder has `sent` files."""
+    """Return the saves, and the names of the scratch files. Other places have `sent` files."""
     if sent is not None:
         return workdir.saves_in(folder, sent), []
     stamps, scratch = {}, []

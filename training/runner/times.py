@@ -35,10 +35,13 @@ def set_time(path: Path, modified_ns: int) -> None:
         os.utime(path, ns=(modified_ns - _SECOND, modified_ns), follow_symlinks=False)
 
 
-def was_read(path: Path, modified_ns: int) -> bool:
+def was_read(path: Path, modified_ns: int) -> bool | None:
+    """Return whether the file was read since it was restored, or None if that cannot be told."""
     with suppress(FileNotFoundError):
         status = path.stat()
-        return status.st_mtime_ns == modified_ns and status.st_atime_ns > modified_ns
+        if status.st_atime_ns > modified_ns:
+            # A file that has been written since may be a new one.
+            return True if status.st_mtime_ns == modified_ns else None
     return False
 
 
@@ -48,7 +51,7 @@ def records_reads(probe: Path) -> bool:
     set_time(probe, time.time_ns() - 60 * _SECOND)
     modified = probe.stat().st_mtime_ns
     probe.read_bytes()
-    is_recorded = was_read(probe, modified)
+    is_recorded = bool(was_read(probe, modified))
     probe.unlink()
     return is_recorded
 

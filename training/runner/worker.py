@@ -11,7 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..formats.checkpoints import CLAIM, WORKDIR, Checkpoint, SavedFile, StoredCheckpoint
+from ..formats.checkpoints import (
+    CLAIM,
+    OUTPUT_DIR,
+    WORKDIR,
+    Checkpoint,
+    SavedFile,
+    StoredCheckpoint,
+)
 from ..formats.commits import files_for_ranks, files_for_script, heir_of
 from ..formats.events import Journal, JournalTail
 from ..formats.files import has_checksum, sha256_of
@@ -35,6 +42,7 @@ from .times import restore_times
 _POLL_SECONDS = 0.05
 # Every process of a program inherits this, by which `halt` finds it.
 _MARKER = "GPUFLOW_ATTEMPT_DIR"
+_FOLDER_OF = {WORKDIR: CODE, OUTPUT_DIR: OUTPUT}
 # The events that the leader needs in full. Of the others it hears only that there were some.
 _FOR_LEADER = {
     *("started", "stopping", "ended", "halting"),
@@ -138,29 +146,26 @@ class Worker:
             self._store.download(launch.keys.pretrained, self._host.path(PRETRAINED))
         return None
 
-    def restore_workdir(self, folder: str = "", manifest: str = "") -> str | None:
-        """Give it the code as it was sent, and these saves. Return a damaged file's key."""
-        code, stored = self._host.path(CODE), _stored(folder, manifest)
-        if self._has_leftovers:
-            sent = workdir.sent_files(code)
-            left = workdir.saves_in(code, sent or {})
-            # A lone node is at odds with no other, so it keeps what else it has made there.
-            if sent is not None and len(self._launch.nodes) == 1 and not left.keys() & sent.keys():
-                for name in left:
-                    (code / name).unlink()
-            else:
-                shutil.rmtree(code)
-                inputs.fetch_code(self._store, self._launch.keys.code or "", code)
+    def restore_elsewhere(self, place: str, folder: str = "", manifest: str = "") -> str | None:
+        """Give one of OTHER_PLACES these saves, and no others. Return a damaged file's key."""
+        into, stored = self._host.path(_FOLDER_OF[place]), _stored(folder, manifest)
+        if place == OUTPUT_DIR:
+            for name in workdir.saves_in(into, {}):
+                (into / name).unlink()
+        elif self._has_leftovers:
+            self._reset_code()
         self._has_leftovers = True
         wanted = files_for_script(stored.checkpoint.files, self._host.rank)
-        if damaged := self._download(stored, wanted, code):
+        if damaged := self._download(stored, wanted, into):
             return damaged
-        self._adopt(wanted, code, WORKDIR)
+        self._adopt(wanted, into, place)
         return None
 
     def restore_model(self) -> None:
         """For the evaluation script. The training script's scores must not pass for its own."""
         output = self._host.path(OUTPUT)
+        for name in saves.copies_from_others(self._attempt, output, OUTPUT_DIR):
+            (output / name).unlink()
         download_all(self._store, self._launch.keys.model, output)
         for name in (DESCRIPTION, METRICS):
             (output / name).unlink(missing_ok=True)
@@ -215,7 +220,7 @@ class Worker:
             folders, secrets = [path(CODE), path(CHECKPOINT), path(OUTPUT)], self._host.secrets
             watchers = [
                 saves.SaveWatcher(self._attempt, path(CHECKPOINT)),
-                saves.SaveWatcher(self._attempt, path(CODE), WORKDIR),
+                *(saves.SaveWatcher(self._attempt, path(_FOLDER_OF[at]), at) for at in _FOLDER_OF),
                 CurveWatcher(self._attempt, folders, secrets.values()),
             ]
         self._host.is_training = launch.purpose == "train" and not evaluates
@@ -247,14 +252,16 @@ class Worker:
 
     def settle(self, succeeded: bool) -> None:
         saves.settle(str(self._attempt), str(self._host.path(CHECKPOINT)), succeeded)
-        # After a success, what counts of the working folder is in the model.
-        if not succeeded:
-            saves.settle(str(self._attempt), str(self._host.path(CODE)), succeeded, WORKDIR)
+        # After a success, what counts of the other places is in the model.
+        for place, name in () if succeeded else _FOLDER_OF.items():
+            saves.settle(str(self._attempt), str(self._host.path(name)), succeeded, place)
 
     def list_output(self) -> dict[str, Any]:
         """The folder, and each file's checksum and size by its path there."""
         folder = self._host.path(OUTPUT)
-        return _listing(folder, list_files(str(folder), self._journal.note))
+        files = list_files(str(folder), self._journal.note).items()
+        copies = saves.copies_from_others(self._attempt, folder, OUTPUT_DIR)
+        return _listing(folder, {name: sha256 for name, sha256 in files if name not in copies})
 
     def list_checkpoint(self) -> dict[str, Any]:
         folder, program = self._host.path(CHECKPOINT), self._launch.program
@@ -312,6 +319,18 @@ class Worker:
 
     def sync(self) -> None:
         """Like every call, it returns once the leader has all events so far."""
+
+    def _reset_code(self) -> None:
+        code = self._host.path(CODE)
+        sent = workdir.sent_files(code)
+        left = workdir.saves_in(code, sent or {})
+        # A lone node is at odds with no other, so it keeps what else it has made there.
+        if sent is not None and len(self._launch.nodes) == 1 and not left.keys() & sent.keys():
+            for name in left:
+                (code / name).unlink()
+        else:
+            shutil.rmtree(code)
+            inputs.fetch_code(self._store, self._launch.keys.code or "", code)
 
     def _adopt(self, restored: list[SavedFile], folder: Path, place: str = "") -> None:
         launch, rank = self._launch, self._host.rank

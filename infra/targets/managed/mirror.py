@@ -11,13 +11,13 @@ from gpuflow.core.progress import note
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.store import Store, keys
 from gpuflow.core.units import count
-from gpuflow.training.formats.checkpoints import KEPT_CHECKPOINTS, WORKDIR
+from gpuflow.training.formats.checkpoints import KEPT_CHECKPOINTS, OTHER_PLACES
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.launch import LAUNCH, Launch
 from gpuflow.training.formats.storage import in_parallel
 
-# Below a run's checkpoints: those themselves, and a script's saves in its working folder.
-_PLACES = (), (WORKDIR,)
+# Below a run's checkpoints: those themselves, and a script's saves in other places.
+_PLACES = [(), *((place,) for place in OTHER_PLACES)]
 
 
 class _BeingWritten(Checkpoints):

@@ -72,9 +72,9 @@ def test_the_users_code_descends_from_the_platforms_process(databricks, said):
     """Databricks lets a process into /Volumes by its ancestors."""
     command = """
     at=$$; while [ "$at" -gt 1 ]; do
-        tr '\\0' ' ' </proc/$at/cmdline | grep -o 'python /Volumes/.*/start[.]py'
+        tr '\\0' ' ' </proc/$at/cmdline | grep -o 'python /Volumes/.*/start[.]py' || true
         at=$(sed -n 's/^PPid:.//p' /proc/$at/status)
-    done; true
+    done
     """
     databricks.run(command)
     assert said.has("/start.py")

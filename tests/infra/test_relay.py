@@ -1,0 +1,43 @@
+"""What a node may have the controller do in the store."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from gpuflow.infra.remote.relay import Relay
+from gpuflow.training.formats.launch import StoreKeys
+
+KEYS = StoreKeys(
+    *("runs/a/jobs/1", "runs/a/checkpoints", "runs/a/model", "shards", "runs/a/data.json"),
+    *("runs/a/code.zip", None, None, "runs/b/model"),
+)
+
+
+@pytest.mark.parametrize(
+    ("method", "key", "is_allowed"),
+    [
+        *(
+            (method, key, False)
+            for method in ("children", "sizes")
+            for key in ("shards", "runs/a/model")
+        ),
+        *(("read", key, True) for key in ("shards/x", "runs/a/code.zip", "runs/b/model/x")),
+        *(
+            ("read", key, False)
+            for key in ("runs/c/model/x", "runs/a/record.json", "shards/../cuts/x")
+        ),
+        *(("write", key, False) for key in ("shards/x", "runs/b/model/x", "runs/a/model/../x")),
+        *(("delete", key, False) for key in ("shards", "runs/a", "runs/a/models")),
+        ("write", "runs/a/checkpoints/1/x", True),
+        ("delete", "runs/a/model", True),
+    ],
+)
+def test_a_node_lists_nothing_and_reaches_only_its_runs_keys(store, method, key, is_allowed):
+    store.write("shards/x", b"of another job")
+    request = {"id": 1, "method": method, "key": key, "data": ""}
+    relay = Relay(store, KEYS, lambda: None, None)
+    reply = asyncio.run(relay.answer(SimpleNamespace(name="node-0"), request))
+    refusal = {"text": f"it may not {method} {key}", "cause": "permanent"}
+    assert reply.get("failure") == (None if is_allowed else refusal)
+    assert store.read("shards/x") == b"of another job"
