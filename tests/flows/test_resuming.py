@@ -56,6 +56,7 @@ def stored_numbers(result):
 HALF_SAVES = """
     folders = sorted(saves.glob("checkpoint-*"))
     first = json.loads((folders[-1] / "trainer_state.json").read_text()) if folders else 0
+    assert not folders or (folders[-1] / "model.bin").read_text() == "weights"
     time.sleep(0.5)
     for step in range(first + 1, 5):
         (folder := saves / f"checkpoint-{step}").mkdir()
