@@ -155,6 +155,8 @@ def test_a_copy_that_we_restored_on_another_node_is_no_part_of_the_model(run):
 def test_a_save_in_the_output_folder_reaches_every_node_of_the_next_attempt(run, said):
     script = """
         if start == 0 and node == "0":
+            while not (other := outside / "starts-1").exists() or not other.read_text():
+                time.sleep(0.05)
             (output / "last.pt").write_text("epoch 3")
             die()
         time.sleep(60 * (start == 0))

@@ -213,11 +213,12 @@ class Host:
     def reconnect(self):
         self.in_network("nft", "delete table ip cut")
 
-    def start(self):
+    def start(self, is_awaited=True):
         self._on = True
         self._power = threading.Thread(target=self._keep_booting, daemon=True)
         self._power.start()
-        wait_for(self._answers, seconds=90)
+        if is_awaited:
+            wait_for(self._answers, seconds=90)
 
     def stop(self):
         self._on = False

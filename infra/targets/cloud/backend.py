@@ -31,6 +31,10 @@ from gpuflow.infra.targets.cloud.contract import Cloud, Vendor, ZoneState
 from gpuflow.infra.targets.cloud.request import node_price, nodes_of, resources_for
 
 _LEFT_OUT = "Left out: traffic, the store, taxes, discounts and other regions' prices."
+_KEPT_DISKS = (
+    "With a folder as the store, a machine that has begun to train keeps its disk at the deadline. "
+    "That bills until its work is fetched, or `gpuflow down` gives it up."
+)
 
 
 class RentedBackend(Backend):
@@ -133,7 +137,10 @@ class CloudBackend(RentedBackend):
         ids = "store", "run"
         resources = resources_for(self.vendor, config, state, ids, "<host key>", state.deadline)
         groups = [self._group_plan(config, group) for group in config.node_groups()]
-        return self._plan(config, seconds, resources, self._warnings(config), groups=groups)
+        notes = [*self._warnings(config)]
+        if self.vendor.can_keep_disks(config.model_dump()):
+            notes.append(_KEPT_DISKS)
+        return self._plan(config, seconds, resources, notes, groups=groups)
 
     def _checked_gpus(self, job: Job, config: CloudTarget, group: NodeGroup) -> int | None:
         if group.spot and group.reservation:

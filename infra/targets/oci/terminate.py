@@ -86,7 +86,8 @@ def call(
     if body:
         signed["content-length"], signed["content-type"] = str(len(body)), "application/json"
         signed["x-content-sha256"] = encoded(hashlib.sha256(body.encode()).digest())
-    else:
+    # As in OCI's SDK, only the request that signs in leaves it out.
+    if not url.endswith("/x509"):
         signed["host"] = request.host
     with tempfile.NamedTemporaryFile() as key:
         key.write(signer[1])

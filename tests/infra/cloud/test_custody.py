@@ -19,6 +19,7 @@ WORK = """
     until [ -e /shared/go ]; do sleep 0.2; done
     echo 7 >"$GPUFLOW_OUTPUT_DIR/weights"; touch /shared/trained
 """
+BOOT = "gpuflow.infra.targets.cloud.disks.BOOT_SECONDS"
 SHORT_WAITS = {
     "gpuflow.infra.targets.runners.LOST_SECONDS": 3,
     "gpuflow.infra.remote.link._SILENCE_SECONDS": 3,
@@ -172,7 +173,8 @@ def test_an_overdue_machine_that_does_not_answer_is_stopped_and_not_left_to_bill
     run.lose_controller()
     run.pass_deadline()
     time.sleep(2)
-    cloud.start(run.machines[0])
     run.cut()
+    cloud.start(run.machines[0])
+    run.gpuflow.env["WAITS"] = json.dumps(SHORT_WAITS | {BOOT: 3})
     run.gpuflow("reap", code=4)
     assert cloud.instances("stopped") == run.machines

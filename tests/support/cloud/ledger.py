@@ -189,7 +189,7 @@ class Ledger:
             raise Refusal(409, "IncorrectInstanceState", entry.id)
         entry.host.stop()
         (entry.host.state / "powered-off").unlink(missing_ok=True)
-        entry.host.start()
+        entry.host.start(is_awaited=False)
         entry.state, entry.expires_at = "running", expires_at
 
     def page(self, cloud, kind, start, wanted=lambda entry: True):
