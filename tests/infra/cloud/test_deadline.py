@@ -11,9 +11,11 @@ from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.job.schema import job_from
 from gpuflow.core.progress import listening
 from gpuflow.core.run.checkpoints import Checkpoints
+from gpuflow.core.store import open_store
 from gpuflow.flows import train
 from gpuflow.flows.training import resume
 from gpuflow.infra.lifecycle.reaper import reap
+from support.cloud.world import STORES
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -42,11 +44,11 @@ class When:
 @pytest.mark.chaos
 @pytest.mark.parametrize(("kind", "fields"), [("aws", {}), ("oci", {}), ("aws", {"spot": True})])
 def test_the_guest_timer_fires_after_a_reboot_with_the_controller_dead(
-    cloud, impatient, document, store, kind, fields
+    cloud, impatient, document, kind, fields
 ):
-    job = document(
-        cloud.target(kind, gpu=True, **fields), "sleep 600", limits={"max_duration": "1h"}
-    )
+    # With a folder as the store, the machine would keep its disk.
+    target, store = cloud.target(kind, gpu=True, **fields), open_store(STORES[kind])
+    job = document(target, "sleep 600", limits={"max_duration": "1h"}, store=store.location)
     run = impatient.start("run", impatient.job(job))
     run.until_said("[train] started")
     run.process.kill()

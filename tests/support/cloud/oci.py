@@ -201,7 +201,8 @@ class Oci:
         return token
 
     def _admit_machine(self, request):
-        _verify(request, self._session_keys, {"date", "(request-target)", "host"})
+        of_body = {"content-length", "content-type", "x-content-sha256"} if request.body else set()
+        _verify(request, self._session_keys, {"date", "(request-target)", "host"} | of_body)
         if not self.machines_may_terminate:
             raise _NOT_YOURS
 
