@@ -56,7 +56,8 @@ def test_the_image_example_predict_and_the_documented_plain_torch_code_agree(gpu
     assert sum(right) / 60 == pytest.approx(result["metrics"]["accuracy"])
 
     shutil.copy(predicted[0]["input"], tmp_path / "photo.jpg")
-    snippet, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.S)
+    section = (ROOT / "docs/models.md").read_text().partition("## Load with plain torch")[2]
+    snippet, _ = re.findall(r"```python\n(.*?)```", section, re.S)
     printed = subprocess.check_output([sys.executable, "-c", snippet], cwd=tmp_path, text=True)
     label, confidence = printed.split()
     assert label == predicted[0]["label"]

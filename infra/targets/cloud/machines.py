@@ -79,9 +79,7 @@ class CloudMachines(Rented, Machines):
         elif self._state.is_creating:
             raise Unusable("An earlier create did not finish, so all that it made is removed first")
         elif not self._has_keys():
-            raise Unusable(
-                "This machine lacks the run's passphrase, so new machines replace the run's"
-            )
+            raise Unusable("This machine lacks the run's passphrase, and cannot use its machines")
         elif self._cluster.warmth and self._cluster.warmth.left_by:
             await self._wake()
         elif self._cluster.attempt and await self._may_hold_only_copy():

@@ -82,7 +82,7 @@ def test_nothing_is_left_and_no_stored_checkpoint_is_lost(
 
 
 @pytest.mark.parametrize("has_passphrase", [True, False])
-def test_a_resume_joins_the_machines_of_a_killed_owner_or_without_its_passphrase_replaces_them(
+def test_a_resume_joins_the_machines_of_a_killed_owner_or_without_its_passphrase_spares_them(
     cloud, impatient, document, has_passphrase
 ):
     command = 'cd "$GPUFLOW_CHECKPOINT_DIR"; [ ! -e state ] || exit 0; echo 1 >state; '
@@ -95,5 +95,9 @@ def test_a_resume_joins_the_machines_of_a_killed_owner_or_without_its_passphrase
         (cloud.network.shared / "go").touch()
     else:
         impatient.env["PULUMI_CONFIG_PASSPHRASE"] = "another"
+        refused = impatient("resume", impatient.only_run().name, code=4)
+        assert "Set PULUMI_CONFIG_PASSPHRASE" in refused.stderr
+        assert cloud.instances("running") == cloud.instances()
+        impatient("down", impatient.only_run().name)
     assert impatient("resume", impatient.only_run().name, "--json").json["status"] == "completed"
     assert (len(cloud.instances()), cloud.left) == (1 if has_passphrase else 2, [])
