@@ -86,6 +86,7 @@ def test_four_trials_share_two_clusters_one_crashes_and_only_the_best_is_promote
     assert re.search(r"environment.env.RATE +0.1 +3 +0.9 +0.5", table)
 
 
+@pytest.mark.chaos
 def test_ctrl_c_ends_all_trials_and_promotes_none(gpuflow, job):
     grid = "--grid", "environment.env.PAUSE=[0, 600, 601, 602]"
     sweep = gpuflow.start("sweep", job(), *grid, *LOWEST_ERROR, "--parallel", 2, "--json")
@@ -138,6 +139,7 @@ def test_a_bad_sweep_is_refused_before_any_trial(gpuflow, arguments, cause):
     assert not (gpuflow.home / "store/runs").exists()
 
 
+@pytest.mark.chaos
 def test_download_copies_a_model_out_of_a_bucket_and_overwrites_nothing(gpuflow, job, bucket):
     result = gpuflow("run", job(store=bucket), "--json").json
     for number, model in enumerate(["test", result["run_id"], result["model"]]):
@@ -149,6 +151,7 @@ def test_download_copies_a_model_out_of_a_bucket_and_overwrites_nothing(gpuflow,
     assert "is no empty folder" in refusal.stderr
 
 
+@pytest.mark.chaos
 def test_a_sweep_that_was_killed_is_finished_from_its_finished_trials(gpuflow, job):
     grid = "--grid", "train.args=[[0.5], [0.9], [slow]]"
     command = "sh -c '[ $0 != slow ] || { echo hanging; sleep 600; }; python3 trial.py $0'"

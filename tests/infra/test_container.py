@@ -73,6 +73,7 @@ def test_cancelling_stores_the_checkpoint_and_leaves_no_container(gpuflow, docum
     assert list(gpuflow.only_run().glob("checkpoints/*/*/state"))
 
 
+@pytest.mark.chaos
 def test_a_private_image_takes_its_login_and_its_requirements_and_keeps_no_password(
     gpuflow, document, archive, tmp_path
 ):

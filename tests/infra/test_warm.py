@@ -117,6 +117,7 @@ def test_what_differs_is_set_up_again_and_another_target_takes_nothing(
     assert [host.calls.count("boot") for host in network.hosts] == [2, 2]
 
 
+@pytest.mark.chaos
 def test_runs_that_start_at_once_never_share_a_cluster(gpuflow, document, tmp_path):
     go = tmp_path / "go"
     job = gpuflow.job(document({}, WAITS.format(go)))

@@ -66,6 +66,7 @@ def test_a_resume_is_exact_from_each_ranks_own_part(bench):
         assert sum(file["size"] for file in saved["files"]) == pytest.approx(half, rel=0.05)
 
 
+@pytest.mark.chaos
 def test_a_resume_from_two_ranks_on_three_goes_on_as_ddp_does(bench):
     model, weights = bench.users_model(PLAIN), []
     for strategy in ("fsdp", "ddp"):
