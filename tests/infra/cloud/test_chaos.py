@@ -98,6 +98,8 @@ def test_a_resume_joins_the_machines_of_a_killed_owner_or_without_its_passphrase
         refused = impatient("resume", impatient.only_run().name, code=4)
         assert "Set PULUMI_CONFIG_PASSPHRASE" in refused.stderr
         assert cloud.instances("running") == cloud.instances()
+        for watchdog in impatient.processes():
+            watchdog.kill()
         impatient("down", impatient.only_run().name)
     assert impatient("resume", impatient.only_run().name, "--json").json["status"] == "completed"
     assert (len(cloud.instances()), cloud.left) == (1 if has_passphrase else 2, [])
