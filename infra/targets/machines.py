@@ -98,6 +98,11 @@ class Machines(Target):
             attempt.has_lost_node = await self._have_lost_peer(nodes)
             self._try_to_save()
         is_kept = silent and await self._may_hold_only_copy()
+        if is_kept and self._nodes:
+            # A node that has rebooted refuses commands until it is reached anew.
+            nodes += [node for node in await self.attach() if node.name in silent]
+            silent -= {node.name for node in nodes}
+            is_kept = silent
         self.holdings = Holdings(unasked=await self._not_gone(silent) if is_kept else {})
         await try_on_all(nodes, lambda node: node.end_processes())
 

@@ -52,7 +52,8 @@ def test_a_regression_is_as_good_as_ridge_and_predicts_in_the_labels_units(gpufl
 @pytest.mark.chaos
 def test_a_model_that_has_lost_a_class_is_rejected_and_the_report_shows_why(gpuflow):
     write_images(gpuflow.cwd / "data", ["ant", "bee", "cow"], range(60))
-    job = gpuflow.job({"data": {"source": "data"}, "gate": {"compare": "f1", "max_shrink": 1}})
+    gate = {"compare": "f1", "max_shrink": 1, "baseline": False}
+    job = gpuflow.job({"data": {"source": "data"}, "gate": gate})
     gpuflow("run", job)
     (gpuflow.cwd / "data/cow").rename(gpuflow.cwd / "cow")
     result = gpuflow("run", job, "--set", "train.epochs=2", "--json", code=3).json

@@ -192,7 +192,7 @@ def test_recoveries_are_bounded(network, on_hosts, after_each_checkpoint):
     command = 'date +%N > "$GPUFLOW_CHECKPOINT_DIR/state"; sleep 600'
     with pytest.raises(GpuflowError, match=r"limits\.recoveries is used up") as caught:
         on_hosts(command, {"limits.recoveries": 2})
-    assert caught.value.result.recoveries == 2
+    assert (caught.value.result.recoveries, caught.value.result.torn_down) == (2, True)
 
 
 @pytest.mark.chaos
