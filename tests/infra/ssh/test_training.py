@@ -121,6 +121,7 @@ def test_images_that_lie_partitioned_on_the_hosts_are_not_moved(gpuflow, network
         "target": network.target(),
         "data": {"on_nodes": "/shared/part-$GPUFLOW_NODE_RANK"},
         "train": {"epochs": 2, "batch_size": 4, "lr": 0.001},
+        "gate": {"baseline": False},
         "environment": {"python": sys.executable},
     }
     run = gpuflow("run", gpuflow.job(job), "--json")
