@@ -34,9 +34,10 @@ def is_credential(path: Path) -> bool:
     # A certificate alone is public.
     if content.lstrip().startswith(b"-----BEGIN CERTIFICATE-----"):
         return False
-    target = path.resolve()
-    # A link may lead into a folder such as ~/.aws, whatever the file there is called.
-    folders = [each.name for each in target.parents if each not in path.parent.resolve().parents]
-    hidden = [name for name in folders if name.startswith(".")] if path.is_symlink() else []
+    target, hidden = path, []
+    if path.is_symlink():
+        # It may lead into a folder such as ~/.aws, whatever the file there is called.
+        target, own = path.resolve(), path.parent.resolve().parents
+        hidden = [at.name for at in target.parents if at not in own and at.name.startswith(".")]
     names = [name for name in (path.name, target.name) if path.is_file() or name.startswith(".")]
     return any(map(is_named_as_credential, [*names, *hidden]))
