@@ -12,9 +12,9 @@ import typer
 
 from gpuflow.cli.terminal import JsonOption, StoreOption, console, print_json, tell
 from gpuflow.core.errors import BadInput
-from gpuflow.core.run.cluster import ClusterRecord, cluster_ids, cluster_of, find_cluster
+from gpuflow.core.run.cluster import ClusterRecord, cluster_ids, find_cluster
 from gpuflow.core.run.lease import current_claim
-from gpuflow.core.run.record import find_record, load_record, run_ids
+from gpuflow.core.run.record import find_record, load_record
 from gpuflow.core.store import Store, keys, open_existing_store, open_store
 from gpuflow.core.units import dollars, duration
 from gpuflow.training.formats.files import FormatError, NewerFormatError
@@ -69,14 +69,10 @@ def shell(
 
 
 def _all_clusters(store: Store) -> list[ClusterRecord]:
-    found, names = [], cluster_ids(store)
-    for name in dict.fromkeys([*names, *run_ids(store)]):
+    found = []
+    for name in cluster_ids(store):
         try:
-            if name in names:
-                found.append(find_cluster(store, name))
-            # Release 210f0af kept a run's cluster in the run's own record.
-            elif (run := find_record(store, name)) and not (run.torn_down or run.cluster):
-                found.append(cluster_of(store, run))
+            found.append(find_cluster(store, name))
         except (FormatError, NewerFormatError) as error:
             tell(f"Warning: {error}")
     return sorted(filter(None, found), key=lambda each: each.began_at or 0, reverse=True)

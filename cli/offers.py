@@ -18,7 +18,7 @@ def offers(
 ) -> None:
     """List GPU machines over all clouds, cheapest first."""
     from gpuflow.cli.report import table
-    from gpuflow.infra.targets.cloud.prices import refresh_prices
+    from gpuflow.infra.targets.billing.prices import refresh_prices
     from gpuflow.infra.targets.offers import offers_for
 
     # First, so that a mistyped model is refused at once.

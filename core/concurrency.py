@@ -118,7 +118,7 @@ async def try_on_all(
     return {item: errors[item] for item in items if item in errors}
 
 
-async def to_the_end(function: Callable[..., _Result], *arguments: Any) -> _Result:
+async def to_thread_shielded(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Like to_thread, but a cancel waits for the thread, which cannot be stopped."""
     task = asyncio.ensure_future(asyncio.to_thread(function, *arguments))
     try:

@@ -53,7 +53,7 @@ class MustEnd(GpuflowError):
     """Stop, and keep no node: a limit is reached, or nothing would enforce it."""
 
 
-class Displaced(GpuflowError):
+class Superseded(GpuflowError):
     """Another process has taken the run over, and this one must touch nothing more."""
 
 

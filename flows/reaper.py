@@ -4,7 +4,6 @@ from gpuflow.flows.api import flow_with_api
 from gpuflow.flows.training import attach
 from gpuflow.tasks.ownership import logged
 from gpuflow.tasks.reaping import reap_store
-from gpuflow.tasks.restarts import renew_slot_leniently
 
 
 @flow_with_api("reaper")
@@ -17,6 +16,3 @@ def reap(store: str | None = None, store_id: str | None = None) -> list[str]:
     """
     with logged():
         return reap_store(store, store_id, lambda run_id: attach(run_id, store, detach=True))
-
-
-renew_slot_leniently(reap)

@@ -22,7 +22,7 @@ from gpuflow.tasks.ownership import (
 from gpuflow.tasks.prepare import prepare
 from gpuflow.tasks.provision import provision
 from gpuflow.tasks.reboot_and_verify import reboot_and_verify
-from gpuflow.tasks.restarts import renew_slot_leniently, take_earlier_run
+from gpuflow.tasks.restarts import take_earlier_run
 from gpuflow.tasks.shard import shard
 from gpuflow.tasks.stage import recoveries
 from gpuflow.tasks.train import train_model
@@ -64,9 +64,6 @@ def train(
             if context.run.record.status == "running":
                 run_stages(context)
     return final_state(context.run.record.result())
-
-
-renew_slot_leniently(train)
 
 
 @flow_with_api("resume-training")

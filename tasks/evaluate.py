@@ -19,7 +19,7 @@ def evaluate(context: RunContext) -> None:
     take_scores(context.run)
     if record.metrics:
         attach_scores(record)
-    pass_verdict(context)
+    pass_verdict(context.run, context.score_champion)
 
 
 def needs_no_nodes(context: RunContext) -> bool:
@@ -34,7 +34,7 @@ def needs_no_nodes(context: RunContext) -> bool:
 
 def has_finished_within_limits(context: RunContext) -> bool:
     """At a run's limit, end its machines. Return whether they had finished in our absence."""
-    attempt = context.borrowed and context.cluster.record.attempt
+    attempt = context.attempt
     if not attempt or not attempt.keeps_disks:
         return False
     try:

@@ -12,11 +12,11 @@ from prefect.runtime import flow_run
 
 from gpuflow.core.errors import (
     BadInput,
-    Displaced,
     GpuflowError,
     HasEnded,
     MayBeRunning,
     MustEnd,
+    Superseded,
     describe,
 )
 from gpuflow.core.job.schema import with_new_limits
@@ -29,6 +29,7 @@ from gpuflow.core.run.record import require_resumable
 from gpuflow.core.run.run import Options, Run
 from gpuflow.core.store import Store
 from gpuflow.core.units import dollars, duration
+from gpuflow.infra.lifecycle.cluster import Cluster
 from gpuflow.infra.lifecycle.context import RunContext
 from gpuflow.infra.lifecycle.teardown import may_be_running
 from gpuflow.infra.lifecycle.watchdog import start_watchdog, watchdog_standing_by
@@ -116,9 +117,9 @@ def attached_run(store: Store, run_id: str, log: RunLog, detach: bool) -> Iterat
 
 def count_loss(context: RunContext) -> None:
     """Of a detached run. Provision then replaces what is lost."""
-    outlook = context.borrowed and context.wait_regardless(context.borrowed.outlook(True))
+    status = context.borrowed and context.wait_regardless(context.borrowed.probe(True))
     record = context.run.record
-    if outlook and outlook.state == "unknown" and not record.is_trained:
+    if status and status.phase == "unknown" and not record.is_trained:
         reason = "Training has stopped meanwhile, and has not finished"
         count_recovery(context.run, reason, record.recoveries + 1)
 
@@ -151,31 +152,29 @@ def _owning(
             with tracked(run):
                 yield context
         except BaseException as error:
-            attempt = context.borrowed and context.cluster.record.attempt
+            attempt = context.attempt
             is_training = attempt and attempt.purpose == "train" and run.record.status == "running"
             # Unless it is setting machines up, which nothing would then finish.
-            is_left = is_attached or will_start_again()
+            is_left = is_attached or will_start_again(error)
             if is_left and is_training and not isinstance(error, Exception):
-                _leave(context)
+                _detach(run, context.cluster)
                 raise
             if run.is_interrupted.is_set():
                 run.warm_seconds = 0
-            has_nodes = context.borrowed and context.cluster.nodes
-            if has_nodes and isinstance(error, Exception) and not isinstance(error, MustEnd):
+            if context.nodes and isinstance(error, Exception) and not isinstance(error, MustEnd):
                 run.kept_seconds = run.keep_seconds
             _finish(context, error)
             raise
         if run.record.status == "running":
-            _leave(context)
+            _detach(run, context.cluster)
         else:
             _finish(context, None)
 
 
-def _leave(context: RunContext) -> None:
-    run = context.run
+def _detach(run: Run, cluster: Cluster) -> None:
     with uninterrupted():
         run.record.detached = True
-        context.cluster.save()
+        cluster.save()
         run.save()
         note("Detached: the run goes on by itself")
 
@@ -201,10 +200,10 @@ def _finish(context: RunContext, error: BaseException | None) -> None:
             _try_to_save(run)
             store_report(run)
             _try_to_save(run)
-        except Displaced as displaced:
-            run.conclude("cancelled", str(displaced))
-            outcome = displaced
-    if not isinstance(outcome, Displaced):
+        except Superseded as superseded:
+            run.conclude("cancelled", str(superseded))
+            outcome = superseded
+    if not isinstance(outcome, Superseded):
         publish(run, str(outcome) if isinstance(outcome, MayBeRunning) else None)
     if isinstance(outcome, BadInput):
         # Exit code 2 promises that nothing was started.
@@ -247,7 +246,7 @@ def _keep(run: Run) -> None:
 def _try_to_save(run: Run) -> None:
     try:
         run.save()
-    except Displaced:
+    except Superseded:
         raise
     except (GpuflowError, OSError) as error:
         note(f"The run's record could not be updated: {describe(error)}")

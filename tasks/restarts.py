@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextvars
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
-from prefect import Flow, flow_engine
-from prefect._internal.control_listener import get_intent
 from prefect.client.orchestration import get_client
 from prefect.context import FlowRunContext
+from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 
+from gpuflow.core import clock
 from gpuflow.core.job.schema import Job, overridden
 from gpuflow.core.progress import note
 from gpuflow.core.run.lease import current_claim, is_being_worked_on
@@ -24,42 +23,51 @@ from gpuflow.core.run.record import find_record, id_prefix, run_ids
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import open_store
 
+_Result = TypeVar("_Result")
 
-def renew_slot_leniently(flow: Flow[Any, Any]) -> None:
-    """Prefect stops a flow whose slot it cannot renew, and its server forgets slots at a restart.
 
-    It has no setting for that, so its renewal is replaced, for this flow alone.
+# Prefect's engine leases a deployment's slot for so long.
+_SLOT_SECONDS = 300
+
+
+def outliving_slot(work: Callable[[], _Result]) -> _Result:
+    """Do work that is safe to repeat, and do it again if Prefect cancels it for a lost slot.
+
+    Prefect cancels a deployed flow, once, if it cannot renew the flow's slot, as after a restart
+    of its server. That must not end a training.
     """
-    usual = vars(flow_engine)["maintain_concurrency_lease"]
-
-    def maintain(lease: UUID, seconds: float, **options: Any) -> Any:
-        context = FlowRunContext.get()
-        if context and context.flow and context.flow.fn is flow.fn:
-            return _renewing(lease, seconds)
-        return usual(lease, seconds, **options)
-
-    vars(flow_engine)["maintain_concurrency_lease"] = maintain
-
-
-@contextmanager
-def _renewing(lease: UUID, seconds: float) -> Iterator[None]:
-    def renew() -> None:
-        while not has_ended.is_set():
-            with suppress(Exception), get_client(sync_client=True) as client:
-                client.renew_concurrency_lease(lease, seconds)
-            has_ended.wait(seconds / 5)
-
-    has_ended, context = threading.Event(), contextvars.copy_context()
-    threading.Thread(target=context.run, args=(renew,), daemon=True).start()
     try:
-        yield
-    finally:
-        has_ended.set()
+        return work()
+    except asyncio.CancelledError:
+        context = FlowRunContext.get()
+        # A flow's timeout arrives as the same exception.
+        if (
+            not (flow_run.deployment_id and context and context.flow)
+            or context.flow.timeout_seconds
+        ):
+            raise
+    note("Prefect could not renew this run's slot. The run goes on")
+    state = context.flow_run and context.flow_run.state
+    if state and (slot := state.state_details.deployment_concurrency_lease_id):
+        clock.current().repeat(lambda: _renew(slot), _SLOT_SECONDS / 10)
+    return work()
 
 
-def will_start_again() -> bool:
-    """Whether this process is being ended only to be replaced, as when its pod is evicted."""
-    return get_intent() in ("reschedule", "relinquish")
+def _renew(slot: UUID) -> None:
+    with suppress(Exception), get_client(sync_client=True) as client:
+        client.renew_concurrency_lease(slot, _SLOT_SECONDS)
+
+
+def will_start_again(error: BaseException) -> bool:
+    """Return whether this process is being ended only to be replaced, as in a pod's eviction."""
+    behaviour = os.environ.get("PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR", "").lower()
+    if not isinstance(error, TerminationSignal) or behaviour not in ("reschedule", "relinquish"):
+        return False
+    # A cancel sends the same signal. It comes through the API, so without one it is no cancel.
+    with suppress(Exception), get_client(sync_client=True) as client:
+        state = client.read_flow_run(UUID(flow_run.id)).state
+        return not (state and (state.is_cancelling() or state.is_final()))
+    return True
 
 
 def take_earlier_run(job: Job | Path, overrides: dict[str, Any] | None) -> Run | None:
@@ -77,5 +85,5 @@ def take_earlier_run(job: Job | Path, overrides: dict[str, Any] | None) -> Run |
     while (claim := current_claim(store, run_id)[1]) and claim.purpose != "run":
         if not is_being_worked_on(store, run_id):
             break
-        time.sleep(store.poll_seconds)
+        clock.current().sleep(store.poll_seconds)
     return Run.take(store, run_id, "run", force=True)

@@ -13,11 +13,12 @@ from prefect.client.schemas.objects import State
 from prefect.runtime import task_run
 from tenacity import RetryCallState, Retrying
 
-from gpuflow.core.errors import Displaced, GpuflowError, MustEnd, NodeLost, TryAgain, Unreachable
+from gpuflow.core.errors import GpuflowError, MustEnd, NodeLost, Superseded, TryAgain, Unreachable
 from gpuflow.core.job.targets import stops_at_any_lost_node
 from gpuflow.core.progress import note
 from gpuflow.core.run.run import Run, timed_stage
 from gpuflow.infra.lifecycle.context import RunContext
+from gpuflow.tasks.restarts import outliving_slot
 
 _BACKOFF_SECONDS: list[float] = [1, 2, 4, 8, 15, 30, 60]
 _Result = TypeVar("_Result")
@@ -50,7 +51,7 @@ def run_as_task(
         cache_policy=NO_CACHE,
         persist_result=False,
     )
-    return as_task(attempt)()
+    return outliving_slot(as_task(attempt))
 
 
 def stage(name: str) -> Callable[[Stage], Stage]:
@@ -59,7 +60,10 @@ def stage(name: str) -> Callable[[Stage], Stage]:
         def call(context: RunContext) -> None:
             run = context.run
             run_as_task(
-                name, lambda: _outlasting(work, context), run.job.limits.retries, run.record.stages
+                name,
+                lambda: _retry_after_outage(work, context),
+                run.job.limits.retries,
+                run.record.stages,
             )
 
         return call
@@ -67,7 +71,7 @@ def stage(name: str) -> Callable[[Stage], Stage]:
     return decorate
 
 
-def _outlasting(work: Stage, context: RunContext) -> None:
+def _retry_after_outage(work: Stage, context: RunContext) -> None:
     """It costs no retry if the store was away, or if training has ended while we were."""
     while True:
         try:
@@ -90,11 +94,11 @@ def _owned(work: Stage, context: RunContext) -> None:
     context.run.lease.confirm()
     try:
         work(context)
-    except (Displaced, MustEnd, NodeLost):
+    except (Superseded, MustEnd, NodeLost):
         raise
     except GpuflowError:
         # The error may only be a sign that the cloud is taking a node away.
-        if context.borrowed and context.cluster.nodes:
+        if context.nodes:
             context.wait(context.cluster.target.raise_if_node_lost(after_failure=True))
         raise
     context.cluster.save()

@@ -1,6 +1,8 @@
 """Follows the runners, which go from shards to scores by themselves, until the model is stored."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from gpuflow.core.errors import BadInput, GpuflowError, NeedsNewRun, NoCapacity, NodeLost, TryAgain
 from gpuflow.core.job.schema import runs_own_program
@@ -12,6 +14,7 @@ from gpuflow.infra.attempts.follow import ShardsDamaged
 from gpuflow.infra.attempts.launch import next_launch
 from gpuflow.infra.attempts.on_nodes import survey_nodes
 from gpuflow.infra.attempts.shards import remove_damaged
+from gpuflow.infra.lifecycle.cluster import Cluster
 from gpuflow.infra.lifecycle.context import RunContext
 from gpuflow.tasks.prepare import dataset_for
 from gpuflow.tasks.stage import stage
@@ -26,15 +29,16 @@ def train_model(context: RunContext) -> None:
 def follow_training(context: RunContext, until: Milestone | None) -> None:
     """Start an attempt if none is running. A new one goes on from what the store has."""
     cluster = context.cluster
+    follow = partial(_follow, context.run, cluster, lambda: context.secrets, until)
     try:
         try:
-            context.wait(_follow(context, until))
+            context.wait(follow())
         except ShardsDamaged as damage:
             if not remove_damaged(context.run.store, damage.names):
                 raise
             note(f"{damage}, and will be made again")
             _shard_again(context.run)
-            context.wait(_follow(context, until))
+            context.wait(follow())
     except (TryAgain, NoCapacity) as error:
         if cluster.nodes or cluster.follower.is_following:
             raise
@@ -53,8 +57,9 @@ def _left_out_file(run: Run, error: str) -> str | None:
     return None
 
 
-async def _follow(context: RunContext, until: Milestone | None) -> None:
-    run, cluster = context.run, context.cluster
+async def _follow(
+    run: Run, cluster: Cluster, secrets: Callable[[], dict[str, str]], until: Milestone | None
+) -> None:
     if not cluster.follower.is_following:
         if not cluster.nodes:
             raise TryAgain("The job has ended")
@@ -62,7 +67,7 @@ async def _follow(context: RunContext, until: Milestone | None) -> None:
             await survey_nodes(run, cluster.nodes, cluster.record.setups)
         run.record.is_trained = False
         launch = next_launch(run, "train", cluster.target.gpus_by_node())
-        await cluster.follower.start(launch, context.secrets)
+        await cluster.follower.start(launch, secrets())
     await cluster.follower.follow(until)
 
 

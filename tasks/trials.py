@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextvars
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
+from gpuflow.core import clock
 from gpuflow.core.errors import GpuflowError, MayBeRunning, describe
 from gpuflow.core.job.grid import spelled
 from gpuflow.core.job.schema import Job, overridden
@@ -172,7 +172,7 @@ class Trials:
         self._running[trial.number].join()
         assert trial.record is not None
         if trial.record.warm_until:
-            self._idle.append((trial.record, trial.record.rentals[-1].ended_at or time.time()))
+            self._idle.append((trial.record, trial.record.rentals[-1].ended_at or clock.now()))
         if isinstance(trial.error, MayBeRunning):
             self.doubts.append(str(trial.error))
         del self._running[trial.number]
@@ -185,9 +185,9 @@ class Trials:
             later = (each.record for each in self.all if each.record and each.record is not record)
             taken = (r.began_at for o in later if o.cluster == record.cluster for r in o.rentals)
             until = min((at for at in taken if at >= record.rentals[-1].began_at), default=None)
-            seconds = max(0, (until or time.time()) - since)
+            seconds = max(0, (until or clock.now()) - since)
             self.idle_cost += (record.rentals[-1].hourly_cost or 0) * seconds / 3600
-            self._idle += [] if until else [(record, time.time())]
+            self._idle += [] if until else [(record, clock.now())]
 
     def _end_idle(self, keep_for: Job | None) -> None:
         """Those that neither the next trial can use, nor one that is about to look for them."""

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from gpuflow.core import GpuflowError, Job
 from gpuflow.core.job.document import parse_assignments
-from gpuflow.infra.targets.cloud.contract import RUN_TAG
+from gpuflow.infra.targets.billing.vendor import RUN_TAG
 from gpuflow.infra.targets.registry import backend_of, session_for
 from gpuflow.training.formats.events import redactor
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import UTC, datetime
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -58,6 +59,11 @@ def render(record: RunRecord) -> str:
 
 
 def filled(template: str, **values: Any) -> str:
+    return str(_templates().get_template(template).render(**values))
+
+
+@cache
+def _templates() -> Any:
     import jinja2
 
     folder = files(__package__) / "templates"
@@ -69,7 +75,7 @@ def filled(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"duration": duration, "dollars": dollars, "clock": _clock}
-    return environment.get_template(template).render(**values)
+    return environment
 
 
 def _clock(moment: float) -> str:

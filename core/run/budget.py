@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import time
 
+from gpuflow.core import clock
 from gpuflow.core.errors import MustEnd
 from gpuflow.core.job.schema import Job
 from gpuflow.core.run.record import Rental, RunRecord
@@ -42,14 +42,14 @@ class Budget:
         left, limit = seconds_left(self._job, hourly_cost, used, self._record.cost_so_far() or 0)
         if left <= (0 if hourly_cost == 0 else SHORTEST_RENTAL_SECONDS):
             raise self._used_up(limit)
-        now = time.time()
+        now = clock.now()
         deadline, bound_by = (now + left, limit) if left < math.inf else (None, None)
         rental = Rental(began_at=now, deadline=deadline, hourly_cost=hourly_cost, bound_by=bound_by)
         self._record.rentals.append(rental)
         return rental
 
     def raise_if_over(self) -> None:
-        if time.time() >= self._moment(reserve_left=0.5):
+        if clock.now() >= self._moment(reserve_left=0.5):
             raise self.reached()
 
     def reached(self) -> MustEnd:

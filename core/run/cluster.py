@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import time
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from gpuflow.core import clock
 from gpuflow.core.run.record import RunRecord
 from gpuflow.core.store import Store, keys
 from gpuflow.training.formats.files import dump_versioned
@@ -47,6 +47,8 @@ class Attempt(Lenient):
     purpose: str
     # Of the nodes that it was started on, by their names. A scheduler's job has none.
     addresses: dict[str, str] = Field(default_factory=dict)
+    # The names of the runners in a scheduler's job, in the order of their ranks.
+    nodes: list[str] = Field(default_factory=list)
     # Whether its runners can finish with no controller.
     is_unattended: bool = False
     # Whether the store is known to have all that it has made.
@@ -59,7 +61,7 @@ class Attempt(Lenient):
     logged: dict[str, int] = Field(default_factory=dict)
 
 
-class Warmth(Lenient):
+class KeepAlive(Lenient):
     """What a cluster has that runs take in turn."""
 
     # The run that has it now, or has had it last.
@@ -99,7 +101,7 @@ class ClusterRecord(Lenient):
     # A scheduler's id of the last job, and its pages by their titles.
     job_id: str | None = None
     links: dict[str, str] = Field(default_factory=dict)
-    warmth: Warmth | None = None
+    warmth: KeepAlive | None = None
 
     @property
     def run_id(self) -> str:
@@ -111,13 +113,13 @@ class ClusterRecord(Lenient):
 
     @property
     def seconds_left(self) -> float:
-        return (math.inf if self.deadline is None else self.deadline) - time.time()
+        return (math.inf if self.deadline is None else self.deadline) - clock.now()
 
     def cost_so_far(self) -> float | None:
         """Of all its runs, and of the time between them."""
         if self.hourly_cost is None or self.began_at is None:
             return None
-        seconds = time.time() + min(self.seconds_left, 0) - self.began_at
+        seconds = clock.now() + min(self.seconds_left, 0) - self.began_at
         return round(self.hourly_cost * max(seconds, 0) / 3600, 4)
 
 
@@ -141,43 +143,5 @@ def cluster_of(store: Store, run: RunRecord) -> ClusterRecord | None:
 
 def last_cluster_of(store: Store, run: RunRecord) -> ClusterRecord | None:
     """It may be idle by now, as long as no other run has taken it."""
-    cluster = find_cluster(store, run.cluster or run.run_id) or _migrated(run)
+    cluster = find_cluster(store, run.cluster or run.run_id)
     return cluster if cluster and cluster.run_id == run.run_id else None
-
-
-def _migrated(run: RunRecord) -> ClusterRecord | None:
-    """Release 210f0af kept a run's cluster in the run's own record."""
-    old = run.model_extra or {}
-    if not (placement := old.get("placement")):
-        return None
-    attempt, site, launched = None, placement.get("site"), old.get("attempt")
-    if site and not site["nodes"]:
-        attempt = Attempt(number=site["number"], purpose="train")
-    elif launched and not launched["closed"]:
-        addresses = {node.name: node.address for node in run.nodes}
-        attempt = Attempt(
-            number=launched["number"], purpose=launched["purpose"], addresses=addresses
-        )
-    return ClusterRecord(
-        id=run.run_id,
-        kind=run.target,
-        settings=[run.job["target"], *run.job["fallbacks"]][run.choice],
-        number=len(run.rentals),
-        zone=run.zone,
-        began_at=run.rentals[-1].began_at,
-        deadline=run.rentals[-1].deadline,
-        hourly_cost=run.rentals[-1].hourly_cost,
-        places=placement.get("tried", []),
-        store_id=placement.get("store_id", ""),
-        state=placement,
-        setups=old.get("setups", {}),
-        attempt=attempt,
-        job_id=run.job_id,
-        links=run.links,
-    )
-
-
-def drop_old_cluster(run: RunRecord) -> None:
-    """Once it is torn down, so that it is never migrated again."""
-    for name in ("placement", "setups", "attempt"):
-        (run.model_extra or {}).pop(name, None)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gpuflow.core.run.record import DataSummary, RunRecord
 from gpuflow.core.store import Store, keys
+from gpuflow.training.formats import upgrades
 from gpuflow.training.formats.shards import SPLITS, Dataset
 
 
@@ -21,14 +22,12 @@ def summary_of(dataset: Dataset, class_counts: list[int] | None = None) -> DataS
 
 
 def stored_summary(store: Store, run_id: str, record: RunRecord | None) -> DataSummary | None:
-    """Also for a run whose record has none, as in release 210f0af."""
+    """Return the summary of a run's data, even if its record is gone or has none."""
     if record and record.data:
         return record.data
     if manifest := store.read(keys.of_run(run_id, keys.DATASET)):
         return summary_of(Dataset.load(manifest))
     # Retention has removed that, but a model keeps its classes.
     description = json.loads(store.read(keys.model_description(run_id)) or "{}")
-    if not description.get("classes"):
-        return None
-    source = description["job"]["data"]["source"] or ""
-    return DataSummary(source=source, samples={}, classes=dict.fromkeys(description["classes"]))
+    summary = upgrades.data_summary(description)
+    return DataSummary(**summary) if summary else None

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from statistics import fmean
 
 from pydantic import BaseModel, Field
 
+from gpuflow.core import clock
 from gpuflow.core.progress import (
     GpusSampled,
     MetricsLogged,
@@ -69,7 +69,7 @@ class History(BaseModel):
     def hear(self, update: Update) -> None:
         match update:
             case StageEnded(stage, seconds, succeeded):
-                now = time.time()
+                now = clock.now()
                 span = Span(stage=stage, began_at=now - seconds, ended_at=now, succeeded=succeeded)
                 self.spans = [*self.spans, span]
             case TrainingBegan():
@@ -116,7 +116,7 @@ class History(BaseModel):
         }
 
     def add_recovery(self, reason: str) -> None:
-        self.recoveries = [*self.recoveries, Recovery(at=time.time(), reason=reason)]
+        self.recoveries = [*self.recoveries, Recovery(at=clock.now(), reason=reason)]
 
 
 def importance(name: str) -> tuple[bool, bool, int]:

@@ -7,12 +7,12 @@ the next number exclusively, so of any two changes based on the same entry only 
 from __future__ import annotations
 
 import threading
-import time
 import uuid
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
-from gpuflow.core.errors import BadInput, Displaced, GpuflowError
+from gpuflow.core import clock
+from gpuflow.core.errors import BadInput, GpuflowError, Superseded
 from gpuflow.core.run.process import ProcessId
 from gpuflow.core.store import Store, keys
 from gpuflow.core.units import duration
@@ -37,7 +37,7 @@ class Claim:
     outlives_holder: bool = False
 
     def is_live(self) -> bool:
-        if time.time() >= self.expires_at:
+        if clock.now() >= self.expires_at:
             return False
         return self.outlives_holder or not self.holder.is_provably_dead()
 
@@ -66,13 +66,16 @@ def is_being_worked_on(store: Store, run_id: str) -> bool:
 
 
 class Lease:
+    # Set by `take`.
+    _keeper: clock.Repeater
+
     def __init__(self, store: Store, run_id: str, purpose: str) -> None:
         self._store, self._run_id = store, run_id
         self._claim = Claim(uuid.uuid4().hex, ProcessId.own(), purpose, 0)
         self._lock = threading.Lock()
-        self._released = threading.Event()
+        self._is_released = False
         self._lost_to: Claim | None = None
-        self._displaced: Claim | None = None
+        self._superseded: Claim | None = None
 
     @classmethod
     def take(cls, store: Store, run_id: str, purpose: str, *, force: bool = False) -> Lease:
@@ -84,53 +87,54 @@ class Lease:
                 if not force and not (claim.outlives_holder and purpose == "resume"):
                     raise LeaseHeld(
                         f"{run_id} belongs to {claim}. If that is gone, its lease lapses in "
-                        f"{duration(claim.expires_at - time.time())}. "
+                        f"{duration(claim.expires_at - clock.now())}. "
                         f"`gpuflow down {run_id}` ends the run now."
                     )
-                lease._displaced = claim
-            if lease._succeed(number, expires_at=time.time() + LEASE_SECONDS):
-                threading.Thread(target=lease._keep, name="gpuflow-lease", daemon=True).start()
+                lease._superseded = claim
+            if lease._succeed(number, expires_at=clock.now() + LEASE_SECONDS):
+                lease._keeper = clock.current().repeat(lease._keep, 2 * store.poll_seconds)
                 return lease
 
     def raise_if_lost(self) -> None:
         """Uses the last check of the store, and makes no new one."""
         if self._lost_to is not None:
-            raise Displaced(f"{self._run_id} was taken over by {self._lost_to}")
+            raise Superseded(f"{self._run_id} was taken over by {self._lost_to}")
 
     def confirm(self) -> None:
         """Make sure that the lease is still ours, and renew it if that is due."""
         with self._lock:
             while self._lost_to is None:
                 number = self._own_number()
-                due = self._claim.expires_at - time.time() < LEASE_SECONDS - RENEW_SECONDS
-                if number is None or not due or self._released.is_set():
+                due = self._claim.expires_at - clock.now() < LEASE_SECONDS - RENEW_SECONDS
+                if number is None or not due or self._is_released:
                     break
-                self._succeed(number, expires_at=time.time() + LEASE_SECONDS)
+                self._succeed(number, expires_at=clock.now() + LEASE_SECONDS)
         self.raise_if_lost()
 
     def is_surely_ours(self) -> bool:
         """If the store is out of reach, an unexpired lease counts as still ours."""
         with suppress(GpuflowError, OSError):
             self.confirm()
-        return self._lost_to is None and time.time() < self._claim.expires_at
+        return self._lost_to is None and clock.now() < self._claim.expires_at
 
-    def wait_for_displaced_owner(self) -> None:
-        """Give the owner that we displaced time to stop, so that it starts nothing after us."""
-        claim = self._displaced
-        deadline = time.monotonic() + 10 + 4 * self._store.poll_seconds
-        while claim and not claim.outlives_holder and time.monotonic() < deadline:
+    def wait_for_superseded_owner(self) -> None:
+        """Give the owner that we superseded time to stop, so that it starts nothing after us."""
+        claim, seconds = self._superseded, self._store.poll_seconds
+        if claim is None or claim.outlives_holder:
+            return
+        for _ in clock.Polls(seconds / 5, 10 + 4 * seconds):
             if not claim.is_live() or self._store.read(self._stop_marker(claim)) is not None:
                 return
-            time.sleep(self._store.poll_seconds / 5)
 
     def release(self, keep_seconds: float = 0) -> None:
         """Let the lease expire now, or after `keep_seconds` whether this process lives or not."""
-        self._released.set()
+        self._is_released = True
+        self._keeper.stop()
         with self._lock:
             if (number := self._own_number()) is None:
                 self._store.write(self._stop_marker(self._claim), b"")
             elif keep_seconds:
-                self._succeed(number, expires_at=time.time() + keep_seconds, outlives_holder=True)
+                self._succeed(number, expires_at=clock.now() + keep_seconds, outlives_holder=True)
             else:
                 self._succeed(number, expires_at=0)
 
@@ -160,10 +164,9 @@ class Lease:
         return True
 
     def _keep(self) -> None:
-        while not self._released.wait(2 * self._store.poll_seconds) and self._lost_to is None:
-            # An outage does not end ownership; only another's claim does.
-            with suppress(GpuflowError, OSError):
-                self.confirm()
+        # An outage does not end ownership; only another's claim does.
+        with suppress(GpuflowError, OSError):
+            self.confirm()
 
     def _stop_marker(self, claim: Claim) -> str:
         return f"{keys.lease(self._run_id)}/stopped-{claim.token}"

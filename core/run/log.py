@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
+from gpuflow.core import clock
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.progress import Advance, Listener, Note, Output, StageBegan, StageEnded, Update
 from gpuflow.core.store import Store, keys
@@ -38,9 +38,9 @@ class LineWriter:
             case Output(source, text):
                 self._write(f"[{source}] {text}")
             case Advance(fraction, text):
-                is_due = time.monotonic() - self._progress_at >= self._progress_seconds
+                is_due = clock.monotonic() - self._progress_at >= self._progress_seconds
                 if is_due or (fraction or 0) >= 1:
-                    self._progress_at = time.monotonic()
+                    self._progress_at = clock.monotonic()
                     share = "" if fraction is None else f"{fraction:.0%} "
                     self._write(f"[{self._stage}] {share}{text}")
 
@@ -53,12 +53,12 @@ class Throttled:
         self._began, self._lines = float("-inf"), 0
 
     def __call__(self, update: Update) -> None:
-        is_new = time.monotonic() - self._began > _WINDOW_SECONDS
+        is_new = clock.monotonic() - self._began > _WINDOW_SECONDS
         if self._lines > self._most and (is_new or isinstance(update, Note | StageEnded)):
             skipped, self._lines = count(self._lines - self._most, "line"), self._most
             self._listener(Note(f"Skipped {skipped} of output here. `gpuflow logs` has them all"))
         if is_new:
-            self._began, self._lines = time.monotonic(), 0
+            self._began, self._lines = clock.monotonic(), 0
         self._lines += isinstance(update, Output)
         if self._lines <= self._most or not isinstance(update, Output):
             self._listener(update)
@@ -71,6 +71,7 @@ class RunLog:
         self.hear = LineWriter(self._add)
         self._lock = threading.Lock()
         self._unstored: list[str] = []
+        self._page, self._page_name, self._stored = b"", "", 0
 
     def _add(self, line: str) -> None:
         with self._lock:
@@ -78,31 +79,25 @@ class RunLog:
 
     @contextmanager
     def storing(self, store: Store, run_id: str) -> Iterator[None]:
-        done = threading.Event()
-        writer = threading.Thread(
-            target=self._write_pages, args=(store, run_id, done), name="gpuflow-log", daemon=True
-        )
-        writer.start()
+        writer = clock.current().repeat(lambda: self._store(store, run_id), store.poll_seconds)
         try:
             yield
         finally:
-            done.set()
-            writer.join(timeout=30)
+            writer.finish(timeout=30)
 
-    def _write_pages(self, store: Store, run_id: str, done: threading.Event) -> None:
-        page, name, stored, finished = b"", _page_name(), 0, False
-        while not finished:
-            finished = done.wait(store.poll_seconds)
-            with self._lock:
-                lines, self._unstored = self._unstored, []
-            page += "".join(lines).encode(errors="replace")
-            # A log that cannot be stored must not end a run. The lines wait for the next turn.
-            with suppress(GpuflowError, OSError):
-                if len(page) > stored:
-                    store.write(keys.of_run(run_id, keys.LOG, name), page)
-                    stored = len(page)
-                if stored >= _PAGE_BYTES:
-                    page, name, stored = b"", _page_name(), 0
+    def _store(self, store: Store, run_id: str) -> None:
+        with self._lock:
+            lines, self._unstored = self._unstored, []
+        self._page += "".join(lines).encode(errors="replace")
+        # Pages are named by time, so that an owner and its successor never write the same one.
+        self._page_name = self._page_name or f"{int(clock.now() * 1e9)}.log"
+        # A log that cannot be stored must not end a run. The lines wait for the next turn.
+        with suppress(GpuflowError, OSError):
+            if len(self._page) > self._stored:
+                store.write(keys.of_run(run_id, keys.LOG, self._page_name), self._page)
+                self._stored = len(self._page)
+            if self._stored >= _PAGE_BYTES:
+                self._page, self._page_name, self._stored = b"", "", 0
 
 
 class LogReader:
@@ -116,8 +111,3 @@ class LogReader:
                 page = self._store.read(f"{self._folder}/{name}") or b""
                 self._read[name] = len(page)
                 yield page[start:].decode(errors="replace")
-
-
-def _page_name() -> str:
-    # By time, so that an owner and its successor never write the same page.
-    return f"{time.time_ns()}.log"

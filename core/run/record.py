@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import re
 import secrets
-import time
 from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from gpuflow.core import clock
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job
@@ -34,7 +34,7 @@ class Rental(BaseModel):
 
     @property
     def seconds(self) -> float:
-        end = min(self.ended_at or time.time(), self.deadline or math.inf)
+        end = min(self.ended_at or clock.now(), self.deadline or math.inf)
         return max(0, end - self.began_at)
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 
+from gpuflow.core import clock
 from gpuflow.core.errors import BadInput, describe
 from gpuflow.core.job.schema import OWN_PROGRAMS, Job, job_from
 from gpuflow.core.progress import StageBegan, StageEnded, announce
@@ -64,7 +64,7 @@ class Run:
         load_record(store, run_id)
         lease = Lease.take(store, run_id, purpose, force=force)
         try:
-            lease.wait_for_displaced_owner()
+            lease.wait_for_superseded_owner()
             # Read again, because the last owner may have written until a moment ago.
             return cls(store, load_record(store, run_id), lease)
         except BaseException:
@@ -119,11 +119,11 @@ class Run:
 def timed_stage(name: str, seconds: dict[str, float]) -> Iterator[None]:
     """Announce a stage, and add its time to what earlier tries took."""
     announce(StageBegan(name))
-    start, succeeded = time.monotonic(), False
+    start, succeeded = clock.monotonic(), False
     try:
         yield
         succeeded = True
     finally:
-        elapsed = time.monotonic() - start
+        elapsed = clock.monotonic() - start
         seconds[name] = round(seconds.get(name, 0) + elapsed, 3)
         announce(StageEnded(name, elapsed, succeeded))

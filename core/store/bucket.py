@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -10,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gpuflow.core import clock
 from gpuflow.core.errors import BadInput, GpuflowError, TryAgain, describe, is_disk_full
 from gpuflow.core.home import scratch_folder
 from gpuflow.core.store.base import Store
@@ -103,7 +103,7 @@ class BucketStore(Store):
 
     def grant(self, scope: Scope, until: float) -> Grant:
         # S3 allows no more, and no other cloud's should lie about for longer.
-        until = min(until, time.time() + _LONGEST_GRANT_SECONDS)
+        until = min(until, clock.now() + _LONGEST_GRANT_SECONDS)
         scheme, _, path = self.location.partition("://")
         if scheme == "s3":
             from gpuflow.core.store.s3 import federated_grant

@@ -9,7 +9,7 @@ from gpuflow.training.formats.model import DESCRIPTION
 
 STORE_ID = "store.json"
 CLUSTERS, MODELS, PLACES, RUNS = "clusters", "models", "places", "runs"
-PRETRAINED, SHARDS = "pretrained", "shards"
+PRETRAINED, SHARDS, TOOLS = "pretrained", "shards", "tools"
 WARM_PREFIX = "cluster-"
 
 # In a run's folder.
@@ -108,3 +108,7 @@ def sweep_report(sweep_id: str) -> str:
 
 def probe(name: str) -> str:
     return f"probes/{name}"
+
+
+def tool(name: str) -> str:
+    return f"{TOOLS}/{name}"

@@ -126,12 +126,12 @@ class TextTable:
         quote, and does not count lines.
         """
 
-        def to_the_end() -> Iterator[str]:
+        def until_cut_off() -> Iterator[str]:
             yield from lines
             raise csv.Error("the file ends inside a cell")
 
         rows = []
-        reader = csv.reader(to_the_end(), delimiter=self._delimiter, skipinitialspace=True)
+        reader = csv.reader(until_cut_off(), delimiter=self._delimiter, skipinitialspace=True)
         while reader.line_num < at_least:
             number = before + reader.line_num + 1
             try:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import sys
-import time
 from dataclasses import replace
 from typing import Any
 
-from gpuflow.core.concurrency import to_the_end
+from gpuflow.core import clock
+from gpuflow.core.concurrency import to_thread_shielded
 from gpuflow.core.job.targets import LocalTarget
 from gpuflow.core.registry.versions import Version
 from gpuflow.core.run.cluster import ClusterRecord, NodeSetup
@@ -41,7 +41,9 @@ async def score_champion(
     launch = replace(launch, keys=replace(launch.keys, champion=champion.folder), **changes)
     await follower.start(launch, secrets)
     await follower.follow()
-    scores = await to_the_end(run.store.read, report_key(launch.keys.attempt, CHAMPION_SCORES))
+    scores = await to_thread_shielded(
+        run.store.read, report_key(launch.keys.attempt, CHAMPION_SCORES)
+    )
     return dict(json.loads(scores or b""))
 
 
@@ -56,7 +58,7 @@ async def score_champion_here(run: Run, champion: Version) -> dict[str, Any]:
         cluster.setups[node.name] = NodeSetup(python=sys.executable, cores=0, has_torch=True)
         follower = Follower(target, cluster, run.store)
         # No record names this node, so its runner has to end by itself if we are killed.
-        stop_at = time.time() + BULK_SECONDS
+        stop_at = clock.now() + BULK_SECONDS
         here = {"device": "cpu", "backend": "gloo", "env": {}, "stop_at": stop_at}
         return await score_champion(run, champion, follower, target.gpus_by_node(), {}, **here)
     finally:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import math
-import time
 from collections import Counter, defaultdict, deque
 from contextlib import suppress
 from typing import Literal
 
-from gpuflow.core.concurrency import to_the_end
-from gpuflow.core.errors import Displaced, GpuflowError, MustEnd, TryAgain, describe
+from gpuflow.core import clock
+from gpuflow.core.concurrency import to_thread_shielded
+from gpuflow.core.errors import GpuflowError, MustEnd, Superseded, TryAgain, describe
 from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import Attempt, ClusterRecord
 from gpuflow.core.store import Store
 from gpuflow.infra.attempts.printer import EventPrinter
 from gpuflow.infra.remote.node import BULK_SECONDS
-from gpuflow.infra.targets.base import Incurable, Status, Target
+from gpuflow.infra.targets.base import PermanentError, Status, Target
 from gpuflow.infra.targets.custody import Holdings, HoldsOnlyCopy, require_expendable
 from gpuflow.training.formats.events import Event, Milestone
 from gpuflow.training.formats.launch import LAUNCH, Launch
@@ -46,7 +46,9 @@ class Follower:
 
     async def start(self, launch: Launch, secrets: dict[str, str]) -> None:
         await self.close(goes_on=True)
-        await to_the_end(self._store.write, f"{launch.keys.attempt}/{LAUNCH}", launch.dump())
+        await to_thread_shielded(
+            self._store.write, f"{launch.keys.attempt}/{LAUNCH}", launch.dump()
+        )
         self._cluster.attempt = Attempt(number=launch.number, purpose=launch.purpose)
         await self._target.submit(launch, secrets)
         self.is_following = True
@@ -84,14 +86,14 @@ class Follower:
         """
         if (attempt := self._cluster.attempt) is None:
             return
-        left = (self._cluster.deadline or math.inf) - _TEARDOWN_SECONDS - time.time()
+        left = (self._cluster.deadline or math.inf) - _TEARDOWN_SECONDS - clock.now()
         # Machines that keep their disks lose nothing by a slow upload, or may have to boot first.
         left = math.inf if attempt.keeps_disks else left
         problem = None
         try:
             async with asyncio.timeout(min(self.salvage_seconds, max(left, _TEARDOWN_SECONDS))):
                 self._unread += await self._target.cancel()
-        except Displaced:
+        except Superseded:
             raise
         except Exception as error:
             # Whether this stands in the way of a retry or of teardown depends on the holdings.
@@ -166,7 +168,9 @@ class Follower:
             return GpuflowError(failures["permanent"]["text"])
         if "shards" in failures:
             return ShardsDamaged(failures["shards"]["text"], failures["shards"]["shards"])
-        is_final = self._status.phase == "cancelled" or isinstance(self._status.error, Incurable)
+        is_final = self._status.phase == "cancelled" or isinstance(
+            self._status.error, PermanentError
+        )
         if "transient" in failures and not is_final:
             return TryAgain(failures["transient"]["text"])
         return self._status.error

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import io
-import posixpath
 import secrets
-import tomllib
-import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -24,7 +20,6 @@ from gpuflow.infra.attempts.shards import bounds_of, shares_of
 from gpuflow.training.formats.launch import Launch, Purpose, StoreKeys, UserProgram
 from gpuflow.training.formats.model import ModelDescription
 from gpuflow.training.formats.shards import SPLITS, Dataset
-from gpuflow.training.formats.spec import REQUIREMENTS_POINTER
 
 
 def next_launch(run: Run, purpose: Purpose, gpus: Mapping[str, int]) -> Launch:
@@ -78,7 +73,6 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
         starts_from_champion=champion is not None and job.train.warm_start,
         evaluated_champion=champion.run_id if champion and is_champion_scored else None,
         modules=needed_modules(job, dataset),
-        pip_arguments=pip_arguments(run) if own_keys.requirements else [],
         description=description.dump().decode(),
         rehearsal=(REHEARSAL_STEPS, REHEARSAL_SECONDS) if record.rehearsal else None,
         stall_seconds=job.limits.stall,
@@ -107,15 +101,6 @@ def _program(job: Job, script: str | None, command: Any, args: list[str]) -> Use
     )
 
 
-def pip_arguments(run: Run) -> list[str]:
-    name, project = read_requirements(run.store.read(run.key(keys.REQUIREMENTS)) or b"")
-    if not name.endswith(".toml"):
-        return ["--requirement", posixpath.basename(name)]
-    # Only building the project can tell what it does not list.
-    is_listed = project and "dependencies" not in project.get("dynamic", ())
-    return list(project.get("dependencies", ())) if is_listed else ["."]
-
-
 def needed_modules(job: Job, dataset: Dataset | None) -> list[str]:
     """What must be importable on a node. Each is also the name of its package."""
     if runs_own_program(job):
@@ -125,11 +110,3 @@ def needed_modules(job: Job, dataset: Dataset | None) -> list[str]:
     vision = images or job.data.on_nodes or job.model.takes_rgb
     vision = vision or "trivial" in job.train.augment
     return ["torch", "numpy", *(["torchvision"] if vision else []), *["timm"] * job.model.is_timm]
-
-
-def read_requirements(archive: bytes) -> tuple[str, dict[str, Any]]:
-    """The file to install from and, if that is a pyproject.toml, its project table."""
-    with zipfile.ZipFile(io.BytesIO(archive)) as members:
-        name = members.read(REQUIREMENTS_POINTER).decode()
-        text = members.read(name).decode("utf-8-sig") if name.endswith(".toml") else ""
-    return name, tomllib.loads(text).get("project", {})

@@ -19,7 +19,7 @@ from gpuflow.core.units import count
 from gpuflow.infra.attempts.shards import data_dir
 from gpuflow.infra.remote.commands import ask
 from gpuflow.infra.remote.node import BULK_SECONDS, Node
-from gpuflow.infra.targets.runners import shard_dir
+from gpuflow.infra.targets.machines.runners import shard_dir
 from gpuflow.training.formats.files import FormatError, digest_of
 from gpuflow.training.formats.parts import Part, join_array_features, join_parts
 from gpuflow.training.formats.shards import SPLITS, Dataset, Kind, Shard, Split, interleaved

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from gpuflow.core import clock
 from gpuflow.core.progress import (
     Advance,
     GpusSampled,
@@ -18,10 +19,10 @@ from gpuflow.core.progress import (
 )
 from gpuflow.core.run.cluster import Attempt
 from gpuflow.core.run.history import importance
-from gpuflow.core.store import Store, keys
+from gpuflow.core.store import Store
 from gpuflow.core.units import count, size
-from gpuflow.infra.targets.runners import reports_of
-from gpuflow.training.formats.events import Event, JournalParser
+from gpuflow.infra.targets.reports import AttemptReports
+from gpuflow.training.formats.events import Event
 
 _GPU_REPORT_SECONDS = 60.0
 _SHOWN_CURVES = 3
@@ -113,20 +114,16 @@ class StoredEvents:
     """What the machines of a detached run have written to the store, and its log lacks."""
 
     def __init__(self, store: Store, run_id: str, attempt: Attempt) -> None:
-        self._reports = reports_of(store, keys.attempt(run_id, attempt.number), attempt.addresses)
-        self._logged, self._printer = attempt.logged, EventPrinter()
-        self._offsets, self._heard = Counter[str](), Counter[str]()
+        self._reports = AttemptReports(store, run_id, attempt.number, attempt.addresses)
+        self._logged, self._printer, self._heard = attempt.logged, EventPrinter(), Counter[str]()
 
     def print_new(self) -> bool:
-        """Returns whether more may come."""
-        # Asked first, because the last heartbeat follows the last events.
-        beats = [report.heartbeat() for report in self._reports.values()]
-        for node, report in self._reports.items():
-            lines = report.read_journal(self._offsets[node])
-            self._offsets[node] += len(lines)
-            for event in JournalParser().feed(lines):
-                self._heard[node] += 1
-                self._printer.print(node, event, self._heard[node] > self._logged.get(node, 0))
-                if event["kind"] == "failed":
-                    note(event["text"])
-        return any(beat and not beat.has_ended and beat.is_recent() for beat in beats)
+        """Print the events that are new. Return whether more may come."""
+        self._reports.read_on()
+        for node, event in self._reports.take_events():
+            self._heard[node] += 1
+            self._printer.print(node, event, self._heard[node] > self._logged.get(node, 0))
+            if event["kind"] == "failed":
+                note(event["text"])
+        beats = self._reports.heartbeats.values()
+        return any(not beat.has_ended and beat.is_recent(clock.now()) for beat in beats)

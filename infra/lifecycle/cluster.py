@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpuflow.core.concurrency import to_the_end
+from gpuflow.core.concurrency import to_thread_shielded
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import ClusterRecord, save_cluster
@@ -13,8 +13,8 @@ from gpuflow.core.run.lease import Lease
 from gpuflow.core.store import Store, keys
 from gpuflow.infra.attempts.follow import Follower
 from gpuflow.infra.remote.node import Node
-from gpuflow.infra.targets.base import Outlook, Owner
-from gpuflow.infra.targets.cloud.sweep import sweep
+from gpuflow.infra.targets.base import Owner, Status
+from gpuflow.infra.targets.billing.sweep import sweep
 from gpuflow.infra.targets.registry import backend_of, session_for
 
 
@@ -40,14 +40,15 @@ class Cluster:
         save_cluster(self._store, self.record)
         self._on_save()
 
-    async def outlook(self, is_thorough: bool = False) -> Outlook:
+    async def probe(self, is_thorough: bool = False) -> Status:
+        """Find out what has become of training that nobody has followed."""
         attempt = self.record.attempt
         if attempt is None or attempt.purpose != "train":
-            return Outlook("unknown")
-        return await self.target.outlook(is_thorough)
+            return Status("unknown")
+        return await self.target.probe(is_thorough)
 
     def join(self) -> None:
-        """For training whose outlook is known. Its machines may be gone, or out of our reach."""
+        """For training whose status is known. Its machines may be gone, or out of our reach."""
         self.target.close()
         self.nodes, self.is_joined, self.follower.is_following = [], True, True
 
@@ -61,7 +62,7 @@ class Cluster:
         await self.target.teardown()
 
     async def end_attempt(self) -> None:
-        if not await to_the_end(self._lease.is_surely_ours):
+        if not await to_thread_shielded(self._lease.is_surely_ours):
             self._lease.raise_if_lost()
             raise TryAgain("The store cannot be reached, and the run may have another owner by now")
         await self.follower.close()
@@ -74,7 +75,7 @@ class Cluster:
             await sweep(session, record.store_id, record.id)
         if sessions:
             note(f"Nothing with the run's tag is listed on {', '.join(map(str, sessions))}")
-        await to_the_end(self.drop_record)
+        await to_thread_shielded(self.drop_record)
 
     def drop_record(self) -> None:
         # If these stay, a later reap finds nothing to remove, and deletes them.

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import math
-import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
-from gpuflow.core.concurrency import BackgroundLoop, alongside, to_the_end
-from gpuflow.core.errors import BadInput, MustEnd, TryAgain
+from gpuflow.core import clock
+from gpuflow.core.concurrency import alongside, to_thread_shielded
+from gpuflow.core.errors import GpuflowError, MustEnd, Superseded, TryAgain
 from gpuflow.core.progress import note
-from gpuflow.core.run.cluster import ClusterRecord, cluster_of
+from gpuflow.core.registry.versions import Version
+from gpuflow.core.run.cluster import Attempt, ClusterRecord, cluster_of
 from gpuflow.core.run.run import Run
+from gpuflow.infra.attempts.champion import score_champion, score_champion_here
 from gpuflow.infra.attempts.follow import LimitReached
-from gpuflow.infra.attempts.launch import launch_for
 from gpuflow.infra.lifecycle.cluster import Cluster
-from gpuflow.training.formats.launch import LAUNCH, LONGEST_OUTAGE_SECONDS
+from gpuflow.infra.remote.node import Node
+from gpuflow.training.formats.launch import LONGEST_OUTAGE_SECONDS
 
 _Result = TypeVar("_Result")
 _WATCH_SECONDS = 30.0
@@ -33,8 +35,7 @@ class RunContext:
         if record := cluster_of(run.store, run.record):
             self.borrow(record)
             run.warm_seconds = record.warmth.seconds if record.warmth else 0
-            _adopt_old_attempt(run, record)
-        self._loop = BackgroundLoop()
+        self._loop = clock.current().new_loop()
 
     @cached_property
     def secrets(self) -> dict[str, str]:
@@ -45,6 +46,14 @@ class RunContext:
     def cluster(self) -> Cluster:
         assert self.borrowed is not None
         return self.borrowed
+
+    @property
+    def nodes(self) -> list[Node]:
+        return self.borrowed.nodes if self.borrowed else []
+
+    @property
+    def attempt(self) -> Attempt | None:
+        return self.borrowed.record.attempt if self.borrowed else None
 
     def borrow(self, record: ClusterRecord) -> None:
         def show_job() -> None:
@@ -78,23 +87,23 @@ class RunContext:
         """Follow training that has gone on with no controller, if it is in one of these states."""
         if self.borrowed is None:
             return False
-        outlook = self.wait_regardless(self.borrowed.outlook())
-        if outlook.state not in states:
+        status = self.wait_regardless(self.borrowed.probe())
+        if status.phase not in states:
             return False
         self.borrowed.join()
         self.has_had_nodes = True
-        if outlook.state != "running" and (rental := self.run.record.open_rental):
-            rental.ended_at = min(outlook.billed_until or math.inf, time.time())
+        if status.phase != "running" and (rental := self.run.record.open_rental):
+            rental.ended_at = min(status.billed_until or math.inf, clock.now())
         return True
 
     def wait_for_store(self) -> bool:
         """Within the run's limits. Returns whether it was away."""
-        began, was_away = time.time(), False
+        began, was_away = clock.now(), False
         while True:
             try:
                 self.run.lease.confirm()
             except TryAgain as error:
-                if time.time() - began > LONGEST_OUTAGE_SECONDS:
+                if clock.now() - began > LONGEST_OUTAGE_SECONDS:
                     raise MustEnd(f"{error}\nIt has been away for a day") from None
                 if not was_away:
                     note(f"{error}\nWaiting for the store. Training goes on meanwhile")
@@ -102,6 +111,21 @@ class RunContext:
                 return was_away
             was_away = True
             self.wait(asyncio.sleep(self.run.store.poll_seconds))
+
+    def score_champion(self, champion: Version) -> dict[str, Any]:
+        """Score a champion that was promoted while the run trained, on its nodes if it has any."""
+        scoring = f"Scoring the new champion, version {champion.version}, on"
+        if self.nodes:
+            note(f"{scoring} the nodes")
+            gpus, follower = self.cluster.target.gpus_by_node(), self.cluster.follower
+            return self.wait(score_champion(self.run, champion, follower, gpus, self.secrets))
+        note(f"{scoring} this machine, as the job has ended")
+        try:
+            return self.wait(score_champion_here(self.run, champion))
+        except (Superseded, MustEnd, TryAgain):
+            raise
+        except GpuflowError as error:
+            return {"problem": str(error)}
 
     def close(self) -> None:
         self._loop.close(last=self._disconnect)
@@ -115,22 +139,6 @@ class RunContext:
             await asyncio.sleep(_WATCH_SECONDS)
             # So that `gpuflow show` has the curves so far.
             with suppress(TryAgain, OSError):
-                await to_the_end(self.run.save)
-            if self.borrowed and self.borrowed.nodes:
-                await self.borrowed.target.raise_if_node_lost(after_failure=False)
-
-
-def _adopt_old_attempt(run: Run, cluster: ClusterRecord) -> None:
-    """Release 210f0af stored no launch for machines, and salvaging their saves needs one."""
-    attempt = cluster.attempt
-    if attempt is None or attempt.number <= run.record.attempts:
-        return
-    run.record.attempts = attempt.number
-    if attempt.addresses and attempt.purpose == "train":
-        gpus = {name: len(cluster.setups[name].gpus) for name in attempt.addresses}
-        try:
-            launch = launch_for(run, attempt.number, "train", gpus)
-        except BadInput as error:
-            note(f"The last saves on the nodes cannot be stored. {error}")
-        else:
-            run.store.write(f"{launch.keys.attempt}/{LAUNCH}", launch.dump())
+                await to_thread_shielded(self.run.save)
+            if self.nodes:
+                await self.cluster.target.raise_if_node_lost(after_failure=False)

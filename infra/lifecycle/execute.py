@@ -67,10 +67,10 @@ async def open_shell(store: Store, record: RunRecord, name: str | None) -> int:
 
 
 def _cluster(store: Store, record: RunRecord) -> ClusterRecord:
-    if cluster := last_cluster_of(store, record):
-        return cluster
     if backend_of(record.target).has_no_shell:
         raise BadInput(NO_SHELL.format(record.target))
+    if cluster := last_cluster_of(store, record):
+        return cluster
     raise BadInput(
         f"{record.run_id} is {record.status}, and has no nodes. To look at them after a run, "
         "use `gpuflow run --warm 30m`, or after only a failure `--keep 30m`."

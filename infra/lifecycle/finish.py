@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gpuflow.core.errors import BadInput, Displaced, GpuflowError, MustEnd, TryAgain
+from gpuflow.core.errors import BadInput, GpuflowError
 from gpuflow.core.job.metrics import is_loss, main_metric
 from gpuflow.core.job.schema import runs_in_workspace, runs_own_program
 from gpuflow.core.progress import note, tolerated
@@ -23,9 +24,7 @@ from gpuflow.core.run.record import Mistake
 from gpuflow.core.run.run import Run
 from gpuflow.core.run.scores import parse_metrics, score
 from gpuflow.core.store import keys
-from gpuflow.infra.attempts.champion import score_champion, score_champion_here
 from gpuflow.infra.attempts.launch import describe_model
-from gpuflow.infra.lifecycle.context import RunContext
 from gpuflow.training.formats.model import (
     ANSWERS,
     CHAMPION_METRICS,
@@ -34,6 +33,9 @@ from gpuflow.training.formats.model import (
     REPORT,
     TRAINERS_SCORES,
 )
+
+# Scores a champion that the run's nodes have not scored. It returns totals, or else a `problem`.
+LateScorer = Callable[[Version], dict[str, Any]]
 
 
 def take_scores(run: Run) -> None:
@@ -59,18 +61,18 @@ def is_left_to_judge(run: Run) -> bool:
     return not run.record.job.get("evaluate", {}).get("script") and run.has_model()
 
 
-def pass_verdict(context: RunContext) -> None:
-    """Of a sweep's trials, only the best will meet the gate."""
-    if context.run.record.rehearsal or context.run.record.sweep:
-        context.run.conclude("completed")
+def pass_verdict(run: Run, score_late: LateScorer) -> None:
+    """Conclude the run by the gate's verdict. Of a sweep's trials, only the best meets the gate."""
+    if run.record.rehearsal or run.record.sweep:
+        run.conclude("completed")
     else:
-        pass_gate(context)
+        pass_gate(run, score_late)
 
 
-def pass_gate(context: RunContext) -> None:
-    """Safe to repeat."""
-    run = context.run
-    run.record.verdict = verdict = pass_through_gate(run, partial(_champions_scores, context))
+def pass_gate(run: Run, score_late: LateScorer) -> None:
+    """Put the run's model through the gate. It is safe to repeat."""
+    verdict = pass_through_gate(run, partial(_champions_scores, run, score_late))
+    run.record.verdict = verdict
     run.conclude(status_after(run, verdict))
     note(in_full(run.record))
 
@@ -80,8 +82,7 @@ def _trainers_report(run: Run) -> dict[str, Any]:
     return report
 
 
-def _champions_scores(context: RunContext, champion: Version) -> ChampionScores:
-    run = context.run
+def _champions_scores(run: Run, score_late: LateScorer, champion: Version) -> ChampionScores:
     if runs_own_program(run.job):
         return _evaluated_champion(run, champion)
     held_out = find_answers(run.store, run.id)
@@ -92,9 +93,7 @@ def _champions_scores(context: RunContext, champion: Version) -> ChampionScores:
             Versions(run.store, run.record.name).require_model(champion)
         except BadInput as error:
             raise CannotScore(str(error)) from None
-        where = "the nodes" if _has_nodes(context) else "this machine, as the job has ended"
-        note(f"Scoring the new champion, version {champion.version}, on {where}")
-        counted = _score_late_champion(context, champion)
+        counted = score_late(champion)
     if "problem" in counted:
         raise CannotScore(counted["problem"])
     return ChampionScores(*score(counted, counted["classes"]), counted["answers"])
@@ -112,23 +111,6 @@ def _evaluated_champion(run: Run, champion: Version) -> ChampionScores:
     except GpuflowError as error:
         raise CannotScore(str(error)) from None
     return ChampionScores({name: value for name, value in metrics.items() if math.isfinite(value)})
-
-
-def _score_late_champion(context: RunContext, champion: Version) -> dict[str, Any]:
-    run = context.run
-    if not _has_nodes(context):
-        try:
-            return context.wait(score_champion_here(run, champion))
-        except (Displaced, MustEnd, TryAgain):
-            raise
-        except GpuflowError as error:
-            raise CannotScore(str(error)) from None
-    gpus = (cluster := context.cluster).target.gpus_by_node()
-    return context.wait(score_champion(run, champion, cluster.follower, gpus, context.secrets))
-
-
-def _has_nodes(context: RunContext) -> bool:
-    return bool(context.borrowed and context.borrowed.nodes)
 
 
 def _model_key(run: Run, name: str) -> str:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
-import time
 from collections.abc import Iterator
 
+from gpuflow.core import clock
 from gpuflow.core.errors import describe
 from gpuflow.core.run.cluster import cluster_ids
 from gpuflow.core.run.lease import LeaseHeld, current_claim
 from gpuflow.core.run.record import find_record
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import Store, keys, store_id
-from gpuflow.infra.targets.cloud.accounts import Session, place_keys, read_place
-from gpuflow.infra.targets.cloud.contract import DEADLINE_TAG, RUN_TAG, STORE_TAG, CloudResource
-from gpuflow.infra.targets.cloud.sweep import sweep
+from gpuflow.infra.targets.billing.accounts import Session, place_keys, read_place
+from gpuflow.infra.targets.billing.sweep import sweep
+from gpuflow.infra.targets.billing.vendor import DEADLINE_TAG, RUN_TAG, STORE_TAG, CloudResource
 from gpuflow.infra.targets.registry import session_for
 
 
@@ -52,14 +51,14 @@ def _reap_orphan(
             return False
         # Its lease shows that it was this store's. It never gets another record.
         if current_claim(store, run_id)[1]:
-            asyncio.run(sweep(session, own_id, run_id))
+            clock.current().run(sweep(session, own_id, run_id))
             return True
     record = find_record(store, run_id)
     if record is None:
         # It may belong to a live run in a copy of this store.
         if not all(map(_is_past_deadline, found)):
             return False
-        asyncio.run(sweep(session, own_id, run_id, only=_is_past_deadline))
+        clock.current().run(sweep(session, own_id, run_id, only=_is_past_deadline))
         return True
     if not record.torn_down:
         return False
@@ -67,7 +66,7 @@ def _reap_orphan(
     try:
         # It may have been resumed since, and its new owner have died.
         if run.record.torn_down:
-            asyncio.run(sweep(session, own_id, run_id))
+            clock.current().run(sweep(session, own_id, run_id))
         return run.record.torn_down
     finally:
         run.lease.release()
@@ -75,4 +74,4 @@ def _reap_orphan(
 
 def _is_past_deadline(found: CloudResource) -> bool:
     deadline = found.tags.get(DEADLINE_TAG, "")
-    return time.time() > (int(deadline) if deadline.isdigit() else math.inf)
+    return clock.now() > (int(deadline) if deadline.isdigit() else math.inf)

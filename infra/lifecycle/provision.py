@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from gpuflow.core.concurrency import on_all, to_the_end
+from dataclasses import replace
+
+from gpuflow.core.concurrency import on_all, to_thread_shielded
 from gpuflow.core.errors import NoCapacity
 from gpuflow.core.job.targets import AnyTarget
 from gpuflow.core.progress import note
@@ -16,10 +18,11 @@ from gpuflow.infra.lifecycle.teardown import release
 from gpuflow.infra.lifecycle.warm import (
     clear_earlier_run,
     new_cluster_id,
-    new_warmth,
+    new_keep_alive,
     take_warm_cluster,
 )
 from gpuflow.infra.setup.environment import install_software
+from gpuflow.infra.setup.uv import store_uv
 from gpuflow.infra.targets.base import Unusable
 from gpuflow.infra.targets.registry import backend_of
 
@@ -43,7 +46,7 @@ async def provision_cluster(context: RunContext, secrets: dict[str, str]) -> Non
 
     if context.borrowed and run.record.open_rental and await succeeds(configs[first]):
         return
-    if not context.borrowed and (warm := await to_the_end(take_warm_cluster, run)):
+    if not context.borrowed and (warm := await to_thread_shielded(take_warm_cluster, run)):
         context.borrow(warm)
         if await succeeds(configs[run.record.choice]):
             return
@@ -78,7 +81,7 @@ def _new_cluster(
 ) -> ClusterRecord:
     rental = run.budget.begin(backend_of(config.kind).hourly_cost(config))
     run.record.choice, run.record.target, run.record.zone = choice, config.kind, zone
-    warmth = new_warmth(run, rental.deadline) if run.warm_seconds else None
+    warmth = new_keep_alive(run, rental.deadline) if run.warm_seconds else None
     # The places that were tried are searched for one id at the end.
     name = earlier.id if earlier else new_cluster_id() if warmth else run.id
     run.record.cluster, run.record.warm_until = name if warmth else None, None
@@ -116,10 +119,14 @@ async def _bring_up(run: Run, cluster: Cluster, config: AnyTarget, secrets: dict
         gpus = cluster.target.gpus_by_node()
         record.nodes = [NodeSummary(name=name, address="") for name in gpus]
         record.device, record.backend = ("cuda", "nccl") if any(gpus.values()) else ("cpu", "gloo")
+        launch = next_launch(run, "train", gpus)
         if login := cluster.target.login_node():
             setup = await install_software(run, [login], login, secrets, None)
             cluster.record.setups = {login.name: setup}
-        await follower.start(next_launch(run, "train", gpus), secrets)
+        elif launch.keys.requirements:
+            uv = await to_thread_shielded(store_uv, run.store)
+            launch = replace(launch, builds_environment=True, keys=replace(launch.keys, uv=uv))
+        await follower.start(launch, secrets)
     if not nodes:
         await follower.follow(until="running")
     cluster.nodes = nodes

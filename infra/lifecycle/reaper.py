@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from gpuflow.core.errors import BadInput, Displaced, GpuflowError, MayBeRunning, TryAgain, describe
+from gpuflow.core import clock
+from gpuflow.core.errors import BadInput, GpuflowError, MayBeRunning, Superseded, TryAgain, describe
 from gpuflow.core.progress import listening, note
 from gpuflow.core.report.page import store_report
 from gpuflow.core.result import Status
@@ -40,6 +39,7 @@ _patiently = retry(
     retry=retry_if_exception_type(TryAgain),
     stop=stop_after_attempt(3),
     wait=wait_exponential(),
+    sleep=lambda seconds: clock.current().sleep(seconds),
     reraise=True,
 )
 
@@ -60,7 +60,7 @@ class _Order:
     # For a run that is still running.
     status: Status
     reason: str
-    displaces_owner: bool = False
+    supersedes_owner: bool = False
     forgets: bool = False
     leaves_lost: bool = False
     # Is called with a run that this order has ended, while it is still ours.
@@ -68,7 +68,7 @@ class _Order:
 
 
 _REAP = _Order("reap", "failed", "Its owner vanished, and it was reaped")
-_DOWN = _Order("down", "cancelled", "Ended by `gpuflow down`", displaces_owner=True)
+_DOWN = _Order("down", "cancelled", "Ended by `gpuflow down`", supersedes_owner=True)
 # How long `down` gives the nodes to store what they hold.
 _DOWN_SECONDS = 300
 
@@ -126,7 +126,7 @@ def reap(
                 continue
             was_running = record is not None and record.status == "running"
             _end(store, run_id, replace(_REAP, leaves_lost=leaves_lost, on_end=on_end))
-        except (LeaseHeld, Displaced, _Spared):
+        except (LeaseHeld, Superseded, _Spared):
             continue
         except _Lost:
             yield Reaped(run_id, is_lost=True)
@@ -175,12 +175,12 @@ def _end_idle(store: Store, seen: ClusterRecord, order: _Order) -> bool:
     if not seen.is_idle:
         return False
     try:
-        with leased(store, seen.id, order.command, force=order.displaces_owner) as lease:
+        with leased(store, seen.id, order.command, force=order.supersedes_owner) as lease:
             cluster = find_cluster(store, seen.id)
             if not (cluster and cluster.is_idle and cluster.run_id == seen.run_id):
                 return False
             # So that no run takes what is half gone. A store that is away must not stop this.
-            cluster.deadline = min(cluster.deadline or math.inf, time.time())
+            cluster.deadline = min(cluster.deadline or math.inf, clock.now())
             with suppress(GpuflowError, OSError):
                 save_cluster(store, cluster)
             try:
@@ -207,9 +207,9 @@ def _needs_ending(record: RunRecord) -> bool:
 
 
 def _end(store: Store, run_id: str, order: _Order) -> None:
-    lease = Lease.take(store, run_id, order.command, force=order.displaces_owner)
+    lease = Lease.take(store, run_id, order.command, force=order.supersedes_owner)
     try:
-        lease.wait_for_displaced_owner()
+        lease.wait_for_superseded_owner()
         # Read only now, because the last owner may have written until a moment ago.
         if record := _readable_record(store, run_id):
             if _needs_ending(record) or run_id in _borrowers(store):
@@ -228,7 +228,7 @@ def _end_run(run: Run, order: _Order) -> None:
     # Unless its owner has seen it through teardown, nobody may have been told of its end.
     was_over = record.status != "running" and record.report is not None
     with listening(log.hear), listening(record.history.hear), closing(RunContext(run)) as context:
-        may_finish = record.status == "running" and not order.displaces_owner
+        may_finish = record.status == "running" and not order.supersedes_owner
         if may_finish and record.detached and context.borrowed:
             _raise_unless_over(context, order)
         with log.storing(run.store, run.id):
@@ -257,10 +257,10 @@ def _end_run(run: Run, order: _Order) -> None:
 
 
 def _raise_unless_over(context: RunContext, order: _Order) -> None:
-    outlook = _patiently(lambda: context.wait_regardless(context.cluster.outlook(True)))()
-    if outlook.state == "running":
+    status = _patiently(lambda: context.wait_regardless(context.cluster.probe(True)))()
+    if status.phase == "running":
         raise _Spared
-    if outlook.state == "unknown" and order.leaves_lost and not context.run.record.is_trained:
+    if status.phase == "unknown" and order.leaves_lost and not context.run.record.is_trained:
         raise _Lost
 
 
@@ -271,7 +271,7 @@ def _read_outcome(context: RunContext) -> str | None:
             context.wait_regardless(context.cluster.follower.follow())
             context.run.record.is_trained = True
             context.run.save()
-    except Displaced:
+    except Superseded:
         raise
     except GpuflowError as error:
         # Teardown goes ahead whatever it is.
@@ -282,14 +282,14 @@ def _read_outcome(context: RunContext) -> str | None:
 def _teardown(context: RunContext, order: _Order) -> None:
     run = context.run
     # Only a run that was left to end by itself still has somebody who wants its machines.
-    if order.displaces_owner or not run.record.detached:
+    if order.supersedes_owner or not run.record.detached:
         run.warm_seconds = 0
     if context.borrowed:
         _apply(order, context.cluster)
     try:
         with timed_stage("teardown", run.record.stages):
             _patiently(lambda: context.wait_regardless(teardown_run(run, context.borrowed)))()
-    except Displaced:
+    except Superseded:
         raise
     except Exception as error:
         if not order.forgets:
@@ -301,8 +301,8 @@ def _teardown(context: RunContext, order: _Order) -> None:
 
 
 def _apply(order: _Order, cluster: Cluster) -> None:
-    cluster.target.is_attended = cluster.follower.gives_up_work = order.displaces_owner
-    if order.displaces_owner:
+    cluster.target.is_attended = cluster.follower.gives_up_work = order.supersedes_owner
+    if order.supersedes_owner:
         cluster.follower.salvage_seconds = _DOWN_SECONDS
 
 
@@ -315,8 +315,8 @@ def _finish_if_trained(context: RunContext) -> None:
     try:
         with timed_stage("evaluate", record.stages):
             take_scores(run)
-            pass_verdict(context)
-    except (Displaced, TryAgain):
+            pass_verdict(context.run, context.score_champion)
+    except (Superseded, TryAgain):
         raise
     except GpuflowError as error:
         run.conclude("failed", describe(error))
@@ -326,16 +326,16 @@ def _finish_if_trained(context: RunContext) -> None:
 def _end_cluster(store: Store, record: ClusterRecord, lease: Lease, order: _Order) -> None:
     """For one that is idle, or whose run has no record that can be read."""
 
-    @_patiently
-    async def teardown(cluster: Cluster) -> None:
+    async def teardown() -> None:
+        cluster = Cluster(record, store, lease)
         _apply(order, cluster)
         with closing(cluster.target):
             await cluster.teardown()
             await cluster.confirm_gone()
 
     try:
-        asyncio.run(teardown(Cluster(record, store, lease)))
-    except Displaced:
+        _patiently(lambda: clock.current().run(teardown()))()
+    except Superseded:
         raise
     except Exception as error:
         raise may_be_running(record.id, store.location, record.hourly_cost != 0, error) from error

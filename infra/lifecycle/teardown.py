@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from contextlib import suppress
 
-from gpuflow.core.concurrency import to_the_end
+from gpuflow.core import clock
+from gpuflow.core.concurrency import to_thread_shielded
 from gpuflow.core.errors import GpuflowError, MayBeRunning, describe
-from gpuflow.core.run.cluster import drop_old_cluster
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
 from gpuflow.infra.lifecycle.cluster import Cluster
@@ -22,7 +21,7 @@ async def teardown_run(run: Run, cluster: Cluster | None) -> None:
             await cluster.confirm_gone()
         # A run that has failed may have stored its model first.
         with suppress(GpuflowError, OSError):
-            if not run.record.model and await to_the_end(run.has_model):
+            if not run.record.model and await to_thread_shielded(run.has_model):
                 run.record.model = run.store.url(run.key(keys.MODEL))
     mark_torn_down(run)
 
@@ -31,13 +30,12 @@ async def release(run: Run, cluster: Cluster) -> None:
     """Remove its machines, which ends the rental."""
     await cluster.teardown()
     if rental := run.record.open_rental:
-        rental.ended_at, rental.hourly_cost = time.time(), cluster.record.hourly_cost
+        rental.ended_at, rental.hourly_cost = clock.now(), cluster.record.hourly_cost
 
 
 def mark_torn_down(run: Run) -> None:
     if rental := run.record.open_rental:
-        rental.ended_at = time.time()
-    drop_old_cluster(run.record)
+        rental.ended_at = clock.now()
     run.record.torn_down = True
 
 

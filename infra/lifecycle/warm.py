@@ -7,18 +7,24 @@ from __future__ import annotations
 
 import math
 import secrets
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from gpuflow.core.concurrency import on_all, to_the_end
-from gpuflow.core.errors import Displaced, GpuflowError, describe
+from gpuflow.core import clock
+from gpuflow.core.concurrency import on_all, to_thread_shielded
+from gpuflow.core.errors import GpuflowError, Superseded, describe
 from gpuflow.core.job.schema import Job
 from gpuflow.core.progress import note
 from gpuflow.core.run.budget import seconds_left
-from gpuflow.core.run.cluster import ClusterRecord, Warmth, cluster_ids, find_cluster, save_cluster
+from gpuflow.core.run.cluster import (
+    ClusterRecord,
+    KeepAlive,
+    cluster_ids,
+    find_cluster,
+    save_cluster,
+)
 from gpuflow.core.run.lease import Lease, LeaseHeld
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import Store, keys
@@ -40,11 +46,11 @@ def new_cluster_id() -> str:
     return keys.WARM_PREFIX + secrets.token_hex(5)
 
 
-def new_warmth(run: Run, deadline: float | None) -> Warmth:
+def new_keep_alive(run: Run, deadline: float | None) -> KeepAlive:
     config = list(run.job.targets().values())[run.record.choice]
-    warmth = Warmth(run_id=run.id, seconds=run.warm_seconds)
+    warmth = KeepAlive(run_id=run.id, seconds=run.warm_seconds)
     if deadline and config.is_rented:
-        latest = time.time() + backend_of(config.kind).longest_seconds(config)
+        latest = clock.now() + backend_of(config.kind).longest_seconds(config)
         warmth.expires_at = min(deadline + LIFE_SECONDS + run.warm_seconds, latest)
     return warmth
 
@@ -87,25 +93,25 @@ async def leave_idle(run: Run, cluster: Cluster) -> bool:
     if record.is_idle or not record.warmth:
         return record.is_idle
     try:
-        deadline = _end_of_idling(run, record, since=rental.ended_at or time.time())
+        deadline = _end_of_idling(run, record, since=rental.ended_at or clock.now())
         nodes = cluster.nodes or await cluster.target.attach()
         if not nodes or len(nodes) < len(run.record.nodes):
             raise GpuflowError("not all of them answer")
         await on_all(nodes, lambda node: node.end_processes())
         await cluster.target.keep_until(nodes, deadline)
-        await to_the_end(run.store.delete, run.key(keys.ATTEMPTS))
+        await to_thread_shielded(run.store.delete, run.key(keys.ATTEMPTS))
         # From the moment that this is stored, the cluster may be another run's.
         idle = record.warmth.model_copy(update={"is_idle": True})
-        await to_the_end(run.lease.confirm)
+        await to_thread_shielded(run.lease.confirm)
         changes = {"deadline": deadline, "warmth": idle, "detaches": False}
-        await to_the_end(save_cluster, run.store, record.model_copy(update=changes))
-    except Displaced:
+        await to_thread_shielded(save_cluster, run.store, record.model_copy(update=changes))
+    except Superseded:
         raise
     except (GpuflowError, OSError) as error:
         note(f"The machines are not kept warm: {describe(error)}")
         return False
     record.deadline, record.warmth, cluster.nodes = deadline, idle, []
-    rental.ended_at = rental.ended_at or time.time()
+    rental.ended_at = rental.ended_at or clock.now()
     run.record.warm_until = datetime.fromtimestamp(deadline, UTC)
     price = f", at {dollars(record.hourly_cost)} an hour" * (record.hourly_cost != 0)
     note(
@@ -119,7 +125,7 @@ async def leave_idle(run: Run, cluster: Cluster) -> bool:
 def leased(store: Store, cluster_id: str, purpose: str, force: bool = False) -> Iterator[Lease]:
     lease = Lease.take(store, cluster_id, purpose, force=force)
     try:
-        lease.wait_for_displaced_owner()
+        lease.wait_for_superseded_owner()
         yield lease
     finally:
         # One that cannot be released lapses by itself.
@@ -131,7 +137,7 @@ def _fitting(store: Store, name: str, job: Job) -> tuple[ClusterRecord, int] | N
     record = find_cluster(store, name)
     if not (record and record.warmth and record.is_idle) or record.seconds_left < _SHORTEST_SECONDS:
         return None
-    life = (record.warmth.expires_at or math.inf) - time.time()
+    life = (record.warmth.expires_at or math.inf) - clock.now()
     for choice, config in enumerate(job.targets().values()):
         is_same = _machines(config.model_dump(mode="json")) == _machines(record.settings)
         if is_same and seconds_left(job, record.hourly_cost)[0] <= life:
@@ -168,7 +174,7 @@ def _end_of_idling(run: Run, record: ClusterRecord, since: float) -> float:
         left = most - (run.record.cost_so_far() or 0)
         ends["limits.max_cost"] = since + left / record.hourly_cost * 3600
     deadline, reason = min((end, reason) for reason, end in ends.items() if end)
-    if deadline - time.time() < _SHORTEST_SECONDS:
+    if deadline - clock.now() < _SHORTEST_SECONDS:
         raise GpuflowError(f"{reason} leaves no time for that")
     if reason != "--warm":
         note(f"They cannot stay for {duration(run.warm_seconds)}, as {reason} ends sooner")

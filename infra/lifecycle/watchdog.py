@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from gpuflow.core import clock
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.progress import tolerated
 from gpuflow.core.run.cluster import find_cluster
@@ -27,7 +27,7 @@ def start_watchdog(run: Run) -> subprocess.Popen[bytes]:
     """With this, `--keep` ends on time even if no reaper is scheduled."""
     # A store that is away is waited for, for as long as the machines may hold what it lacks.
     deadline = max((each.deadline or 0 for each in run.record.rentals), default=0)
-    until = max(deadline or time.time() + run.kept_seconds, time.time()) + 3 * _RETRY_SECONDS
+    until = max(deadline or clock.now() + run.kept_seconds, clock.now()) + 3 * _RETRY_SECONDS
     return _start(run, until)
 
 
@@ -59,16 +59,17 @@ def watchdog_standing_by(run: Run) -> Iterator[None]:
 
 def main(location: str, run_id: str, give_up_at: str, cluster_id: str | None = None) -> None:
     store = open_store(location)
-    while time.time() < float(give_up_at):
+    for _ in clock.Polls(_RETRY_SECONDS):
+        if clock.now() > float(give_up_at):
+            return
         # What goes wrong is in the run's log, and the next try may do better.
         with suppress(GpuflowError, OSError):
             return _end_idle(store, run_id, cluster_id) if cluster_id else _end_run(store, run_id)
-        time.sleep(_RETRY_SECONDS)
 
 
 def _end_run(store: Store, run_id: str) -> None:
     while has_live_owner(store, run_id):
-        time.sleep(2 * store.poll_seconds)
+        clock.current().sleep(2 * store.poll_seconds)
     from gpuflow.infra.lifecycle.reaper import reap_run
     from gpuflow.infra.tracking.export import log_to_mlflow
 
@@ -82,7 +83,7 @@ def _end_idle(store: Store, run_id: str, name: str) -> None:
 
             if reap_cluster(store, name):
                 return
-        time.sleep(store.poll_seconds)
+        clock.current().sleep(store.poll_seconds)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gpuflow.core.concurrency import alongside, to_the_end
+from gpuflow.core.concurrency import alongside, to_thread_shielded
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.home import gpuflow_home
 from gpuflow.core.store import Store
@@ -74,7 +74,7 @@ class Stack:
         await self._run(None, passphrase, timeout)
 
     async def exists(self) -> bool:
-        await to_the_end(self._lay_out)
+        await to_thread_shielded(self._lay_out)
         return self._state.exists()
 
     def deployment(self) -> dict[str, Any]:
@@ -93,26 +93,26 @@ class Stack:
 
     async def end_processes(self) -> None:
         """Plugins outlive a killed CLI, in process groups of their own."""
-        await to_the_end(end_marked, self._marker, 0)
+        await to_thread_shielded(end_marked, self._marker, 0)
 
     async def forget(self) -> None:
         """Once the cloud has confirmed that nothing is left."""
         shutil.rmtree(self._folder, ignore_errors=True)
         self._is_current, self._stored = True, None
         with suppress(GpuflowError, OSError):
-            await to_the_end(self._store.delete, self._key)
+            await to_thread_shielded(self._store.delete, self._key)
 
     async def _run(self, resources: list[Resource] | None, passphrase: str, timeout: float) -> None:
         await self.end_processes()
-        await to_the_end(self._lay_out)
-        root = await to_the_end(pulumi_root)
+        await to_thread_shielded(self._lay_out)
+        root = await to_thread_shielded(pulumi_root)
         request = Request(self._name, self._state.exists(), root, resources)
         try:
             async with asyncio.timeout(timeout):
                 await alongside(self._work(request, passphrase), self._keep_copying())
         finally:
             await self.end_processes()
-            await to_the_end(self._copy_to_store)
+            await to_thread_shielded(self._copy_to_store)
 
     async def _work(self, request: Request, passphrase: str) -> None:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN)}
@@ -161,7 +161,7 @@ class Stack:
     async def _keep_copying(self) -> NoReturn:
         while True:
             await asyncio.sleep(_COPY_SECONDS)
-            await to_the_end(self._copy_to_store)
+            await to_thread_shielded(self._copy_to_store)
 
     def _copy_to_store(self) -> None:
         # What a stale copy lacks is found by its tags.

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow import training
-from gpuflow.core.concurrency import to_the_end
+from gpuflow.core.concurrency import to_thread_shielded
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.store import Store
 from gpuflow.infra.remote.node import BULK_SECONDS, COMMAND_SECONDS, MARKER, Completed, Node, Shell
@@ -35,6 +35,8 @@ _PACKAGE = "gpuflow_training"
 _ROOT = Path(training.__file__).parent
 # The runner ends its program with this, and the controller all of a run's processes.
 END_PROCESSES = _ROOT / "runner/end_processes.sh"
+# The controller builds a bare machine's environment with this, and the runner one on an image.
+BUILD_ENV = _ROOT / "runner/build_env.sh"
 
 
 async def run_checked(
@@ -116,7 +118,7 @@ async def put_bytes(node: Node, content: bytes, remote: str) -> None:
 async def put_stored(node: Node, store: Store, key: str, remote: str) -> None:
     """Copy a file from the store to a node."""
     with ExitStack() as stack:
-        path = await to_the_end(stack.enter_context, store.fetched(key))
+        path = await to_thread_shielded(stack.enter_context, store.fetched(key))
         if not path.exists():
             raise FileNotFoundError(f"{store.url(key)} is missing from the store")
         await node.put(path, remote)

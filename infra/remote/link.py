@@ -6,19 +6,19 @@ While it is broken, the events come from the store, if the node writes them ther
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 
-from gpuflow.core.concurrency import to_the_end
+from gpuflow.core import clock
+from gpuflow.core.concurrency import to_thread_shielded
 from gpuflow.core.errors import GpuflowError, NodeLost, TryAgain, Unreachable
 from gpuflow.core.progress import note
 from gpuflow.infra.remote.commands import runner_path
 from gpuflow.infra.remote.node import Node, Reader, Writer
-from gpuflow.infra.remote.relay import Relay
+from gpuflow.infra.remote.relay import RelayServer
 from gpuflow.training.formats.events import Event, JournalParser, json_line
 from gpuflow.training.formats.launch import attempt_folder
-from gpuflow.training.formats.reports import Heartbeat, NodeReport
+from gpuflow.training.formats.reports import ReportReader
 
 _RECONNECT_SECONDS = 1.0
 # The other end speaks every second.
@@ -28,15 +28,16 @@ _READ_BYTES = 1 << 18
 
 class Link:
     def __init__(
-        self, number: int, relay: Relay, report: NodeReport, on_event: Callable[[Event], None]
+        self,
+        number: int,
+        relay: RelayServer,
+        report: ReportReader,
+        on_event: Callable[[Event], None],
     ) -> None:
-        self._number, self._relay, self._report, self._on_event = number, relay, report, on_event
-        # How much of the node's journal has been read.
-        self.offset = 0
+        self._number, self._relay, self.report, self._on_event = number, relay, report, on_event
         self.is_connected = self.has_caught_up = False
         # The runner is gone, and all its events have been read.
         self.is_over = False
-        self._beat: Heartbeat | None = None
 
     async def follow(
         self, node: Node, python: str, is_lost: Callable[[float], Awaitable[bool]]
@@ -45,19 +46,19 @@ class Link:
 
         The node trains on without us, so a broken connection alone ends nothing.
         """
-        heard_at, has_complained = time.monotonic(), False
+        heard_at, has_complained = clock.monotonic(), False
         while not self.is_over:
             try:
                 await self._connect(node, python)
             except TryAgain as error:
                 if self.is_connected:
-                    heard_at, has_complained = time.monotonic(), False
+                    heard_at, has_complained = clock.monotonic(), False
                 if not has_complained:
                     note(f"{error}. Reconnecting.")
                 has_complained, self.is_connected = True, False
                 if await self._may_be_alive():
-                    heard_at = time.monotonic()
-                elif await is_lost(time.monotonic() - heard_at):
+                    heard_at = clock.monotonic()
+                elif await is_lost(clock.monotonic() - heard_at):
                     raise NodeLost(str(error)) from None
             finally:
                 self.is_connected = False
@@ -67,28 +68,29 @@ class Link:
         self, name: str, is_lost: Callable[[float], Awaitable[bool]], seconds_apart: float
     ) -> None:
         """For a node to which we have no connection."""
-        heard_at = time.monotonic()
+        heard_at = clock.monotonic()
         while True:
             if await self._may_be_alive():
-                heard_at = time.monotonic()
-            elif await is_lost(time.monotonic() - heard_at):
+                heard_at = clock.monotonic()
+            elif await is_lost(clock.monotonic() - heard_at):
                 raise NodeLost(f"{name} has stopped writing to the store")
             if self.is_over:
                 return
             await asyncio.sleep(seconds_apart)
 
     async def read_store(self) -> bool:
-        """Passes on the events that the node has put there. True if its heart has beaten anew."""
-        # Asked first, because the last heartbeat follows the last events.
-        before, beat = self._beat, await to_the_end(self._report.heartbeat)
-        if beat is None or beat == before:
-            return False
-        lines = await to_the_end(self._report.read_journal, self.offset)
-        for event in JournalParser().feed(lines):
-            self._on_event(event)
-        self.offset, self._beat = self.offset + len(lines), beat
-        self.has_caught_up, self.is_over = True, self.is_over or beat.has_ended
-        return True
+        """Pass on the node's new events in the store. Return whether there is a new heartbeat."""
+        before = self.report.heartbeat
+
+        def read() -> None:
+            # In the thread, so that a cancel cannot drop events that count as read.
+            for event in self.report.read_events():
+                self._on_event(event)
+
+        await to_thread_shielded(read)
+        self.has_caught_up |= self.report.heartbeat is not None
+        self.is_over |= self.report.has_ended
+        return self.report.heartbeat != before
 
     async def _may_be_alive(self) -> bool:
         try:
@@ -99,7 +101,7 @@ class Link:
 
     async def _connect(self, node: Node, python: str) -> None:
         folder = attempt_folder(node.folder, self._number)
-        argv = [python, runner_path(node), "connect", folder, str(self.offset)]
+        argv = [python, runner_path(node), "connect", folder, str(self.report.offset)]
         async with node.stream(argv) as (reader, writer):
             try:
                 async with asyncio.TaskGroup() as answers:
@@ -125,7 +127,7 @@ class Link:
                 elif "events" in message:
                     for event in message["events"]:
                         self._on_event(event)
-                    self.offset, self.is_over = message["offset"], message["is_over"]
+                    self.report.offset, self.is_over = message["offset"], message["is_over"]
                     self.is_connected = True
                     self.has_caught_up |= message["is_current"]
 

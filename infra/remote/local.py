@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from gpuflow.core.concurrency import to_the_end
+from gpuflow.core.concurrency import to_thread_shielded
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.home import gpuflow_home
 from gpuflow.core.units import duration
@@ -50,10 +50,10 @@ class LocalNode(Node):
         return Completed.of(process.returncode, out, err)
 
     async def put(self, local: Path, remote: str) -> None:
-        await to_the_end(copy_file, local, Path(remote))
+        await to_thread_shielded(copy_file, local, Path(remote))
 
     async def get(self, remote: str, local: Path) -> None:
-        await to_the_end(copy_file, Path(remote), local)
+        await to_thread_shielded(copy_file, Path(remote), local)
 
     @asynccontextmanager
     async def stream(self, argv: Sequence[str]) -> AsyncIterator[tuple[Reader, Writer]]:
@@ -73,7 +73,7 @@ class LocalNode(Node):
         return shell_code(await (await asyncio.create_subprocess_exec(*argv, env=variables)).wait())
 
     async def end_processes(self) -> None:
-        await to_the_end(end_marked, Path(self.folder))
+        await to_thread_shielded(end_marked, Path(self.folder))
 
     async def reboot(self) -> None:
         raise GpuflowError("gpuflow never reboots the machine that it runs on")

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from gpuflow.core import errors
-from gpuflow.core.concurrency import to_the_end
+from gpuflow.core.concurrency import to_thread_shielded
 from gpuflow.core.home import scratch_folder
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store
@@ -21,10 +21,10 @@ _READING, _WRITING = ("read", "download"), ("write", "upload", "delete")
 
 
 @dataclass
-class Relay:
+class RelayServer:
     store: Store
     keys: StoreKeys
-    # Raises Displaced if the run has another owner by now.
+    # Raises Superseded if the run has another owner by now.
     confirm: Callable[[], None]
     # For a node whose access to the bucket is running out.
     new_grant: Callable[[], Grant] | None
@@ -35,7 +35,7 @@ class Relay:
         reply = {"id": request["id"]}
         try:
             return reply | {"result": await self._carry_out(node, request)}
-        except (errors.Displaced, errors.NodeLost, errors.Unreachable):
+        except (errors.Superseded, errors.NodeLost, errors.Unreachable):
             raise
         except FileNotFoundError as error:
             return reply | {"missing": str(error)}
@@ -51,21 +51,21 @@ class Relay:
     async def _carry_out(self, node: Node, request: dict[str, Any]) -> Any:
         store, method, key = self.store, request["method"], request["key"]
         if method == "grant" and self.new_grant:
-            await to_the_end(self.confirm)
-            return asdict(await to_the_end(self.new_grant))
+            await to_thread_shielded(self.confirm)
+            return asdict(await to_thread_shielded(self.new_grant))
         # The user's code runs on the node, so its word must not reach other runs' keys.
         may_use = self.keys.scope.may_read if method in _READING else self.keys.scope.may_write
         # A listing would give away the checksums by which other jobs' shards can be read.
         if method not in (*_READING, *_WRITING) or not may_use(f"{key}/"):
             raise errors.GpuflowError(f"it may not {method} {key}")
         if method in ("write", "delete"):
-            await to_the_end(self.confirm)
+            await to_thread_shielded(self.confirm)
         match method:
             case "read":
-                data = await to_the_end(store.read, key)
+                data = await to_thread_shielded(store.read, key)
                 return None if data is None else base64.b64encode(data).decode()
             case "write":
-                return await to_the_end(store.write, key, base64.b64decode(request["data"]))
+                return await to_thread_shielded(store.write, key, base64.b64decode(request["data"]))
             case "download":
                 if request["takes_url"] and (url := await self._signed_url(node, key)):
                     return url
@@ -73,14 +73,14 @@ class Relay:
             case "upload":
                 with scratch_folder() as folder:
                     await node.get(request["path"], folder / "file")
-                    return await to_the_end(store.take, folder / "file", key)
-        return await to_the_end(store.delete, key)
+                    return await to_thread_shielded(store.take, folder / "file", key)
+        return await to_thread_shielded(store.delete, key)
 
     async def _signed_url(self, node: Node, key: str) -> str | None:
         if node.is_controller or not self._can_sign or not key.startswith(f"{self.keys.shards}/"):
             return None
         try:
-            return await to_the_end(self.store.signed_url, key)
+            return await to_thread_shielded(self.store.signed_url, key)
         except errors.GpuflowError as error:
             if self._can_sign:
                 note(f"Shards go through this machine, which cannot sign URLs: {error}")

@@ -15,7 +15,6 @@ from gpuflow.core.job.environment import full_image_name, registry_auth
 from gpuflow.core.progress import note
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
-from gpuflow.infra.attempts.launch import pip_arguments
 from gpuflow.infra.attempts.shards import data_dir
 from gpuflow.infra.remote.commands import (
     ask,
@@ -28,6 +27,7 @@ from gpuflow.infra.remote.commands import (
 from gpuflow.infra.remote.node import BULK_SECONDS, Node
 from gpuflow.infra.setup.drivers.facts import read_facts
 from gpuflow.infra.setup.drivers.install import run_step
+from gpuflow.infra.setup.uv import uv_on
 from gpuflow.training.formats.events import redactor
 from gpuflow.training.formats.files import digest_of, is_out_of_space
 
@@ -126,15 +126,8 @@ async def start_container(
         name = digest_of(image_id, base64.b64encode(archive).decode())
         request = {"archive": path, "folder": f"{node.tool_cache}/envs/{name}"}
         variables = run.job.environment.env | secrets
-        built = await ask(
-            node,
-            python,
-            "build",
-            BULK_SECONDS,
-            **request,
-            arguments=pip_arguments(run),
-            env=variables,
-        )
+        uv = await uv_on(node)
+        built = await ask(node, python, "build", BULK_SECONDS, **request, uv=uv, env=variables)
         if "problem" in built:
             raise GpuflowError(f"{node.name}: {redactor(secrets.values())(built['problem'])}")
         python = await _use_python(node, built["python"])

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import platform
+import io
 import shlex
 import sys
-from importlib.metadata import version
-from pathlib import Path
+import tomllib
+import zipfile
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
@@ -19,12 +19,14 @@ from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import NodeSetup
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
-from gpuflow.infra.attempts.launch import needed_modules, read_requirements
-from gpuflow.infra.remote.commands import ask, disk_full, put_bytes, put_runner, remove, script
+from gpuflow.infra.attempts.launch import needed_modules
+from gpuflow.infra.remote.commands import BUILD_ENV, ask, disk_full, put_bytes, put_runner, remove
 from gpuflow.infra.remote.node import Node
 from gpuflow.infra.setup.container import find_engine, pull, start_container
+from gpuflow.infra.setup.uv import uv_on
 from gpuflow.training.formats.events import redactor
 from gpuflow.training.formats.files import digest_of, is_out_of_space
+from gpuflow.training.formats.spec import REQUIREMENTS_POINTER
 
 _OLDEST_PYTHON = [3, 10]
 _LOCATE = """
@@ -86,12 +88,6 @@ _BUILD_SECONDS = 3600
 _USUAL_PYTHONS = ">=3.10,<3.14"
 _OLDEST = {"torch": ">=2.6", "timm": ">=1.0.15"}
 _NETWORK_FAULTS = ("error sending request", "Request failed after", "timed out", "dns error")
-_DOWNLOAD = """
-set -e
-installer=$(curl --fail --silent --show-error --location "$1" || wget --quiet -O- "$1")
-echo "$installer" | UV_UNMANAGED_INSTALL=$2 sh
-"""
-_DOWNLOAD_SECONDS = 600
 
 
 async def build_environment(
@@ -100,7 +96,7 @@ async def build_environment(
     """Returns the environment's interpreter."""
     environment = run.job.environment
     archive = await asyncio.to_thread(run.store.read, run.key(keys.REQUIREMENTS)) or b""
-    requirements, project = read_requirements(archive) if archive else ("", {})
+    requirements, project = _read_requirements(archive) if archive else ("", {})
     # Ours are resolved together with the user's, so that the user's pins decide.
     floors = {} if run.job.train.script else _OLDEST
     packages = [name + floors.get(name, "") for name in modules or ([] if archive else ["torch"])]
@@ -124,13 +120,13 @@ async def build_environment(
         **environment.env,
         **secrets,
         **settings,
-        "GPUFLOW_UV": await uv_on(node),
+        "GPUFLOW_UV": find_uv_bin() if node.is_controller else await uv_on(node),
         "GPUFLOW_ENV": folder,
         "GPUFLOW_ARCHIVE": f"{node.folder}/{keys.REQUIREMENTS}",
     }
     # Through standard input, as the variables may hold an index's password.
     exports = "".join(f"export {key}={shlex.quote(value)}\n" for key, value in variables.items())
-    stdin = exports.encode() + script("build_env.sh")
+    stdin = exports.encode() + BUILD_ENV.read_bytes()
     result = await node.run(["sh", "-s", "--", *packages], stdin=stdin, timeout=_BUILD_SECONDS)
     if result.code:
         said = redactor(secrets.values())(result.last_lines(25))
@@ -143,37 +139,17 @@ async def build_environment(
     return f"{folder}/venv/bin/python"
 
 
+def _read_requirements(archive: bytes) -> tuple[str, dict[str, Any]]:
+    """Return the file to install from and, if that is a pyproject.toml, its project table."""
+    with zipfile.ZipFile(io.BytesIO(archive)) as members:
+        name = members.read(REQUIREMENTS_POINTER).decode()
+        text = members.read(name).decode("utf-8-sig") if name.endswith(".toml") else ""
+    return name, tomllib.loads(text).get("project", {})
+
+
 def _base_python(node: Node, wanted: str | None) -> str:
     """An interpreter, or versions among which uv finds or downloads one."""
     own = ".".join(map(str, sys.version_info[:3]))
     if node.is_controller and own in SpecifierSet(wanted or ""):
         return sys.executable
     return f">=3.10,{wanted}" if wanted else _USUAL_PYTHONS
-
-
-async def uv_on(node: Node) -> str:
-    """Our own copy is sent if it runs there. Else the node downloads the same release."""
-    if node.is_controller:
-        return find_uv_bin()
-    release = version("uv")
-    folder = f"{node.tool_cache}/tools/uv-{release}"
-
-    async def works() -> bool:
-        check = 'chmod +x "$1" && "$1" --version'
-        return not (await node.run(["sh", "-c", check, "sh", f"{folder}/uv"])).code
-
-    if await works():
-        return f"{folder}/uv"
-    if (await node.run(["uname", "-sm"])).stdout.split() == [platform.system(), platform.machine()]:
-        await node.put(Path(find_uv_bin()), f"{folder}/uv")
-        if await works():
-            return f"{folder}/uv"
-        await remove(node, f"{folder}/uv")
-    url = f"https://astral.sh/uv/{release}/install.sh"
-    result = await node.run(["sh", "-c", _DOWNLOAD, "sh", url, folder], timeout=_DOWNLOAD_SECONDS)
-    if not await works():
-        raise GpuflowError(
-            f"{node.name} could not download uv, which builds its environment. Give it access "
-            f"to {url}, or name an interpreter in environment.python.\n{result.last_lines(5)}"
-        )
-    return f"{folder}/uv"

@@ -6,7 +6,7 @@ import asyncio
 from dataclasses import replace
 
 from gpuflow.core.concurrency import on_all
-from gpuflow.core.errors import Displaced, GpuflowError
+from gpuflow.core.errors import GpuflowError, Superseded
 from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import NodeSetup
 from gpuflow.core.run.run import Run
@@ -22,7 +22,7 @@ from gpuflow.infra.setup.environment import install_software
 from gpuflow.infra.setup.fabric import activate_efa, install_efa, wait_for_rdma
 from gpuflow.infra.setup.recipes import recipes_for, run_recipes
 from gpuflow.infra.targets.access import Access
-from gpuflow.infra.targets.runners import Runners
+from gpuflow.infra.targets.machines.runners import Runners
 
 
 class Installer:
@@ -116,7 +116,7 @@ async def prefetch(
         await runners.start([node], {node.name: node.address}, {}, Access())
         if not (status := await runners.follow([node], until=installed.is_set)).has_ended:
             await node.end_processes()
-    except Displaced:
+    except Superseded:
         raise
     except GpuflowError as error:
         note(f"{node.name}: its other shards wait for the shard stage: {error}")

@@ -18,7 +18,7 @@ from gpuflow.infra.attempts.launch import next_launch
 from gpuflow.infra.remote.commands import ask
 from gpuflow.infra.remote.node import Node
 from gpuflow.infra.setup.fabric import confirm_fabric
-from gpuflow.infra.targets.cloud.guest import prove_timer
+from gpuflow.infra.targets.machines.cloud.guest import prove_timer
 from gpuflow.training.formats.launch import Launch, attempt_folder
 
 _LISTING_SECONDS = 600

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from gpuflow.core import clock
 from gpuflow.core.errors import BadInput, GpuflowError, MustEnd, TryAgain
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.store import Store, is_bucket, keys
@@ -46,18 +46,19 @@ class Access:
 
 
 def open_access(store: Store, launch: Launch, new_grant: Callable[[], Grant]) -> Access:
-    """For training. From here on, no earlier attempt's runner can write."""
+    """Get the runners a grant, or else say why they have to go through the controller."""
+    sizes = sizes_for(store, launch)
     try:
         grant = new_grant()
     except (TryAgain, MustEnd):
         raise
     except GpuflowError as error:
-        return Access(sizes=sizes_for(store, launch), problem=f"{_RELAYED}: {error}")
-    return Access(grant, hand_over(store, launch), _too_short(grant, launch.stop_at))
+        return Access(sizes=sizes, problem=f"{_RELAYED}: {error}")
+    return Access(grant, sizes, _too_short(grant, launch.stop_at))
 
 
-def hand_over(store: Store, launch: Launch) -> dict[str, int]:
-    """Make that attempt the one that may write. Returns the sizes that it would have to list."""
+def hand_over(store: Store, launch: Launch) -> None:
+    """Make the launch's attempt the only one that may write, and drop what others left undone."""
     own = launch.keys
     store.write(own.current, own.attempt.encode())
     # A node on OCI cannot delete these.
@@ -66,7 +67,6 @@ def hand_over(store: Store, launch: Launch) -> dict[str, int]:
         Checkpoints(store, launch.run_id, place).prune()
     if store.read(keys.model_description(launch.run_id)) is None:
         store.delete(own.model)
-    return sizes_for(store, launch)
 
 
 def sizes_for(store: Store, launch: Launch) -> dict[str, int]:
@@ -82,7 +82,7 @@ def relayed(node: str, why: str) -> str:
 
 def check_lasting_grant(store: Store, seconds: float) -> None:
     """Before anything is rented for a detached run."""
-    scope, until = Scope([keys.probe("")], [keys.probe("")]), time.time() + seconds
+    scope, until = Scope([keys.probe("")], [keys.probe("")]), clock.now() + seconds
     try:
         problem = _too_short(store.grant(scope, until), until)
     except TryAgain:
@@ -109,7 +109,7 @@ def _too_short(grant: Grant, until: float) -> str | None:
     if grant.expires_at + _SLACK_SECONDS >= until:
         return None
     return (
-        f"The nodes' access to the store lasts {duration(grant.expires_at - time.time())}, and "
+        f"The nodes' access to the store lasts {duration(grant.expires_at - clock.now())}, and "
         "this machine has to renew it. To do without that, set limits.max_duration no higher"
         + ", or run on GCP with the right to make a service account." * (grant.api == "gcs")
         + "." * (grant.api != "gcs")

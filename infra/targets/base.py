@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gpuflow.core.errors import BadInput, GpuflowError
-from gpuflow.core.job.schema import Job, runs_own_program
+from gpuflow.core.job.schema import Job
 from gpuflow.core.run.cluster import Attempt, ClusterRecord
 from gpuflow.core.store import Store
 from gpuflow.infra.remote.node import Node, Shell
@@ -23,8 +24,9 @@ from gpuflow.infra.targets.custody import Holdings
 from gpuflow.training.formats.events import Event
 from gpuflow.training.formats.launch import Launch
 
-Phase = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
-# Each with the name of its node.
+# Only `Target.probe` answers `unknown`: training may be lost, and another attempt could succeed.
+Phase = Literal["waiting", "running", "succeeded", "failed", "cancelled", "unknown"]
+# Each event comes with the name of its node.
 Events = list[tuple[str, Event]]
 NO_SHELL = "{} gives no shell on its machines. See `gpuflow logs`."
 
@@ -37,40 +39,32 @@ class Unusable(GpuflowError):
     """What an earlier try or owner has created must be torn down, and made again."""
 
 
-class Incurable(GpuflowError):
-    """A scheduler knows why a job has failed, and that another would too."""
+class PermanentError(GpuflowError):
+    """A scheduler knows why a job has failed, and that another job would fail the same way."""
 
 
 @dataclass(frozen=True)
-class InPhase:
+class Status:
+    """How an attempt stands, or how it has ended."""
+
     phase: Phase
+    # A scheduler's own words for the phase, with any reason for waiting.
+    text: str = ""
+    # The target's account of a failure. The runners' comes first, unless it is a PermanentError.
+    error: GpuflowError | None = None
+    # The events that no earlier status has had.
+    events: Events = field(default_factory=list)
+    # When its machines stop billing, once it has ended.
+    billed_until: float | None = None
 
     @property
     def has_ended(self) -> bool:
-        return self.phase not in ("waiting", "running")
-
-
-@dataclass(frozen=True)
-class Status(InPhase):
-    # Those that no earlier status has had.
-    events: Events = field(default_factory=list)
-    # The target's own account of a failure. The runners' comes first, unless it is Incurable.
-    error: GpuflowError | None = None
-
-
-@dataclass(frozen=True)
-class Outlook:
-    """What has become of training that nobody has followed."""
-
-    # `failed` is for good. After `unknown`, which may be a loss, another attempt could succeed.
-    state: Literal["running", "succeeded", "failed", "unknown"]
-    # When its machines stop billing, once it has ended.
-    billed_until: float | None = None
+        return self.phase in ("succeeded", "failed", "cancelled")
 
 
 @dataclass(frozen=True)
 class Owner:
-    """The process that holds the cluster's lease. Both raise Displaced if it has lost that."""
+    """The process that holds the cluster's lease. Both raise Superseded if it has lost that."""
 
     # Writes the cluster's record to the store.
     save: Callable[[], None]
@@ -108,11 +102,14 @@ class Target(ABC):
 
     @abstractmethod
     async def status(self) -> Status:
-        """Of the record's attempt, even if another process has submitted it."""
+        """Return the current attempt's status, even if another process has submitted it."""
 
     @abstractmethod
-    async def outlook(self, is_thorough: bool) -> Outlook:
-        """Of the record's attempt. Unless that is unknown, `status` then needs no `provision`."""
+    async def probe(self, is_thorough: bool) -> Status:
+        """Find out what has become of an attempt that nobody has followed.
+
+        Here `failed` is for good. Unless the phase is unknown, `status` then needs no `provision`.
+        """
 
     @abstractmethod
     async def cancel(self) -> Events:
@@ -198,12 +195,6 @@ class GpuMachine:
     is_attached: bool = False
 
 
-def require_data_source(job: Job) -> None:
-    """For a scheduler, whose nodes cannot be surveyed before the job starts."""
-    if job.data.on_nodes and not runs_own_program(job):
-        raise Unsupported("here the built-in trainer needs data.source, in place of data.on_nodes")
-
-
 class Backend(ABC):
     """The defaults suit machines that cost nothing. Only the checks of access and of
     detaching may use the network."""
@@ -255,3 +246,11 @@ class Backend(ABC):
     def plan(self, job: Job, config: Any, seconds: float) -> TargetPlan:
         """For a cluster that may live so long."""
         return TargetPlan(config.kind, config.node_count, notes=["Nothing is rented."])
+
+
+@contextmanager
+def refused_at(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        raise BadInput(f"{path}: {error}") from None

@@ -12,8 +12,8 @@ from gpuflow.core.job.schema import Job, overridden
 from gpuflow.core.progress import note
 from gpuflow.core.units import dollars
 from gpuflow.infra.targets.base import GpuMachine
-from gpuflow.infra.targets.cloud.contract import short_name
-from gpuflow.infra.targets.cloud.prices import PriceList, known_prices, refresh_prices
+from gpuflow.infra.targets.billing.catalog import short_name
+from gpuflow.infra.targets.billing.prices import PriceList, known_prices, refresh_prices
 from gpuflow.infra.targets.registry import BACKENDS, backend_of
 
 # The cheapest, and so many in all, are tried.

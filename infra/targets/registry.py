@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.run.cluster import Place
-from gpuflow.infra.targets import aws, databricks, gcp, kubernetes, local, oci, slurm, ssh, vertex
 from gpuflow.infra.targets.base import Backend
-from gpuflow.infra.targets.cloud.accounts import Session
-from gpuflow.infra.targets.cloud.backend import CloudBackend, RentedBackend
-from gpuflow.infra.targets.managed.backend import PlatformBackend
+from gpuflow.infra.targets.billing.accounts import Session
+from gpuflow.infra.targets.billing.backend import RentedBackend
+from gpuflow.infra.targets.machines import aws, gcp, local, oci, ssh
+from gpuflow.infra.targets.machines.cloud.backend import CloudBackend
+from gpuflow.infra.targets.schedulers import databricks, kubernetes, slurm, vertex
+from gpuflow.infra.targets.schedulers.managed.backend import PlatformBackend
 
 BACKENDS: dict[str, Backend] = {
     "local": local.LocalBackend(),

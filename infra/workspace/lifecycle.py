@@ -16,13 +16,14 @@ from gpuflow.core.home import gpuflow_home
 from gpuflow.core.job.workspace import Workspace
 from gpuflow.core.progress import note
 from gpuflow.core.store import keys, open_store, require_writable
+from gpuflow.infra.pulumi.passphrase import passphrase
 from gpuflow.infra.pulumi.resources import Resource
 from gpuflow.infra.pulumi.stack import PulumiFailed, Stack
-from gpuflow.infra.targets import aws, databricks, gcp
-from gpuflow.infra.targets.cloud.accounts import Session, require_sdk
-from gpuflow.infra.targets.cloud.contract import Vendor
-from gpuflow.infra.targets.cloud.errors import diagnostics
-from gpuflow.infra.targets.cloud.keys import passphrase
+from gpuflow.infra.targets.billing.accounts import Session, require_sdk
+from gpuflow.infra.targets.billing.errors import diagnostics
+from gpuflow.infra.targets.billing.vendor import Vendor
+from gpuflow.infra.targets.machines import aws, gcp
+from gpuflow.infra.targets.schedulers import databricks
 from gpuflow.infra.workspace.program import (
     ACCOUNT_HOSTS,
     SCHEMA,

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpuflow.core.errors import Displaced
+from gpuflow.core.errors import Superseded
 from gpuflow.core.run.lease import LEASE_SECONDS, Lease, LeaseHeld, current_claim, has_live_owner
 from gpuflow.core.run.process import ProcessId
 
@@ -54,7 +54,7 @@ def test_of_many_takers_at_once_one_wins(store):
 def test_a_displaced_owner_stops_and_cannot_release_its_successors_lease(any_store):
     first = Lease.take(any_store, "r", "run")
     Lease.take(any_store, "r", "down", force=True)
-    with pytest.raises(Displaced, match="gpuflow down"):
+    with pytest.raises(Superseded, match="gpuflow down"):
         first.confirm()
     first.release()
     assert not first.is_surely_ours()
@@ -70,7 +70,7 @@ def test_renewal_keeps_a_lease_and_neglect_loses_it(store, clock):
     assert len(store.children("runs/r/lease")) <= 3
     clock(8 * LEASE_SECONDS)
     Lease.take(store, "r", "reap")
-    with pytest.raises(Displaced):
+    with pytest.raises(Superseded):
         lease.confirm()
 
 

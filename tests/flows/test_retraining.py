@@ -14,7 +14,7 @@ from gpuflow.core.registry.versions import Versions
 from gpuflow.core.run.record import load_record
 from gpuflow.flows import train
 from gpuflow.flows.reaper import reap
-from gpuflow.infra.targets.local.target import LocalMachine
+from gpuflow.infra.targets.machines.local.target import LocalMachine
 from gpuflow.tasks import evaluate
 from support.servers import free_port
 from support.waiting import wait_for

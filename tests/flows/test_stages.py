@@ -19,7 +19,7 @@ from gpuflow.flows import train
 from gpuflow.flows.reaper import reap as reap_flow
 from gpuflow.infra.lifecycle.reaper import reap
 from gpuflow.infra.remote.node import MARKER
-from gpuflow.infra.targets.local.target import LocalMachine
+from gpuflow.infra.targets.machines.local.target import LocalMachine
 from support.servers import web_server
 from support.waiting import wait_for
 from support.wheels import write_wheel

@@ -67,7 +67,7 @@ def test_a_grant_that_is_shorter_than_the_run_is_renewed(
         return given[-1]
 
     monkeypatch.setattr(BucketStore, "grant", short_grant)
-    monkeypatch.setattr("gpuflow.infra.targets.kubernetes.target._RENEW_SECONDS", 1)
+    monkeypatch.setattr("gpuflow.infra.targets.schedulers.kubernetes.driver._RENEW_SECONDS", 1)
     command = """
         first=$(cat /gpuflow/job/grant.json)
         while [ "$(cat /gpuflow/job/grant.json)" = "$first" ]; do sleep 0.2; done
@@ -163,7 +163,7 @@ def test_a_private_image_takes_its_login_from_the_secrets(
 def test_what_waiting_cannot_cure_fails_soon(
     kubernetes, sections, run_on, monkeypatch, fields, cause
 ):
-    monkeypatch.setattr("gpuflow.infra.targets.kubernetes.target.PATIENCE_SECONDS", 2)
+    monkeypatch.setattr("gpuflow.infra.targets.schedulers.kubernetes.driver.PATIENCE_SECONDS", 2)
     own = sections(**({} if "image" in fields else fields))
     own["environment"]["image"] = f"{kubernetes.registry}/{fields.get('image', 'public')}"
     with pytest.raises(GpuflowError, match=cause) as end:
@@ -174,7 +174,7 @@ def test_what_waiting_cannot_cure_fails_soon(
 def test_a_busy_cluster_is_waited_for_and_the_reason_is_shown(
     kubernetes, sections, run_on, monkeypatch, said
 ):
-    monkeypatch.setattr("gpuflow.infra.targets.kubernetes.target.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("gpuflow.infra.targets.schedulers.kubernetes.driver.PATIENCE_SECONDS", 0)
     cores = json.loads(kubernetes.kubectl("get", "node/node", "-ojson"))["status"]["allocatable"][
         "cpu"
     ]

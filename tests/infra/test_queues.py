@@ -140,8 +140,8 @@ def test_a_detached_run_has_a_shell_its_secrets_and_curves_and_is_finished_later
 
 @pytest.mark.chaos
 def test_a_submit_whose_reply_is_lost_makes_one_job(queue, run_on, monkeypatch, said):
-    from gpuflow.infra.targets.kubernetes.api import Namespace
-    from gpuflow.infra.targets.slurm.login import Login
+    from gpuflow.infra.targets.schedulers.kubernetes.api import Namespace
+    from gpuflow.infra.targets.schedulers.slurm.login import Login
 
     ensure, ask, before = Namespace.ensure, Login.ask, queue.bed.submitted()
 
@@ -183,7 +183,7 @@ def test_a_python_that_is_not_there_is_named(gpuflow, queue, document):
 def test_each_is_the_others_fallback_when_it_has_no_room(
     kubernetes, slurm, run_on, said, monkeypatch
 ):
-    monkeypatch.setattr("gpuflow.infra.targets.kubernetes.target.PATIENCE_SECONDS", 2)
+    monkeypatch.setattr("gpuflow.infra.targets.schedulers.kubernetes.driver.PATIENCE_SECONDS", 2)
     sections, on_slurm = kubernetes.sections(uuid.uuid4().hex, "/usr/bin/python3"), slurm.target()
     on_pods = sections.pop("target")
     # Slurm takes no image, so the pods get theirs by the patch.

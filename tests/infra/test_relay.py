@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuflow.infra.remote.relay import Relay
+from gpuflow.infra.remote.relay import RelayServer
 from gpuflow.training.formats.launch import StoreKeys
 
 KEYS = StoreKeys(
@@ -36,7 +36,7 @@ KEYS = StoreKeys(
 def test_a_node_lists_nothing_and_reaches_only_its_runs_keys(store, method, key, is_allowed):
     store.write("shards/x", b"of another job")
     request = {"id": 1, "method": method, "key": key, "data": ""}
-    relay = Relay(store, KEYS, lambda: None, None)
+    relay = RelayServer(store, KEYS, lambda: None, None)
     reply = asyncio.run(relay.answer(SimpleNamespace(name="node-0"), request))
     refusal = {"text": f"it may not {method} {key}", "cause": "permanent"}
     assert reply.get("failure") == (None if is_allowed else refusal)

@@ -11,7 +11,7 @@ from gpuflow.cli.main import app
 from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.job.workspace import Workspace
 from gpuflow.infra.lifecycle.reaper import reap
-from gpuflow.infra.targets.cloud.accounts import remember_place
+from gpuflow.infra.targets.billing.accounts import remember_place
 from gpuflow.infra.targets.plan import plan_for
 from support.cloud.ledger import Refusal
 from support.cloud.names import unknown_keys

@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from . import upgrades
 from .files import FormatError, dump_versioned, load_versioned
 from .storage import Storage
 
-# Format 2 is that of a manifest which names files of earlier checkpoints.
 FORMAT = 2
 MANIFEST = "manifest.json"
 # The runner puts this in a save that it is uploading.
@@ -114,20 +114,18 @@ class StoredCheckpoint:
 
     def manifest(self) -> bytes:
         document = asdict(self.checkpoint)
-        # Beside the files, where a reader that does not know them passes over them.
         times = [file.pop("modified_ns") for file in document["files"]]
-        later = {"reused": self.reused, "spared": self.spared, "times": any(times) and times}
-        document |= {key: value for key, value in later.items() if value}
-        return dump_versioned(document, FORMAT if self.reused else 1)
+        document |= {"reused": self.reused, "spared": self.spared, "times": times}
+        return dump_versioned(document, FORMAT)
 
     @classmethod
     def load(cls, folder: str, manifest: bytes) -> StoredCheckpoint:
-        document = load_versioned(manifest, FORMAT, "The checkpoint manifest")
+        stored = load_versioned(manifest, FORMAT, "The checkpoint manifest")
+        document = upgrades.checkpoint_manifest(stored)
         try:
-            times = document.get("times") or [None] * len(document["files"])
-            entries = zip(document["files"], times, strict=True)
+            entries = zip(document["files"], document["times"], strict=True)
             files = [SavedFile(**entry, modified_ns=time) for entry, time in entries]
-            reused, spared = document.get("reused", {}), document.get("spared", [])
+            reused, spared = document["reused"], document["spared"]
             return cls(folder, Checkpoint(files, document["step"]), reused, spared)
         except (KeyError, TypeError, ValueError):
             raise FormatError("The checkpoint manifest is incomplete") from None

@@ -43,7 +43,7 @@ EventKind = Literal[
     "evicted",  # the scheduler is stopping the job, which may save first
     "halting",  # the runner is ending its program, so what ends from here on has not failed
     "finished",  # the runner's last event. is_saved: nothing is left to store
-    "restarted",  # added by the controller: the platform has started this node again
+    "restarted",  # the scheduler has started this node again
     # From the leader:
     "checked",  # nodes: the address and gpus of each, where they set themselves up
     "fetched",  # nodes: by its name, each one's shards, and the number and bytes copied

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import math
-import os
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from . import upgrades
 from .files import dump_versioned, load_versioned
 from .grant import Scope
 
@@ -16,8 +15,6 @@ FORMAT = 2
 # In the attempt's folder in the store.
 LAUNCH = "launch.json"
 ARCHIVE = "runner.pyz"
-JOURNALS = "journals"
-SECRETS = "secrets"
 # In a node's folder: the program's variables, for a shell to read.
 VARIABLES = "variables.sh"
 # For a run with no limits.
@@ -39,6 +36,8 @@ class StoreKeys:
     requirements: str | None
     pretrained: str | None
     champion: str | None
+    # The controller's own uv, for runners that build their environment.
+    uv: str | None = None
 
     @property
     def current(self) -> str:
@@ -49,7 +48,7 @@ class StoreKeys:
     def scope(self) -> Scope:
         """The same for all of a run's attempts. It leaves out the launch, which we trust."""
         folders = [f"{each}/" for each in (self.shards, self.champion) if each]
-        files = self.current, self.dataset, self.code, self.requirements, self.pretrained
+        files = self.current, self.dataset, self.code, self.requirements, self.pretrained, self.uv
         writable = _reports(self.attempt), self.checkpoints, self.model
         return Scope([*folders, *filter(None, files)], [f"{each}/" for each in writable])
 
@@ -97,9 +96,8 @@ class Launch:
     trainer: dict[str, Any] | None
     program: UserProgram | None
     evaluation: UserProgram | None
-    # For nodes that set themselves up: what must be importable, and the arguments for pip.
+    # What must be importable on a node.
     modules: list[str]
-    pip_arguments: list[str]
     # The model folder's description, ready to be written.
     description: str
     # In a rehearsal, the user's program is stopped after so many steps or seconds.
@@ -117,6 +115,8 @@ class Launch:
     # Whether it is shown the champion, and that one's run if the evaluation is to score it too.
     starts_from_champion: bool = False
     evaluated_champion: str | None = None
+    # Whether the runners install the requirements themselves, as in a scheduler's job.
+    builds_environment: bool = False
 
     def waits_until(self, now: float) -> float:
         """When to give up on a store that has been away since now."""
@@ -135,7 +135,7 @@ class Launch:
 
     @classmethod
     def load(cls, data: bytes) -> Launch:
-        fields = load_versioned(data, FORMAT, LAUNCH)
+        fields = upgrades.launch(load_versioned(data, FORMAT, LAUNCH))
         fields["keys"] = StoreKeys(**fields["keys"])
         fields["nodes"] = [NodeShare(**each) for each in fields["nodes"]]
         for name in ("program", "evaluation"):
@@ -145,29 +145,6 @@ class Launch:
 
 def attempt_folder(node_folder: str, number: int) -> str:
     return f"{node_folder}/attempt-{number}"
-
-
-def sealed(secrets: dict[str, str]) -> tuple[bytes, str]:
-    """And the one-time pad that opens them, which must travel another way."""
-    pad = os.urandom(len(plain := json.dumps(secrets).encode()))
-    return _xor(plain, pad), pad.hex()
-
-
-def unsealed(data: bytes | None, pad: str) -> dict[str, str]:
-    return dict(json.loads(_xor(data, bytes.fromhex(pad)))) if data else {}
-
-
-def _xor(data: bytes, pad: bytes) -> bytes:
-    return bytes(a ^ b for a, b in zip(data, pad, strict=True))
-
-
-# The causes of failure that another start cannot cure.
-FINAL_CAUSES = frozenset({"permanent", "limit"})
-
-
-def page_key(journal: str, number: int) -> str:
-    """Buckets and volumes cannot append, so a journal has pages, of which the last is rewritten."""
-    return f"{journal}/{number:09d}"
 
 
 def report_key(attempt: str, name: str) -> str:

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from . import upgrades
 from .files import digest_of, dump_versioned, load_versioned, sha256_of
 from .tensorfile import RawTensor, write_tensors
 
@@ -83,19 +84,14 @@ class Dataset:
         return digest_of([(shard.sha256, shard.omitted) for shard in self.train])
 
     def dump(self) -> bytes:
-        return dump_versioned(without_empty_validation(asdict(self)), FORMAT)
+        return dump_versioned(asdict(self), FORMAT)
 
     @classmethod
     def load(cls, data: bytes) -> Dataset:
-        document = load_versioned(data, FORMAT, "The shard manifest")
+        document = upgrades.dataset_manifest(load_versioned(data, FORMAT, "The shard manifest"))
         for split in SPLITS:
-            document[split] = [Shard.from_dict(entry) for entry in document.get(split, ())]
+            document[split] = [Shard.from_dict(entry) for entry in document[split]]
         return cls(**document)
-
-
-def without_empty_validation(document: dict[str, Any]) -> dict[str, Any]:
-    """So that a worker of an earlier release, which shares the store, can still read it."""
-    return {key: value for key, value in document.items() if value or key != "validation"}
 
 
 def shard_count(total_bytes: int, rows: int, shard_bytes: int, min_rows: int) -> int:

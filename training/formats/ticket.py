@@ -1,21 +1,25 @@
-"""The files through which a Kubernetes or Slurm job and its runners speak, beside the launch."""
+"""The files through which a scheduler's job and its runners speak, beside the launch."""
 
 from __future__ import annotations
 
+import json
+import os
 from dataclasses import dataclass, field
-
-from .launch import report_key
 
 # In a Kubernetes job's Secret, and for a bucket in a Secret of the user's.
 TICKET, GRANT = "ticket.json", "grant.json"
 ACCESS_KEY, SECRET_KEY = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
 # In the attempt's folder: for a bucket, the sizes of the run's files.
 SIZES = "sizes.json"
-# There too, each with a Slurm job's count of restarts after it.
+# Markers in the attempt's folder. Each name ends with a Slurm job's count of restarts.
 STOP, REQUEUE = "stop-", "requeue-"
-PAD_VARIABLE = "GPUFLOW_PAD"
+# The job's secrets: a key in a Databricks scope, or for Slurm a file in the attempt's folder.
+SECRETS = "secrets"
+KEY_VARIABLE = "GPUFLOW_SECRETS_KEY"
 # A runner's exit code if another job has to take its job's place.
 SUPERSEDED = 75
+# A runner prints this in a Slurm job's log.
+TOO_SHORT = "No new checkpoint was stored within the time limit. Raise target.time."
 
 
 @dataclass(frozen=True)
@@ -30,16 +34,18 @@ class Ticket:
     secrets: dict[str, str] = field(repr=False)
 
 
-def reports(attempt: str) -> str:
-    """The folder of the nodes' journals."""
-    return report_key(attempt, "job")
+def encrypt(secrets: dict[str, str]) -> tuple[bytes, str]:
+    """Encrypt the secrets for Slurm, which has no store for them. Return ciphertext and key.
+
+    The key is a one-time pad, as the node has no cipher. It travels in the batch script.
+    """
+    key = os.urandom(len(plain := json.dumps(secrets).encode()))
+    return _xor(plain, key), key.hex()
 
 
-def folder_key(attempt: str, node: str) -> str:
-    """Holds the path of that node's own folder, for a shell."""
-    return f"{reports(attempt)}/folders/{node}"
+def decrypt(data: bytes | None, key: str) -> dict[str, str]:
+    return dict(json.loads(_xor(data, bytes.fromhex(key)))) if data else {}
 
 
-def starts_key(attempt: str) -> str:
-    """Is empty until the first node has started."""
-    return f"{reports(attempt)}/started"
+def _xor(data: bytes, key: bytes) -> bytes:
+    return bytes(a ^ b for a, b in zip(data, key, strict=True))

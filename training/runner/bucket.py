@@ -13,13 +13,12 @@ from ..formats.grant import Grant
 from ..formats.launch import Launch
 from ..formats.storage import in_parallel
 from .diagnosis import Failure
-from .machine import Host
+from .machine import NodeInfo
 from .objects import Objects, Refused
 from .outage import patiently
 from .unlisted import Unlisted
 
 _Result = TypeVar("_Result")
-_CONFIRMED_SECONDS = 1.0
 _TRIAL_TIMEOUT_SECONDS = 3
 # A new binding in GCP's IAM takes a while to hold.
 _BINDING_SECONDS = 90
@@ -28,13 +27,12 @@ _RENEW_SECONDS = 2.0
 
 class BucketStorage(Unlisted):
     def __init__(
-        self, launch: Launch, host: Host, grant: Grant, location: str, sizes: dict[str, int]
+        self, launch: Launch, host: NodeInfo, grant: Grant, location: str, sizes: dict[str, int]
     ) -> None:
         self._launch, self._host, self._keys = launch, host, launch.keys
         self._objects = Objects(grant, location, host.now)
         self._journal = Journal(host.attempt(launch.number))
         super().__init__(sizes)
-        self._confirmed_at = float("-inf")
 
     def try_out(self, key: str) -> None:
         """Raises a Failure soon, unless this node can write that key and read it."""
@@ -73,18 +71,15 @@ class BucketStorage(Unlisted):
         self._fetch(key, lambda: self._objects.download(key, path))
 
     def write(self, key: str, data: bytes) -> None:
-        self._confirm()
         self._objects.put(key, data)
         self.expect({key: len(data)})
 
     def upload(self, path: Path, key: str) -> None:
-        self._confirm()
         self._objects.upload(path, key)
         self.expect({key: path.stat().st_size})
 
     def delete(self, key: str) -> None:
         if doomed := self._at_or_below(key):
-            self._confirm()
             in_parallel(self._objects.delete, doomed)
             self._forget(doomed)
 
@@ -93,6 +88,9 @@ class BucketStorage(Unlisted):
         if is_own and key not in self._sizes:
             raise FileNotFoundError(f"{self.url(key)} is missing from the store")
         try:
+            # The fence reads this before a write, whose caller decides how long to wait.
+            if key == self._keys.current:
+                return work()
             return patiently(work, self._launch, self._host, self._journal)
         except Refused as refusal:
             # To those who may not list, S3 does not admit that a key is absent.
@@ -100,9 +98,3 @@ class BucketStorage(Unlisted):
             if refusal.status == 404 or may_be_absent:
                 raise FileNotFoundError(f"{self.url(key)} is missing from the store") from None
             raise
-
-    def _confirm(self) -> None:
-        if (now := time.monotonic()) - self._confirmed_at > _CONFIRMED_SECONDS:
-            if self._objects.get(self._keys.current).decode() != self._keys.attempt:
-                raise Failure("A later attempt has taken this one's place")
-            self._confirmed_at = now

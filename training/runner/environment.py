@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import fcntl
+import ast
 import json
 import os
-import posixpath
-import site
+import pkgutil
+import shutil
 import subprocess
 import sys
-import venv
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,47 +30,82 @@ _CUDA_REMEDIES = {
 }
 _CHECK_SECONDS = 600
 _PYTHON = "venv/bin/python"
+# Images and jobs name their package mirrors to pip. These are uv's variables for the same.
+_PIP_SETTINGS = {
+    "index-url": "UV_INDEX_URL",
+    "extra-index-url": "UV_EXTRA_INDEX_URL",
+    "find-links": "UV_FIND_LINKS",
+    "trusted-host": "UV_INSECURE_HOST",
+    "cert": "SSL_CERT_FILE",
+}
 _TORCH_VERSION = "from importlib.metadata import version; print(version('torch'))"
 
 
 def build_python(store: Storage, launch: Launch, folder: Path, env: dict[str, str]) -> str:
-    """The platform's own or, for requirements, an environment on top of that."""
-    if not launch.keys.requirements or not launch.pip_arguments:
+    """Return the platform's own Python or, for requirements, that of an environment on top."""
+    if not launch.keys.requirements or not launch.builds_environment:
         return sys.executable
     store.download(launch.keys.requirements, archive := folder / "requirements.zip")
-    return _build_on_top(archive, folder, launch.pip_arguments, env)
+    if launch.keys.uv:
+        store.download(launch.keys.uv, folder / "uv")
+    return _build_on_top(archive, folder / "env", folder / "uv", env)
 
 
-def build_once(
-    archive: str, folder: str, arguments: list[str], env: dict[str, str]
-) -> dict[str, str]:
-    """For a container. The folder outlives it, and other nodes may want the same one."""
-    (top := Path(folder)).mkdir(parents=True, exist_ok=True)
-    with (top / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        top.touch()
-        try:
-            if not (top / "installed").exists():
-                _build_on_top(Path(archive), top, arguments, env)
-                (top / "installed").touch()
-        except Failure as failure:
-            return {"problem": str(failure)}
-    return {"python": str(top / _PYTHON)}
+def build_in_container(archive: str, folder: str, uv: str, env: dict[str, str]) -> dict[str, str]:
+    try:
+        return {"python": _build_on_top(Path(archive), Path(folder), Path(uv), env)}
+    except Failure as failure:
+        return {"problem": str(failure)}
 
 
-def _build_on_top(archive: Path, folder: Path, arguments: list[str], env: dict[str, str]) -> str:
-    venv.create(folder / "venv", symlinks=True, clear=True)
-    (packages,) = (folder / "venv" / "lib").glob("python*/site-packages")
-    theirs = [path for path in sys.path if path.endswith("-packages")] or site.getsitepackages()
-    (packages / "platform.pth").write_text("\n".join(theirs) + "\n")
+def _build_on_top(archive: Path, folder: Path, uv: Path, env: dict[str, str]) -> str:
     with zipfile.ZipFile(archive) as members:
-        members.extractall(folder / "requirements")
-        beside = posixpath.dirname(members.read(REQUIREMENTS_POINTER).decode())
-    argv = [str(folder / _PYTHON), "-m", "pip", "install", "--quiet", "--no-input", *arguments]
-    if arguments:
-        problem = "The Python environment could not be built"
-        _run(argv, problem, env, cwd=folder / "requirements" / beside)
-    return argv[0]
+        requirements = members.read(REQUIREMENTS_POINTER).decode()
+    pip = _pip_settings(env)
+    settings = {
+        **{ours: pip[theirs] for theirs, ours in _PIP_SETTINGS.items() if theirs in pip},
+        **env,
+        "GPUFLOW_UV": _working_uv(uv, archive.parent, env),
+        "GPUFLOW_ENV": str(folder),
+        "GPUFLOW_ARCHIVE": str(archive),
+        "GPUFLOW_REQUIREMENTS": requirements,
+        "GPUFLOW_BASE_PYTHON": sys.executable,
+        "GPUFLOW_BASE_PACKAGES": "\n".join(each for each in sys.path if each.endswith("-packages")),
+    }
+    options = ["--no-index"] if pip.get("no-index", "").lower() in ("1", "true", "yes") else []
+    script = (pkgutil.get_data(__package__, "build_env.sh") or b"").decode()
+    problem = "The Python environment could not be built"
+    _run(["sh", "-s", "--", *options], problem, settings, input=script)
+    return str(folder / _PYTHON)
+
+
+def _pip_settings(env: dict[str, str]) -> dict[str, str]:
+    """Return what pip's files and variables say, in the form that uv's variables take."""
+    argv = [sys.executable, "-m", "pip", "config", "list"]
+    listed = subprocess.run(argv, env=os.environ | env, capture_output=True, text=True).stdout
+    pairs = (line.partition("=") for line in listed.splitlines())
+    given = {name.rpartition(".")[2]: ast.literal_eval(value) for name, _, value in pairs}
+    for name, value in (os.environ | env).items():
+        if name.startswith("PIP_"):
+            given[name[4:].lower().replace("_", "-")] = value
+    return {
+        name: ("," if name == "find-links" else " ").join(value.split())
+        for name, value in given.items()
+    }
+
+
+def _working_uv(sent: Path, folder: Path, env: dict[str, str]) -> str:
+    """Return the controller's uv if it runs here, or else the image's, or else install one."""
+    with suppress(OSError, Failure):
+        sent.chmod(0o755)
+        _run([str(sent), "--version"], "It is for another system")
+        return str(sent)
+    if found := shutil.which("uv"):
+        return found
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-input", "--upgrade"]
+    problem = "It lacks uv, which builds its environment. Add uv to the image, since pip fails"
+    _run([*pip, "--target", str(folder / "tools"), "uv>=0.9"], problem, env)
+    return str(folder / "tools/bin/uv")
 
 
 def check_node(launch: Launch, runner: list[str], wanted: int) -> list[dict[str, str]]:

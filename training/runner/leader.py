@@ -17,7 +17,7 @@ from ..formats.model import METRICS
 from ..formats.spec import CHAMPION_SCORES
 from ..formats.storage import Storage
 from .diagnosis import GRACE_SECONDS, Failure, NodeJournal, ProgramError, eviction, first_cause
-from .machine import Host, free_port
+from .machine import NodeInfo, free_port
 from .outputs import CheckpointUploader, ModelUploader
 from .peers import Peers
 from .resuming import Resumer
@@ -29,7 +29,7 @@ _SETTLE_SECONDS = 3600
 
 
 class Leader:
-    def __init__(self, launch: Launch, host: Host, store: Storage, peers: Peers) -> None:
+    def __init__(self, launch: Launch, host: NodeInfo, store: Storage, peers: Peers) -> None:
         self._launch, self._host, self._store, self._peers = launch, host, store, peers
         self._journal = Journal(host.attempt(launch.number))
         self._checkpoints = CheckpointUploader(launch, host, store, peers)

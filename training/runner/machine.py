@@ -125,7 +125,7 @@ def sample_gpus(journal: Journal, gpus: list[str], is_halted: threading.Event) -
 
 
 @dataclass
-class Host:
+class NodeInfo:
     # Its place in the launch's nodes.
     rank: int
     # Where the leader listens. The leader itself picks a free port if this is 0.

@@ -59,7 +59,7 @@ def _function(command: str) -> Callable[..., Any]:
         case "recheck":
             from .machine import recheck as function
         case "build":
-            from .environment import build_once as function
+            from .environment import build_in_container as function
         case "gpus":
             from .machine import visible_gpus as function
         case "survey":
@@ -71,19 +71,19 @@ def _function(command: str) -> Callable[..., Any]:
         case "torchrun":
             from .torchrun import main as function
         case "vertex":
-            from .scheduled import on_vertex as function
+            from .schedulers import on_vertex as function
         case "databricks":
-            from .scheduled import on_spark_driver as function
+            from .schedulers import on_spark_driver as function
         case "kubernetes":
-            from .queued import on_kubernetes as function
+            from .schedulers import on_kubernetes as function
         case "slurm":
-            from .queued import on_slurm as function
+            from .schedulers import on_slurm as function
         case "tidy":
             from .scratch import remove_abandoned as function
         case "port":
             from .machine import print_free_port as function
         case "spark-task":
-            from .scheduled import on_spark_worker as function
+            from .schedulers import on_spark_worker as function
         case "check":
             from ..trainer.check import main as function
         case "check-gpus":

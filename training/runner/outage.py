@@ -9,7 +9,7 @@ from typing import TypeVar
 from ..formats.events import Journal
 from ..formats.launch import Launch
 from .diagnosis import Failure, as_failure
-from .machine import Host
+from .machine import NodeInfo
 
 _Result = TypeVar("_Result")
 RETRY_SECONDS = 5.0
@@ -18,7 +18,7 @@ RETRY_SECONDS = 5.0
 def patiently(
     work: Callable[[], _Result],
     launch: Launch,
-    host: Host,
+    host: NodeInfo,
     journal: Journal,
     is_hopeless: Callable[[], bool] = lambda: False,
 ) -> _Result:

@@ -28,7 +28,7 @@ from ..formats.model import (
 )
 from ..formats.storage import Storage
 from .diagnosis import DAMAGED, Failure
-from .machine import Host
+from .machine import NodeInfo
 from .outage import RETRY_SECONDS, patiently
 from .peers import Peers, in_thread
 
@@ -40,7 +40,7 @@ _Source = tuple[int, str, str]
 
 
 class _Uploader:
-    def __init__(self, launch: Launch, host: Host, store: Storage, peers: Peers) -> None:
+    def __init__(self, launch: Launch, host: NodeInfo, store: Storage, peers: Peers) -> None:
         self._launch, self._host, self._store, self._peers = launch, host, store, peers
         self._journal = Journal(host.attempt(launch.number))
 
@@ -67,7 +67,7 @@ class CheckpointUploader(_Uploader):
     """Stores the newest complete checkpoint while training goes on, and passes over older ones."""
 
     def __init__(
-        self, launch: Launch, host: Host, store: Storage, peers: Peers, place: str = ""
+        self, launch: Launch, host: NodeInfo, store: Storage, peers: Peers, place: str = ""
     ) -> None:
         """`place` is one of OTHER_PLACES for the saves that a script makes there."""
         super().__init__(launch, host, store, peers)
@@ -162,7 +162,7 @@ def _sizes(listings: list[_Listing]) -> dict[str, int]:
 
 
 class ModelUploader(_Uploader):
-    def __init__(self, launch: Launch, host: Host, store: Storage, peers: Peers) -> None:
+    def __init__(self, launch: Launch, host: NodeInfo, store: Storage, peers: Peers) -> None:
         super().__init__(launch, host, store, peers)
         self._names = [each.name for each in launch.nodes]
         self._description = f"{launch.keys.model}/{DESCRIPTION}"

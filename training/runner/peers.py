@@ -50,8 +50,14 @@ class Channel:
         with suppress(OSError, ValueError):
             yield from map(json.loads, self._lines)
 
-    def close(self) -> None:
+    def close(self, linger_seconds: float = 0) -> None:
+        """End the connection, and wait at most so long for the other side to end it too."""
         with suppress(OSError):
+            if linger_seconds:
+                self.socket.shutdown(socket.SHUT_WR)
+                self.socket.settimeout(linger_seconds)
+                while self.socket.recv(1 << 16):
+                    pass
             self.socket.shutdown(socket.SHUT_RDWR)
 
 
@@ -87,8 +93,9 @@ class Peers:
     def _keep_pinging(self) -> None:
         while True:
             time.sleep(_PING_SECONDS)
-            for channel in self._channels.values():
-                channel.send({"method": "ping"})
+            # A worker that has finished waits for silence.
+            for rank in list(self._calls):
+                self._channels[rank].send({"method": "ping"})
 
     def _listen(self, rank: int) -> None:
         for message in self._channels[rank]:

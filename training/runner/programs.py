@@ -15,7 +15,7 @@ from ..formats.model import LAST_CHECKPOINT
 from ..formats.spec import CHAMPION, SPEC
 from .curves import METRICS_FILE
 from .diagnosis import Failure
-from .machine import Host, interface_with, link_cuda_runtime, usable_cores
+from .machine import NodeInfo, interface_with, link_cuda_runtime, usable_cores
 from .ranks import FIRST_RANK
 
 # In a node's folder.
@@ -35,7 +35,7 @@ class Command:
 
 
 class Programs:
-    def __init__(self, launch: Launch, host: Host, port: int, node_ports: list[int]) -> None:
+    def __init__(self, launch: Launch, host: NodeInfo, port: int, node_ports: list[int]) -> None:
         """`port` is a free one on the first node, and `node_ports` has another on each."""
         self._launch, self._host, self._port, self._node_ports = launch, host, port, node_ports
         self._share, self._attempt = launch.nodes[host.rank], host.attempt(launch.number)

@@ -34,7 +34,7 @@ _BATCH_BYTES = 1 << 18
 _FETCH_TIMEOUT_SECONDS = 30
 
 
-class Relay(Unlisted):
+class RelayStorage(Unlisted):
     def __init__(
         self, server: socket.socket, location: str, sizes: dict[str, int], journal: Journal
     ) -> None:

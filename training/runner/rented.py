@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..formats.events import Journal
-from .machine import Host
+from .machine import NodeInfo
 from .signing import aws_headers
 
 _NOTICE_SECONDS = 2.0
@@ -30,7 +30,7 @@ def watch_for_notice(journal: Journal, line: str, is_halted: threading.Event) ->
             return
 
 
-def start_ending(host: Host, seconds: float) -> None:
+def start_ending(host: NodeInfo, seconds: float) -> None:
     """In another process. A controller that has further use for the machine ends that first."""
     nothing, request = subprocess.DEVNULL, {"seconds": seconds, "release": host.release}
     ender = subprocess.Popen([*host.runner, "end"], stdin=subprocess.PIPE, stdout=nothing)

@@ -1,4 +1,4 @@
-"""Keeps a machine's journal and heartbeat in the store."""
+"""Keeps a node's journal and heartbeat in the store."""
 
 from __future__ import annotations
 
@@ -6,44 +6,46 @@ import threading
 from contextlib import suppress
 from dataclasses import replace
 
-from ..formats.events import JOURNAL, Journal
-from ..formats.launch import Launch, report_key
-from ..formats.reports import PAGE_BYTES, Heartbeat, NodeReport
+from ..formats.events import JOURNAL, Journal, json_line
+from ..formats.launch import Launch
+from ..formats.reports import Heartbeat, ReportWriter
 from ..formats.storage import Storage
 from .diagnosis import Failure
-from .machine import Host
+from .machine import NodeInfo
 from .outage import patiently
 from .peers import in_thread
 
-_BEAT_SECONDS = 5.0
+# A controller follows a machine over SSH, and a scheduler's job only through the store.
+MACHINE_SECONDS, JOB_SECONDS = 5.0, 2.0
 
 
 class Reporter:
-    def __init__(self, launch: Launch, host: Host, store: Storage) -> None:
+    def __init__(self, launch: Launch, host: NodeInfo, store: Storage, seconds: float) -> None:
+        """Report every `seconds`, from now until `finish`."""
         self._launch, self._host, self._attempt = launch, host, host.attempt(launch.number)
-        name = launch.nodes[host.rank].name
-        self._report = NodeReport(store, report_key(launch.keys.attempt, name))
+        self._writer = ReportWriter(store, launch.keys.attempt, launch.nodes[host.rank].name)
+        if patiently(self._writer.continue_stored, launch, host, Journal(self._attempt)):
+            self._writer.append(json_line({"kind": "restarted", "time": host.now()}))
         self._offset, self._is_done = 0, threading.Event()
-        self._beating = in_thread(self._keep_beating)
+        self._beating = in_thread(self._keep_beating, seconds)
 
     def finish(self, last: Heartbeat) -> None:
+        """Store the last events, which say why the attempt has ended. An outage is waited out."""
         self._is_done.set()
         self._beating.result()
         with suppress(Failure, OSError):
             patiently(lambda: self._send(last), self._launch, self._host, Journal(self._attempt))
 
-    def _keep_beating(self) -> None:
+    def _keep_beating(self, seconds: float) -> None:
         while not self._is_done.is_set():
             with suppress(Failure, OSError):
                 self._send(Heartbeat(0))
-            self._is_done.wait(_BEAT_SECONDS)
+            self._is_done.wait(seconds)
 
     def _send(self, heartbeat: Heartbeat) -> None:
-        with (path := self._attempt / JOURNAL).open("rb") as journal:
-            size = path.stat().st_size
-            while self._offset < size:
-                number = self._offset // PAGE_BYTES
-                journal.seek(number * PAGE_BYTES)
-                self._report.write_page(number, page := journal.read(PAGE_BYTES))
-                self._offset = number * PAGE_BYTES + len(page)
-        self._report.beat(replace(heartbeat, at=self._host.now()))
+        with (self._attempt / JOURNAL).open("rb") as journal:
+            journal.seek(self._offset)
+            new = journal.read()
+        self._writer.append(lines := new[: new.rfind(b"\n") + 1])
+        self._offset += len(lines)
+        self._writer.store(replace(heartbeat, at=self._host.now(), folder=self._host.folder))

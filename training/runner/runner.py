@@ -18,19 +18,21 @@ from ..formats.reports import Heartbeat
 from ..formats.storage import FolderStorage, Storage
 from .bucket import BucketStorage
 from .diagnosis import Failure, as_failure
+from .fence import FencedStorage
 from .leader import Leader
-from .machine import Host, free_port
+from .machine import NodeInfo, free_port
 from .peers import Channel, Peers, accept_workers, connect_to_leader, in_thread, reachable
-from .relay import SOCKET, Relay
+from .relay import SOCKET, RelayStorage
 from .rented import start_ending
-from .reporter import Reporter
+from .reporter import MACHINE_SECONDS, Reporter
 from .worker import Worker
 
 _FINISH_SECONDS = 60
+_LEADER_SECONDS = 30
 
 
 class Runner:
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: Launch, host: NodeInfo) -> None:
         """The leader listens from here on, at `host.port`."""
         self._launch, self._host, self._name = launch, host, launch.nodes[host.rank].name
         self._journal = Journal(host.attempt(launch.number))
@@ -59,7 +61,8 @@ class Runner:
         self._journal.tell("finished", is_saved=outcome["is_saved"])
         flush(last := Heartbeat(self._host.now(), has_ended=True, **outcome))
         for channel in channels:
-            channel.close()
+            # A failing node's exit ends a scheduler's whole job, so the leader's has to come first.
+            channel.close(_LEADER_SECONDS if last.cause and not self.has_lost_leader else 0)
         return last
 
     def _work(self, store: Storage, channels: list[Channel]) -> dict[str, Any]:
@@ -123,7 +126,7 @@ def start_detached(
     `store` has its `location`, whether the node `sees` that as a folder, and else maybe a `grant`
     with the `sizes` of the run's files. If that is of no use here, the answer has the `problem`.
     """
-    document, node = Launch.load(launch.encode()), Host(**host, clock_offset=time.time() - now)
+    document, node = Launch.load(launch.encode()), NodeInfo(**host, clock_offset=time.time() - now)
     attempt = node.attempt(document.number)
     attempt.mkdir(0o700, parents=True, exist_ok=True)
     os.chdir(attempt)
@@ -143,20 +146,23 @@ def start_detached(
         os.setsid()
         for stream in (0, 1, 2):
             os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-        relay = Relay(server, store["location"], store["sizes"], journal)
+        relay = RelayStorage(server, store["location"], store["sizes"], journal)
         if isinstance(direct, BucketStorage):
             in_thread(direct.keep_renewing, relay.new_grant)
-        if direct and document.purpose == "train" and not node.salvaging:
-            _run_unattended(runner, document, node, direct)
+        storage, trains = direct or relay, document.purpose == "train"
+        if trains:
+            storage = FencedStorage(storage, document.keys, node.now)
+        if direct and trains and not node.salvaging:
+            _run_unattended(runner, document, node, storage)
         else:
-            runner.run(direct or relay, lambda _: None)
+            runner.run(storage, lambda _: None)
     except BaseException:
         journal.note(traceback.format_exc())
     finally:
         os._exit(0)
 
 
-def _direct(launch: Launch, host: Host, store: dict[str, Any]) -> Storage | None:
+def _direct(launch: Launch, host: NodeInfo, store: dict[str, Any]) -> Storage | None:
     if store["sees"]:
         return FolderStorage(Path(store["location"]), is_in_use=True)
     if not store["grant"]:
@@ -166,9 +172,9 @@ def _direct(launch: Launch, host: Host, store: dict[str, Any]) -> Storage | None
     return bucket
 
 
-def _run_unattended(runner: Runner, launch: Launch, host: Host, store: Storage) -> None:
+def _run_unattended(runner: Runner, launch: Launch, host: NodeInfo, store: Storage) -> None:
     """The store gets all that a controller would have heard, so that the machine can end."""
-    last = runner.run(store, Reporter(launch, host, store).finish)
+    last = runner.run(store, Reporter(launch, host, store, MACHINE_SECONDS).finish)
     # A worker alone holds no whole checkpoint.
     if host.ends_after is not None and (last.is_saved or runner.has_lost_leader):
         is_kept = last.cause not in (None, "limit")

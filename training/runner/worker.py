@@ -32,7 +32,7 @@ from .curves import CurveWatcher
 from .diagnosis import DAMAGED, Failure, as_failure
 from .file_shards import data_folder, link_files
 from .inputs import list_files
-from .machine import Host, free_port, sample_gpus
+from .machine import NodeInfo, free_port, sample_gpus
 from .peers import SILENCE_SECONDS, Channel, in_thread
 from .process import SECRET_NAMES, Process, end_marked
 from .programs import CHECKPOINT, CODE, DATA, OUTPUT, PRETRAINED, Programs
@@ -53,7 +53,7 @@ _FOR_LEADER = {
 class Worker:
     """The leader calls the methods that follow `serve`, each in a thread of its own."""
 
-    def __init__(self, launch: Launch, host: Host, store: Storage, leader: Channel) -> None:
+    def __init__(self, launch: Launch, host: NodeInfo, store: Storage, leader: Channel) -> None:
         self._launch, self._host, self._store, self._leader = launch, host, store, leader
         self._share, self._attempt = launch.nodes[host.rank], host.attempt(launch.number)
         self._journal, self._tail = Journal(self._attempt), JournalTail(self._attempt)

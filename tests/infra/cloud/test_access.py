@@ -13,7 +13,7 @@ from gpuflow.infra.attempts.launch import launch_for
 from gpuflow.infra.targets.access import open_access
 from gpuflow.training.runner.bucket import BucketStorage
 from gpuflow.training.runner.diagnosis import Failure
-from gpuflow.training.runner.machine import Host
+from gpuflow.training.runner.machine import NodeInfo
 from gpuflow.training.runner.objects import Objects, Refused
 from support.cloud.objects import SMALLEST_PART
 from support.cloud.world import STORES
@@ -41,7 +41,10 @@ def node(request, cloud, tmp_path, monkeypatch):
             bound = bound_grant("bucket/ours", launch.keys.scope, until, "ours@p")
             return replace(bound, credentials={"token": "granted/ours@p"})
 
-        access, host = open_access(store, launch, grant), Host(0, "", 0, 0, str(tmp_path), "", {})
+        access, host = (
+            open_access(store, launch, grant),
+            NodeInfo(0, "", 0, 0, str(tmp_path), "", {}),
+        )
         bucket = BucketStorage(launch, host, access.grant, store.location, access.sizes)
         return SimpleNamespace(store=store, keys=launch.keys, grant=access.grant, bucket=bucket)
 

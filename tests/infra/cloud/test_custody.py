@@ -19,9 +19,9 @@ WORK = """
     until [ -e /shared/go ]; do sleep 0.2; done
     echo 7 >"$GPUFLOW_OUTPUT_DIR/weights"; touch /shared/trained
 """
-BOOT = "gpuflow.infra.targets.cloud.disks.BOOT_SECONDS"
+BOOT = "gpuflow.infra.targets.machines.cloud.disks.BOOT_SECONDS"
 SHORT_WAITS = {
-    "gpuflow.infra.targets.runners.LOST_SECONDS": 3,
+    "gpuflow.infra.targets.machines.runners.LOST_SECONDS": 3,
     "gpuflow.infra.remote.link._SILENCE_SECONDS": 3,
     "gpuflow.tasks.teardown._RETRIES": 0,
 }

@@ -6,7 +6,7 @@ import pytest
 
 from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
 from gpuflow.infra.setup.fabric import networks_in
-from gpuflow.infra.targets.cloud.errors import Denied, diagnostics
+from gpuflow.infra.targets.billing.errors import Denied, diagnostics
 from gpuflow.infra.targets.registry import backend_of, session_for
 from support.cloud.vendor_errors import RECORDED
 

@@ -12,7 +12,7 @@ WITH_TORCH = {"python": "gpu-python"}
 @pytest.fixture
 def one_gpu(monkeypatch, cloud):
     """Shapes with RDMA have eight, each of which would take a process."""
-    from gpuflow.infra.targets.oci.catalog import _SHAPES
+    from gpuflow.infra.targets.machines.oci.catalog import _SHAPES
     from support.hosts import L4
 
     monkeypatch.setitem(_SHAPES, "BM.GPU4.8", _SHAPES["BM.GPU4.8"]._replace(gpus=1))

@@ -10,8 +10,8 @@ from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.store import open_store
 from gpuflow.data.source import Source
 from gpuflow.infra.pulumi.install import pulumi_root
-from gpuflow.infra.targets.aws import catalog
-from gpuflow.infra.targets.cloud.sweep import sweep
+from gpuflow.infra.targets.billing import aws_catalog as catalog
+from gpuflow.infra.targets.billing.sweep import sweep
 from gpuflow.infra.targets.registry import session_for
 from support.cloud.oci import COMPARTMENT
 from support.cloud.variants import AWS, job_on
@@ -23,7 +23,7 @@ def test_a_sweep_empties_moto(s3_endpoint, monkeypatch):
     import boto3
 
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
-    monkeypatch.setattr("gpuflow.infra.targets.cloud.sweep.POLL_SECONDS", 0.1)
+    monkeypatch.setattr("gpuflow.infra.targets.billing.sweep.POLL_SECONDS", 0.1)
     ec2, session = boto3.client("ec2"), session_for({"kind": "aws", "region": "us-east-1"})
 
     def make(operation, kind, **arguments):
@@ -51,7 +51,7 @@ def test_a_sweep_empties_moto(s3_endpoint, monkeypatch):
     )
     make("run_instances", "instance", ImageId=image, MinCount=2, MaxCount=2, SubnetId=subnet)
     # moto has neither of these.
-    from gpuflow.infra.targets.aws.account import _KINDS
+    from gpuflow.infra.targets.machines.aws.account import _KINDS
 
     for kind in ("reservation", "placement group"):
         monkeypatch.delitem(_KINDS, kind)

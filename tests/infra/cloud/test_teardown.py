@@ -11,7 +11,7 @@ from gpuflow.core.run.cluster import find_cluster
 from gpuflow.core.run.record import load_record
 from gpuflow.core.store import open_store, store_id
 from gpuflow.infra.lifecycle.reaper import Reaped, reap
-from gpuflow.infra.targets.cloud.accounts import remember_place
+from gpuflow.infra.targets.billing.accounts import remember_place
 from gpuflow.infra.targets.registry import backend_of, session_for
 from support.cloud.ledger import Refusal
 from support.cloud.variants import job_on

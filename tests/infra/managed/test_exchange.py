@@ -8,8 +8,8 @@ import pytest
 from gpuflow.core import GpuflowError
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.store import keys, open_store
-from gpuflow.infra.targets.managed.journals import JournalReader
-from gpuflow.infra.targets.managed.mirror import Mirror
+from gpuflow.infra.targets.mirror import Mirror
+from gpuflow.infra.targets.schedulers.managed.journals import JournalReader
 from gpuflow.training.formats.checkpoints import Checkpoint
 from gpuflow.training.formats.launch import JOURNALS, page_key
 from gpuflow.training.runner import publisher

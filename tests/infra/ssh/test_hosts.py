@@ -144,7 +144,7 @@ SAVE_AND_WAIT = """
 
 @pytest.fixture
 def after_each_checkpoint(monkeypatch):
-    monkeypatch.setattr("gpuflow.infra.targets.runners.LOST_SECONDS", 1)
+    monkeypatch.setattr("gpuflow.infra.targets.machines.runners.LOST_SECONDS", 1)
     actions = []
 
     def hear(update):

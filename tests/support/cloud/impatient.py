@@ -14,14 +14,14 @@ import sys
 
 WAITS = {
     "gpuflow.core.run.budget.SHORTEST_RENTAL_SECONDS": 1,
-    "gpuflow.infra.targets.cloud.sweep.POLL_SECONDS": 0.2,
-    "gpuflow.infra.targets.cloud.sweep.SETTLE_SECONDS": 2,
-    "gpuflow.infra.targets.cloud.sweep._PATIENCE_SECONDS": 1,
-    "gpuflow.infra.targets.cloud.machines._PREEMPTION_LAG_SECONDS": 0.5,
-    "gpuflow.infra.targets.cloud.machines.ENDS_AFTER_SECONDS": 8,
-    "gpuflow.infra.targets.machines._NEXT_BEAT_SECONDS": 6,
-    "gpuflow.infra.targets.managed.target.ManagedJob.poll_seconds": 0.3,
-    "gpuflow.infra.targets.managed.target._REASON_SECONDS": 2,
+    "gpuflow.infra.targets.billing.sweep.POLL_SECONDS": 0.2,
+    "gpuflow.infra.targets.billing.sweep.SETTLE_SECONDS": 2,
+    "gpuflow.infra.targets.billing.sweep._PATIENCE_SECONDS": 1,
+    "gpuflow.infra.targets.machines.cloud.target._PREEMPTION_LAG_SECONDS": 0.5,
+    "gpuflow.infra.targets.machines.cloud.target.ENDS_AFTER_SECONDS": 8,
+    "gpuflow.infra.targets.machines.target._NEXT_BEAT_SECONDS": 6,
+    "gpuflow.infra.targets.schedulers.managed.driver.PlatformDriver.poll_seconds": 0.3,
+    "gpuflow.infra.targets.schedulers.managed.driver._REASON_SECONDS": 2,
     "gpuflow.infra.lifecycle.context._WATCH_SECONDS": 2,
     "gpuflow.infra.remote.ssh._REBOOT_POLL_SECONDS": 0.2,
 }

@@ -4,7 +4,7 @@ Each has its target, what a run should make of it, and the report if its address
 """
 
 from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
-from gpuflow.infra.targets.cloud.errors import Denied
+from gpuflow.infra.targets.billing.errors import Denied
 
 RECORDED = [
     # fastai/course-v3#165

@@ -13,7 +13,7 @@ from gpuflow.infra.remote.commands import runner_archive
 from gpuflow.training.formats.launch import ARCHIVE, Launch, NodeShare
 from gpuflow.training.formats.spec import DATASET
 from gpuflow.training.runner.diagnosis import NodeJournal, first_cause
-from gpuflow.training.runner.machine import Host, free_port
+from gpuflow.training.runner.machine import NodeInfo, free_port
 from gpuflow.training.runner.programs import Programs
 from support.ranks import DEFAULTS, Bench, Outcome
 
@@ -47,7 +47,7 @@ def launched(folder, fault):
         | {"keys": SimpleNamespace(pretrained=None), "env": {"PYTHONPROFILEIMPORTTIME": "1"}}
     )
     place = {"addresses": ["127.0.0.1"], "tool_cache": "/kept", "python": sys.executable}
-    host = Host(0, "", 0, 0, str(folder), str(bench.shards), {}, **place)
+    host = NodeInfo(0, "", 0, 0, str(folder), str(bench.shards), {}, **place)
     (attempt := host.attempt(1)).mkdir()
     (attempt / DATASET).write_bytes(bench.dataset.dump())
     (folder / ARCHIVE).write_bytes(runner_archive())

@@ -1,0 +1,125 @@
+"""Checks, prices and plans a job on a cloud, from what the cloud's own folder supplies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpuflow.core.errors import BadInput
+from gpuflow.core.job.clouds import CloudTarget, NodeGroup
+from gpuflow.core.job.schema import Job
+from gpuflow.core.run.cluster import ClusterRecord
+from gpuflow.core.store import Store
+from gpuflow.core.units import duration
+from gpuflow.infra.targets.base import (
+    GpuMachine,
+    GroupPlan,
+    Owner,
+    Target,
+    TargetPlan,
+    Unsupported,
+    refused_at,
+)
+from gpuflow.infra.targets.billing.backend import RentedBackend, planned_state
+from gpuflow.infra.targets.billing.catalog import require_gpus_on_all_or_none
+from gpuflow.infra.targets.machines.cloud.contract import Cloud
+from gpuflow.infra.targets.machines.cloud.request import node_price, nodes_of, resources_for
+
+_KEPT_DISKS = (
+    "With a folder as the store, a machine that has begun to train keeps its disk at the deadline. "
+    "That bills until its work is fetched, or `gpuflow down` gives it up."
+)
+
+
+class CloudBackend(RentedBackend):
+    vendor: Cloud[Any]
+
+    def open(self, cluster: ClusterRecord, store: Store, owner: Owner) -> Target:
+        from gpuflow.infra.targets.machines.cloud.target import CloudMachines
+
+        return CloudMachines(cluster, store, owner, self.vendor)
+
+    def check(self, path: str, job: Job, config: CloudTarget) -> None:
+        with refused_at(path):
+            self.vendor.check(config)
+        longest = self.vendor.longest_seconds(config)
+        if (job.limits.max_duration or 0) > longest:
+            raise BadInput(
+                f"{path} runs for at most {duration(longest)}. Lower limits.max_duration."
+            )
+        gpus = []
+        for group in config.node_groups():
+            with refused_at(path + group.path):
+                gpus.append(self._checked_gpus(job, config, group))
+        with refused_at(path):
+            require_gpus_on_all_or_none(gpus)
+
+    def check_detaching(self, job: Job, config: Any, store: Store, seconds: float) -> None:
+        # Machines with an identity get their access through that, once it is made.
+        if not store.location.startswith(self.vendor.bindable_stores):
+            super().check_detaching(job, config, store, seconds)
+
+    def check_warm(self, config: CloudTarget) -> None:
+        if any(group.reservation is True for group in config.node_groups()):
+            raise Unsupported("a reservation that the run makes would bill on after idle machines")
+
+    def longest_seconds(self, config: CloudTarget) -> float:
+        return self.vendor.longest_seconds(config)
+
+    def gpu_machines(self) -> list[GpuMachine]:
+        return self.vendor.gpu_machines()
+
+    def price_places(self, config: CloudTarget) -> list[str]:
+        regions = (self.vendor.place(config, zone).get("region") for zone in config.zones)
+        return [*config.zones, *filter(None, regions)]
+
+    def hourly_cost(self, config: CloudTarget) -> float | None:
+        prices = [node_price(self.vendor, config, group) for group in nodes_of(config).values()]
+        return None if None in prices else round(sum(filter(None, prices)), 4)
+
+    def plan(self, job: Job, config: CloudTarget, seconds: float) -> TargetPlan:
+        state = planned_state(config, seconds)
+        state.nodes = dict.fromkeys(nodes_of(config))
+        ids = "store", "run"
+        resources = resources_for(self.vendor, config, state, ids, "<host key>", state.deadline)
+        groups = [self._group_plan(config, group) for group in config.node_groups()]
+        notes = [*self._warnings(config)]
+        if self.vendor.can_keep_disks(config.model_dump()):
+            notes.append(_KEPT_DISKS)
+        return self._plan(config, seconds, resources, notes, groups=groups)
+
+    def _checked_gpus(self, job: Job, config: CloudTarget, group: NodeGroup) -> int | None:
+        if group.spot and group.reservation:
+            raise Unsupported(
+                "spot machines cannot use a reservation. Set spot or reservation to false."
+            )
+        if isinstance(group.reservation, str) and len(config.zones) > 1:
+            raise Unsupported("an existing reservation lies in one zone. List only that in zones.")
+        if job.limits.max_cost and node_price(self.vendor, config, group) is None:
+            raise Unsupported(
+                f"limits.max_cost cannot be kept, as the price of {group.machine} is not known. "
+                "Set price here, in US dollars an hour for one machine with its GPUs."
+            )
+        return self.vendor.offer(config, group).gpus
+
+    def _group_plan(self, config: CloudTarget, group: NodeGroup) -> GroupPlan:
+        gpus, price = self.vendor.offer(config, group).gpus, node_price(self.vendor, config, group)
+        cost = price and round(price * group.nodes, 4)
+        return GroupPlan(
+            group.name, group.nodes, group.machine, gpus, group.disk_gb, group.spot, cost
+        )
+
+    def _warnings(self, config: CloudTarget) -> list[str]:
+        groups = config.node_groups()
+        unpriced = [g.machine for g in groups if node_price(self.vendor, config, g) is None]
+        notes = {
+            "Spot machines are counted at the on-demand price, the most that they cost.": any(
+                group.spot and not group.price for group in groups
+            ),
+            f"The price of {', '.join(unpriced)} is not known. Set price to have costs.": unpriced,
+            "An existing reservation bills for itself, before and after the run too.": any(
+                isinstance(group.reservation, str) for group in groups
+            ),
+            "allow_from opens SSH to the whole internet.": "0.0.0.0/0" in config.allow_from,
+        }
+        own = dict.fromkeys(filter(None, (self.vendor.offer(config, g).note for g in groups)))
+        return [*(text for text, applies in notes.items() if applies), *own]

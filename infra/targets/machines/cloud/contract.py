@@ -1,0 +1,99 @@
+"""What a cloud's own folder supplies, and what a cluster's record holds of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Generic, Protocol, TypeVar
+
+from gpuflow.core.job.clouds import CloudTarget, NodeGroup
+from gpuflow.infra.pulumi.resources import Resource
+from gpuflow.infra.targets.base import GpuMachine, Unsupported
+from gpuflow.infra.targets.billing.catalog import Offer
+from gpuflow.infra.targets.billing.vendor import Account, CloudResource, Vendor
+from gpuflow.training.formats.grant import Grant, Scope
+
+# The key in `known` of what `make_identity` has answered.
+IDENTITY = "identity"
+# A reservation that is in use cannot be deleted, so it expires after its machines.
+RESERVATION_LAG_SECONDS = 300
+
+# The addresses of a network that a run makes for itself.
+OWN_RANGE = "10.90.0.0/20"
+
+_Target = TypeVar("_Target", bound=CloudTarget)
+
+
+@dataclass(frozen=True)
+class StackSpec:
+    """One try at a cluster, in one zone."""
+
+    # The names of its resources begin with this.
+    prefix: str
+    zone: str
+    deadline: int
+    tags: Mapping[str, str]
+    nodes: Mapping[str, NodeGroup]
+    # What `Account.look_up` has answered.
+    known: Mapping[str, str]
+    # Takes the program that ends a machine at the deadline, then further scripts.
+    boot_script: Callable[..., str]
+
+    @property
+    def groups(self) -> list[NodeGroup]:
+        return list({group.name: group for group in self.nodes.values()}.values())
+
+    def name(self, part: str) -> str:
+        return f"{self.prefix}-{part}"
+
+    def time(self, later_by: int = 0) -> str:
+        return f"{datetime.fromtimestamp(self.deadline + later_by, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+class MachineAccount(Account, Protocol):
+    def addresses(self, instance: CloudResource) -> tuple[str | None, str | None]:
+        """Private and public, as far as it has them yet."""
+
+    def keep_disk(self, instance: CloudResource, keeps: bool) -> None:
+        """Have the cloud keep the machine's disk when the machine ends itself, or not."""
+
+    def stop(self, instance: CloudResource) -> None:
+        """End the machine's billing and keep its disk. One that cannot be stopped is deleted."""
+
+    def start(self, instance: CloudResource, until: float) -> None:
+        """Start a stopped machine. A cloud that keeps the deadline itself gets this one."""
+
+    def make_identity(self, target: Any, tags: Mapping[str, str]) -> str | None:
+        """Who the machines are to the cloud's API, if that has to be made first. `find` has it."""
+        return None
+
+    def allow_ending(
+        self, who: str | None, found: list[CloudResource], until: float
+    ) -> dict[str, Any] | None:
+        """Let the machines end what bills of that. Returns their Host's `release`, if any."""
+        return None
+
+    def bind(self, who: str, location: str, scope: Scope, until: float) -> Grant:
+        """Let that identity use one of the cloud's `bindable_stores`."""
+        raise Unsupported(f"{self.place['kind']} has no store to which {who} could be bound")
+
+
+@dataclass(frozen=True)
+class Cloud(Vendor, Generic[_Target]):
+    # These three need neither the SDK nor a network. The first two raise Unsupported.
+    check: Callable[[_Target], None]
+    offer: Callable[[_Target, NodeGroup], Offer]
+    program: Callable[[_Target, StackSpec], list[Resource]]
+    gpu_machines: Callable[[], list[GpuMachine]]
+    # Whether the cloud itself ends a machine at its deadline. Else a timer on the machine does.
+    keeps_deadline: bool
+    # A shell line that succeeds on a spot machine that is about to be taken.
+    spot_notice: str | None = None
+    # Whether the machines' files are on a disk that can outlive them.
+    can_keep_disks: Callable[[dict[str, Any]], bool] = field(default=lambda _: True)
+    # How the URLs begin for which `bind` gives a grant.
+    bindable_stores: tuple[str, ...] = ()
+    # The longest that the cloud lets the target's machines run.
+    longest_seconds: Callable[[_Target], float] = field(default=lambda _: math.inf)

@@ -1,0 +1,111 @@
+"""A copy of a run's part of the store, in a volume, for a job that cannot reach the store."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gpuflow.core.errors import TryAgain
+from gpuflow.core.progress import note
+from gpuflow.core.run.checkpoints import Checkpoints
+from gpuflow.core.store import Store, keys
+from gpuflow.core.units import count
+from gpuflow.training.formats.checkpoints import KEPT_CHECKPOINTS, OTHER_PLACES
+from gpuflow.training.formats.files import FormatError
+from gpuflow.training.formats.launch import LAUNCH, Launch
+from gpuflow.training.formats.storage import in_parallel
+
+# Below a run's checkpoints: those themselves, and a script's saves in other places.
+_PLACES = [(), *((place,) for place in OTHER_PLACES)]
+
+
+class _BeingWritten(Checkpoints):
+    """A rename in a volume is not atomic, so a manifest that looks damaged may be on its way."""
+
+    def _pass_over(self, number: str, damaged_key: str) -> None:
+        return
+
+
+class Mirror:
+    def __init__(self, store: Store, volume: Store, run_id: str) -> None:
+        self._store, self._volume, self._run_id = store, volume, run_id
+
+    def send(self, launch: Launch) -> None:
+        """All that the launch reads, and the launch itself."""
+        store, volume, own = self._store, self._volume, launch.keys
+        have, wanted = volume.sizes(keys.SHARDS), store.sizes(keys.SHARDS)
+        shards = {name for node in launch.nodes for name in node.shards}
+        # A shard that the store lacks is reported by the runner that needs it.
+        lacking = [keys.shard(n) for n in shards & wanted.keys() if have.get(n) != wanted[n]]
+        inputs = [own.code, own.requirements, own.pretrained, launch.trainer and own.dataset]
+        if own.uv and own.uv.rpartition("/")[2] not in volume.children(keys.TOOLS):
+            inputs.append(own.uv)
+        _copy(store, volume, {key: key for key in [*lacking, *inputs] if isinstance(key, str)})
+        for place in _PLACES:
+            # The one before the newest too, in case the program cannot resume from that.
+            recent = Checkpoints(store, self._run_id, *place).committed()[:KEPT_CHECKPOINTS]
+            for stored in reversed(recent):
+                try:
+                    Checkpoints(volume, self._run_id, *place).copy_from(store, stored)
+                except FormatError as error:
+                    note(f"{stored} is damaged, and is passed over: {error}")
+        self._copy_model(store, volume)
+        if own.champion:
+            # In the run's folder, so that teardown removes it.
+            folder = keys.of_run(self._run_id, keys.CHAMPION)
+            names = store.sizes(own.champion)
+            _copy(store, volume, {f"{own.champion}/{name}": f"{folder}/{name}" for name in names})
+            launch = replace(launch, keys=replace(own, champion=folder))
+        volume.write(f"{own.attempt}/{LAUNCH}", launch.dump())
+        note(f"Sent the code and {count(len(lacking), 'shard')} to {volume.location}")
+
+    def fetch_checkpoint(self) -> None:
+        for place in _PLACES:
+            theirs = _BeingWritten(self._volume, self._run_id, *place)
+            self._fetch_newest(theirs, Checkpoints(self._store, self._run_id, *place))
+
+    def _fetch_newest(self, theirs: Checkpoints, ours: Checkpoints) -> None:
+        if (newest := theirs.newest()) is None or newest == ours.newest():
+            return
+        try:
+            ours.copy_from(self._volume, newest)
+        except FormatError as error:
+            # The job may have pruned it meanwhile.
+            if theirs.newest() != newest:
+                raise TryAgain(
+                    f"The checkpoint was replaced while it was copied: {error}"
+                ) from None
+            note(f"{newest} is damaged, and is passed over: {error}")
+
+    def fetch_model(self, has_succeeded: bool) -> None:
+        """A notebook's model has no description, so only its job's success shows it complete."""
+        self._copy_model(self._volume, self._store, has_succeeded)
+
+    def remove(self) -> None:
+        """The shards stay for the next run."""
+        self._volume.delete(keys.of_run(self._run_id))
+
+    def _copy_model(self, source: Store, destination: Store, is_complete: bool = False) -> None:
+        folder, last = keys.of_run(self._run_id, keys.MODEL), keys.model_description(self._run_id)
+        files = {f"{folder}/{name}" for name in source.sizes(folder)}
+        if is_complete or _is_whole(source.read(last)):
+            for part in (files - {last}, files & {last}):
+                _copy(source, destination, {key: key for key in part})
+
+
+def _is_whole(description: bytes | None) -> bool:
+    try:
+        return bool(json.loads(description or b""))
+    except ValueError:
+        return False
+
+
+def _copy(source: Store, destination: Store, new_keys: Mapping[str, str]) -> None:
+    def copy(key: str) -> None:
+        with source.fetched(key) as path:
+            if not path.exists():
+                raise FormatError(f"{source.url(key)} is missing")
+            destination.upload(path, new_keys[key])
+
+    in_parallel(copy, new_keys)

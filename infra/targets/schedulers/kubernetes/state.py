@@ -1,0 +1,134 @@
+"""What a Job's pods and events say of it, and whether waiting can help."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from gpuflow.core.errors import GpuflowError, MustEnd, NoCapacity, TryAgain
+from gpuflow.infra.targets.base import PermanentError, Status
+from gpuflow.infra.targets.schedulers.driver import node_name
+from gpuflow.infra.targets.schedulers.kubernetes.manifest import Object
+from gpuflow.training.formats.ticket import SUPERSEDED
+
+_INDEX = "batch.kubernetes.io/job-completion-index"
+_PULLING = "Check environment.image and, for a private one, target.pull_secrets."
+# What keeps a pod from starting, with its remedy. The first kind ends the job at once.
+_CERTAIN = {
+    r"InvalidImageName|ErrImageNeverPull": _PULLING,
+    r"ErrImagePull.*(not found|denied|[Uu]nauthorized|authorization failed)": _PULLING,
+    r"serviceaccount .* not found": "Correct target.service_account.",
+    r"persistentvolumeclaim .* not found": "Correct target.claim, or the claim in target.pod.",
+    r"violates PodSecurity|must specify|maximum .* usage": "Set that in target, or in target.pod.",
+}
+_LASTING = {
+    r"ErrImagePull|ImagePullBackOff": _PULLING,
+    r"CreateContainer\w*Error|(secret|configmap) .* not found": "Correct target, or target.pod.",
+}
+# The scheduler says so of each node that the pod would not fit even if it were empty.
+_FITS_NOWHERE = re.compile(r"0/(\d+) nodes are available: \1 Preemption is not helpful")
+# By the cluster autoscaler, and by Karpenter.
+_SCALING_UP = ("TriggeredScaleUp", "Nominated")
+
+
+def rank_of(pod: Object) -> int:
+    return int(pod["metadata"]["annotations"][_INDEX])
+
+
+def ended(job: Object, pods: list[Object], with_runners: set[str]) -> Status | None:
+    """`with_runners` names the nodes whose runners have started."""
+    conditions = {
+        c["type"]: c for c in job["status"].get("conditions", ()) if c["status"] == "True"
+    }
+    if "Complete" in conditions:
+        return Status("succeeded", "complete")
+    # The other pods may still be storing a checkpoint, until this is set.
+    if (failed := conditions.get("Failed")) is None:
+        return None
+    if failed["reason"] == "DeadlineExceeded":
+        return Status("failed", "past its deadline", MustEnd("The Job's deadline has passed"))
+    errors = [error for pod in pods if (error := _failure(pod, with_runners))]
+    errors.sort(key=lambda each: isinstance(each, TryAgain))
+    return Status("failed", "failed", errors[0] if errors else TryAgain("A pod was deleted"))
+
+
+def is_running(job: Object, pods: list[Object]) -> bool:
+    """Also while it comes to its end."""
+    phases = [pod["status"]["phase"] for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+    has_all = len(phases) >= job["spec"]["parallelism"] and "Pending" not in phases
+    return has_all or bool(job["status"].get("failed") or job["status"].get("succeeded"))
+
+
+def why_waiting(job: Object, pods: list[Object], events: list[Object]) -> str:
+    """`events` are those of the Job and its pods, oldest first."""
+    if job["spec"].get("suspend"):
+        return "it is suspended, as by Kueue until its queue admits it"
+    warnings = [
+        f"{each['reason']}: {each['message']}" for each in events if each["type"] == "Warning"
+    ]
+    reasons = [reason for pod in pods for reason in _reasons(pod)]
+    lacks_pods = len(pods) < job["spec"]["parallelism"]
+    stuck = (
+        ("FailedCreate:",) if lacks_pods else ("FailedMount:", "FailedAttach", "FailedCreatePod")
+    )
+    reasons += [each for each in reversed(warnings) if each.startswith(stuck)]
+    return reasons[0] if reasons else "its pods are starting"
+
+
+def hopeless(
+    reason: str, events: list[Object], has_lasted: bool, may_wait: bool
+) -> GpuflowError | None:
+    """`may_wait` says that the job has its own idea of how long nodes may take to be added."""
+    for pattern, remedy in (_CERTAIN | (_LASTING if has_lasted else {})).items():
+        if re.search(pattern, reason):
+            return PermanentError(f"The job cannot start: {reason}\n{remedy}")
+    may_wait |= any(each["reason"] in _SCALING_UP for each in events)
+    if has_lasted and not may_wait and _FITS_NOWHERE.search(reason):
+        return NoCapacity(
+            f"No node could ever take the job's pods: {reason}\nAsk for less in target.gpus, cpus "
+            "or memory, or correct node_selector and tolerations. To wait for new nodes, set "
+            "target.create_timeout."
+        )
+    return None
+
+
+def _containers(pod: Object) -> list[Object]:
+    return [
+        *pod["status"].get("initContainerStatuses", ()),
+        *pod["status"].get("containerStatuses", ()),
+    ]
+
+
+def _reasons(pod: Object) -> Iterator[str]:
+    for condition in pod["status"].get("conditions", ()):
+        if condition["type"] == "PodScheduled" and condition["status"] == "False":
+            yield f"{condition['reason']}: {condition.get('message', '')}"
+    for container in _containers(pod):
+        if "message" in (waiting := container["state"].get("waiting", {})):
+            yield f"{waiting['reason']}: {waiting['message']}"
+
+
+def _failure(pod: Object, with_runners: set[str]) -> GpuflowError | None:
+    name, status = node_name(rank_of(pod)), pod["status"]
+    ends = (each["state"].get("terminated", {}) for each in _containers(pod))
+    end = next((each for each in ends if each.get("exitCode")), None)
+    if end and end.get("reason") == "OOMKilled":
+        return PermanentError(
+            f"{name} has run out of memory (OOMKilled). Raise target.memory, which /dev/shm counts "
+            "against too, or use smaller batches."
+        )
+    if re.search(r"[Uu]sage (of EmptyDir|exceeds)", said := status.get("message", "")):
+        return PermanentError(
+            f"{name} was evicted: {said}\nRaise that limit in target or target.pod."
+        )
+    # A signal's codes, which 128 for a program that cannot be started is not.
+    if said or (
+        end and (name in with_runners or end["exitCode"] > 128 or end["exitCode"] == SUPERSEDED)
+    ):
+        return TryAgain(f"{name} has ended: {said or (end and end['reason'])}")
+    if end:
+        return PermanentError(
+            f"{name} has no runner ({end['reason']}):\n{end.get('message', '')}".strip()
+            + "\nThe image needs sh, and Python 3.10 or newer as python3 or in environment.python."
+        )
+    return None
