@@ -109,6 +109,16 @@ def store(home):
 
 
 @pytest.fixture
+def clock():
+    """The controller's idea of the time."""
+    from gpuflow.core.clock import using
+    from support.waiting import ShiftedClock
+
+    with using(shifted := ShiftedClock()):
+        yield shifted
+
+
+@pytest.fixture
 def mnist():
     folder = Path(os.environ.get("GPUFLOW_TEST_MNIST", SHARED_MNIST))
     if not folder.is_dir():

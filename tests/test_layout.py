@@ -22,7 +22,9 @@ def lines_with(pattern, but):
 
 def test_only_a_targets_folder_the_schema_and_the_registry_ask_for_its_kind():
     asking = r"isinstance\(.*Target\b|(kind|target) (==|!=|in) .*\W(" + "|".join(BACKENDS) + r")\W"
-    own = (f"infra/targets/{kind}/" for kind in BACKENDS)
+    own = (
+        f"infra/targets/{top}/{kind}/" for top in ("machines", "schedulers") for kind in BACKENDS
+    )
     assert lines_with(asking, but=("core/job/schema.py", "core/job/targets.py", *own)) == []
     assert lines_with(asking, but=())
 

@@ -12,16 +12,6 @@ from gpuflow.core.run.lease import LEASE_SECONDS, Lease, LeaseHeld, current_clai
 from gpuflow.core.run.process import ProcessId
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    real = time.time
-
-    def skip_to(seconds):
-        monkeypatch.setattr("gpuflow.core.run.lease.time.time", lambda: real() + seconds)
-
-    return skip_to
-
-
 @pytest.fixture(autouse=True)
 def _no_renewing_thread(monkeypatch):
     monkeypatch.setattr(Lease, "_keep", lambda _: None)
@@ -64,11 +54,11 @@ def test_a_displaced_owner_stops_and_cannot_release_its_successors_lease(any_sto
 def test_renewal_keeps_a_lease_and_neglect_loses_it(store, clock):
     lease = Lease.take(store, "r", "run")
     for turn in range(1, 8):
-        clock(turn * 0.9 * LEASE_SECONDS)
+        clock.ahead = turn * 0.9 * LEASE_SECONDS
         assert has_live_owner(store, "r")
         lease.confirm()
     assert len(store.children("runs/r/lease")) <= 3
-    clock(8 * LEASE_SECONDS)
+    clock.ahead = 8 * LEASE_SECONDS
     Lease.take(store, "r", "reap")
     with pytest.raises(Superseded):
         lease.confirm()
@@ -78,7 +68,7 @@ def test_a_taker_that_paused_cannot_win_with_a_pruned_number(store, clock, monke
     owner = Lease.take(store, "r", "run")
     stale = iter([(1, None)])
     for turn in range(1, 6):
-        clock(turn * 100)
+        clock.ahead = turn * 100
         owner.confirm()
     monkeypatch.setattr(
         "gpuflow.core.run.lease.current_claim", lambda *at: next(stale, None) or current_claim(*at)

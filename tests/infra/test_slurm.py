@@ -34,7 +34,7 @@ def test_it_saves_out_of_turn_and_is_queued_again_with_no_controller(gpuflow, sl
 
     def journals():
         return "".join(
-            page.read_text() for page in slurm.shared.glob("*/slurm/stores/**/journals/*/0*")
+            page.read_text() for page in slurm.shared.glob("*/slurm/stores/**/nodes/*/*/0*")
         )
 
     wait_for(lambda: RESUMED in journals(), 240)

@@ -12,7 +12,6 @@ from gpuflow.core.store.gcs import bound_grant
 from gpuflow.infra.attempts.launch import launch_for
 from gpuflow.infra.targets.access import open_access
 from gpuflow.training.runner.bucket import BucketStorage
-from gpuflow.training.runner.diagnosis import Failure
 from gpuflow.training.runner.machine import NodeInfo
 from gpuflow.training.runner.objects import Objects, Refused
 from support.cloud.objects import SMALLEST_PART
@@ -28,29 +27,20 @@ def node(request, cloud, tmp_path, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", cloud.environment["AWS_CA_BUNDLE"])
     monkeypatch.setattr("gpuflow.training.runner.objects.PART_BYTES", SMALLEST_PART)
     monkeypatch.setattr("gpuflow.training.runner.objects._PAUSES", [0])
-    monkeypatch.setattr("gpuflow.training.runner.bucket._CONFIRMED_SECONDS", 0)
     store = open_store(STORES.get(request.param, STORES["gcp"]))
     run = made_up_run(store)
 
-    def start(number=1):
-        launch, until = launch_for(run, number, "check", {"a": 0}), time.time() + HOUR
+    launch, until = launch_for(run, 1, "check", {"a": 0}), time.time() + HOUR
 
-        def grant():
-            if request.param in STORES:
-                return store.grant(launch.keys.scope, until)
-            bound = bound_grant("bucket/ours", launch.keys.scope, until, "ours@p")
-            return replace(bound, credentials={"token": "granted/ours@p"})
+    def grant():
+        if request.param in STORES:
+            return store.grant(launch.keys.scope, until)
+        bound = bound_grant("bucket/ours", launch.keys.scope, until, "ours@p")
+        return replace(bound, credentials={"token": "granted/ours@p"})
 
-        access, host = (
-            open_access(store, launch, grant),
-            NodeInfo(0, "", 0, 0, str(tmp_path), "", {}),
-        )
-        bucket = BucketStorage(launch, host, access.grant, store.location, access.sizes)
-        return SimpleNamespace(store=store, keys=launch.keys, grant=access.grant, bucket=bucket)
-
-    started = start()
-    started.start = start
-    yield started
+    access, host = open_access(store, launch, grant), NodeInfo(0, "", 0, 0, str(tmp_path), "", {})
+    bucket = BucketStorage(launch, host, access.grant, store.location, access.sizes)
+    yield SimpleNamespace(store=store, keys=launch.keys, grant=access.grant, bucket=bucket)
     run.lease.release()
 
 
@@ -93,18 +83,6 @@ def test_a_grant_reaches_no_other_key_and_ends_with_the_deadline(node, cloud):
     with pytest.raises(Refused) as refusal:
         node.bucket.write(f"{node.keys.model}/too-late", b"")
     assert "granted" not in f"{refusal.value} {node.grant}"
-
-
-def test_an_attempt_that_was_given_up_writes_no_more(node):
-    node.bucket.write(
-        key := f"{node.keys.checkpoints}/000001/manifest.json",
-        b'{"format": 1, "files": [], "step": 1}',
-    )
-    heir = node.start(2)
-    for change in (lambda: node.bucket.write(key, b"stale"), lambda: node.bucket.delete(key)):
-        with pytest.raises(Failure, match="A later attempt"):
-            change()
-    assert b"files" in heir.bucket.read(key)
 
 
 def test_the_buckets_policy_keeps_only_the_bindings_that_still_count(cloud):

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import time
-from types import SimpleNamespace
 
 import pytest
 
@@ -19,16 +18,6 @@ from support.cloud.world import STORES
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """The controller's idea of the time, which can be put forward."""
-    clock = SimpleNamespace(ahead=0)
-    clock.time = lambda: time.time() + clock.ahead
-    for module in ("gpuflow.core.run.budget", "gpuflow.infra.lifecycle.teardown"):
-        monkeypatch.setattr(f"{module}.time", clock)
-    return clock
 
 
 class When:

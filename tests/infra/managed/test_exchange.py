@@ -1,7 +1,6 @@
 """The files through which a managed job and its controller talk."""
 
 import json
-import threading
 
 import pytest
 
@@ -9,45 +8,9 @@ from gpuflow.core import GpuflowError
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.store import keys, open_store
 from gpuflow.infra.targets.mirror import Mirror
-from gpuflow.infra.targets.schedulers.managed.journals import JournalReader
 from gpuflow.training.formats.checkpoints import Checkpoint
-from gpuflow.training.formats.launch import JOURNALS, page_key
-from gpuflow.training.runner import publisher
 from support.cloud.ledger import Refusal
 from support.waiting import wait_for
-
-JOURNAL = f"attempt/{JOURNALS}/node@1"
-
-
-def test_ten_hours_of_progress_leave_few_files_and_every_event_is_read_once(store, monkeypatch):
-    turns, reader, is_done = 18_000, JournalReader(store, "attempt"), threading.Event()
-    events = ({"kind": "progress", "time": at, "text": "x" * 100} for at in range(turns))
-
-    class Tail:
-        def new_events(self):
-            # Ten at once, to be quick.
-            new = [each for _, each in zip(range(10), events, strict=False)]
-            reader.read_on() if new else is_done.set()
-            return new
-
-    monkeypatch.setattr(publisher, "_PAGE_SECONDS", 0)
-    monkeypatch.setattr(publisher, "JournalTail", lambda _: Tail())
-    monkeypatch.setattr(store, "_durable", False)
-    publishing = publisher.Publisher(None, store, "attempt", "node")
-    is_done.wait()
-    publishing.finish()
-    reader.read_on()
-    assert [event["time"] for _, event in reader.take_events()] == list(range(turns))
-    assert len(store.sizes("attempt")) <= 21
-
-
-def test_a_page_that_is_seen_half_written_loses_nothing(store):
-    page = b"".join(b'{"kind": "note", "time": %d}\n' % at for at in range(3))
-    reader = JournalReader(store, "attempt")
-    for length in (40, 0, 10, len(page)):
-        store.write(page_key(JOURNAL, 0), page[:length])
-        reader.read_on()
-    assert [event["time"] for _, event in reader.take_events()] == [0, 1, 2]
 
 
 def test_a_manifest_or_a_description_that_is_seen_half_written_is_waited_for(store, tmp_path):

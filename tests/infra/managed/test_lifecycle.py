@@ -64,7 +64,8 @@ def test_every_state_is_understood_and_every_page_is_read(platform, cloud):
             id = id if platform.kind == "vertex" else number
             job = Job(cloud, platform.kind, id, {"run_name": "a=b"}, {"a": "b"}, "us-east1")
             job.state, job.entry.since = state, 0
-            assert session.call_now(lambda account, id=id: account.status(id)).phase == phase, state
+            found = session.call_now(lambda account, id=id: account.status(id))
+            assert found.status.phase == phase, state
             if phase in ("waiting", "running"):
                 unended.add(id)
             else:
@@ -120,7 +121,7 @@ def test_a_stock_out_quota_and_a_long_queue_lead_to_other_regions_and_platforms(
     for text in (
         "us-east1 is over your quota",
         "us-west1 has no capacity",
-        "us-west2 has not made",
+        "us-west2 has not started the job",
     ):
         assert said.has(text)
     assert not cloud.left

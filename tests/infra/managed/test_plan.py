@@ -217,6 +217,7 @@ def test_the_jobs_image_is_the_platforms():
     [
         (VERTEX | {"image": "another"}, IMAGE, "different images"),
         (VERTEX, IMAGE | LOGIN, "Artifact Registry"),
+        (VERTEX, {"secrets": {"TOKEN": "env:P"}}, "Set service_account"),
         (DATABRICKS | {"runtime": "17.3.x-gpu-ml-scala2.13"}, IMAGE, "takes no image"),
         (DATABRICKS, IMAGE | {"env": LOGIN["env"]}, "GPUFLOW_REGISTRY_PASSWORD"),
     ],

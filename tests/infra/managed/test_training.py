@@ -75,6 +75,7 @@ def test_own_code_gets_its_data_requirements_and_secrets_and_is_evaluated(
     result = platform.run(
         command,
         nodes,
+        target={"service_account": "job@p.example.com"} if platform.kind == "vertex" else {},
         data={"source": str(tmp_path / "data")},
         evaluate={"script": str(tmp_path / "code" / "score.py")},
         environment={
@@ -88,6 +89,7 @@ def test_own_code_gets_its_data_requirements_and_secrets_and_is_evaluated(
     )
     assert (said.has("token ***"), said.has("hunter2")) == (True, False)
     assert "hunter2" not in json.dumps(cloud.jobs[0].entry.inputs)
+    assert [each.state for each in cloud.entries if "Secret" in each.kind] == ["gone"]
 
 
 @pytest.mark.chaos

@@ -1,7 +1,6 @@
 """What a run brings to the user's hosts, and what it leaves there."""
 
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -116,9 +115,7 @@ def test_a_silent_job_is_hung_and_is_retried_within_the_bound(network, on_hosts,
 
 
 @pytest.mark.chaos
-def test_kept_nodes_take_commands_until_their_time_is_up(
-    network, on_hosts, store, home, monkeypatch
-):
+def test_kept_nodes_take_commands_until_their_time_is_up(network, on_hosts, store, home, clock):
     hosts = network.add(2)
     with pytest.raises(GpuflowError) as caught:
         on_hosts("echo clue > left-behind; exit 3", keep="30m")
@@ -128,8 +125,7 @@ def test_kept_nodes_take_commands_until_their_time_is_up(
         assert printed == "".join(f"[{host.address}] clue\n" for host in hosts)
         assert "exit 4" in gpuflow("exec", run_id, "--", "exit 4", code=1).stderr
         assert "no abandoned runs" in gpuflow("reap").stdout
-        later = time.time() + 1801
-        monkeypatch.setattr("gpuflow.core.run.lease.time.time", lambda: later)
+        clock.ahead = 1801
         assert [each.error for each in reap(store)] == [None]
         assert not any(any((host.ours / "runs").iterdir()) for host in hosts)
         assert "has no nodes" in gpuflow("exec", run_id, "--", "true", code=2).stderr

@@ -3,6 +3,7 @@
 A task on a cluster with workers gets a real Spark, with an executor for each of them.
 """
 
+import base64
 import json
 import sys
 import uuid
@@ -65,6 +66,8 @@ class Databricks:
             return 200, self._clusters(ledger, path.partition("/")[2], given)
         if path.startswith("jobs/"):
             return 200, self._runs(ledger, path.rpartition("/")[2], given)
+        if path.startswith("secrets/"):
+            return 200, _secrets(ledger, path.partition("/")[2], given)
         return 200, {"userName": "someone@example.com"}
 
     def _runs(self, ledger, action, given):
@@ -102,6 +105,10 @@ class Databricks:
         else:
             cluster = ledger.get(task["existing_cluster_id"])
         job.entry.outputs["cluster"] = cluster.id
+        if any(each.kind == "SecretScope" for each in ledger.left):
+            # Off the platform, `dbutils` is the SDK's own, and calls the REST API.
+            job.sign_in = {"DATABRICKS_HOST": HOST, "DATABRICKS_TOKEN": "token"}
+            job.sign_in["REQUESTS_CA_BUNDLE"] = "/standin/authority.pem"
         job.run(1, lambda _: [_command(task, int(cluster.inputs["numWorkers"]))])
         ledger.happen("created", job.entry)
         return job.entry
@@ -156,6 +163,23 @@ class Databricks:
 def _entry_of(kind, inputs):
     tags = inputs.get("customTags", {})
     return Entry("databricks", kind, uuid.uuid4().hex[:8], inputs, tags=tags)
+
+
+def _secrets(ledger, action, given):
+    scope = given["scope"]
+    if action == "scopes/create":
+        ledger.add(Entry("databricks", "SecretScope", scope, {}))
+    elif not ledger.exists(scope):
+        raise _ABSENT
+    elif action == "scopes/delete":
+        ledger.delete(scope)
+    elif action == "put":
+        ledger.get(scope).outputs[given["key"]] = given["string_value"]
+    else:
+        return {
+            "value": base64.b64encode(ledger.get(scope).outputs[given["key"]].encode()).decode()
+        }
+    return {}
 
 
 def _require_disk(cluster):

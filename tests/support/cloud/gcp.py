@@ -149,10 +149,11 @@ class Gcp:
     def metadata(self, ledger, request):
         id, _, path = request.path.removeprefix("/gce/").partition("/computeMetadata/v1/")
         entry = ledger.get(id)
-        known = {"project/project-id": id.split("/")[1], "instance/name": entry.inputs["name"]}
+        known = {"project/project-id": id.split("/")[1], "instance/name": entry.inputs.get("name")}
         known["instance/zone"] = f"projects/1/zones/{entry.zone}"
-        if account := entry.inputs.get("serviceAccount"):
-            token = {"access_token": f"granted/{account['email']}"}
+        of_job = entry.inputs.get("jobSpec", {}).get("serviceAccount")
+        if email := entry.inputs.get("serviceAccount", {}).get("email", of_job):
+            token = {"access_token": f"granted/{email}"}
             known["instance/service-accounts/default/token"] = token
         is_known = path in known and request.headers["metadata-flavor"] == "Google"
         return (200, known[path]) if is_known else (404, "")

@@ -19,6 +19,8 @@ class Job:
         self.state = None
         # How often a failure starts it again.
         self.retries = 0
+        # Variables with which its hosts reach the stand-ins, if they have to.
+        self.sign_in = None
         self._ledger, self._restarting = ledger, False
         ledger.entries.append(self.entry)
 
@@ -50,7 +52,8 @@ class Job:
             if self.phase == "cancelling" or self._ledger.closed.is_set():
                 time.sleep(0.3)
                 return self.end("cancelled")
-            self.hosts = self._ledger.network.add(replicas, **self._ledger.host_options)
+            files = {"faults": self._ledger.guest_files(**self.sign_in)} if self.sign_in else {}
+            self.hosts = self._ledger.network.add(replicas, **self._ledger.host_options | files)
             self._follow(
                 [self._start(*each) for each in zip(self.hosts, commands(self.hosts), strict=True)]
             )

@@ -22,6 +22,12 @@ class Vertex:
         usual = {"project": "test-project", "regions": ["us-east1", "us-west1"], "groups": groups}
         return {"kind": "vertex", "machine": "n1-standard-4", **usual, **fields}
 
+    def held_by(self, entry, named):
+        return set()
+
+    def after_create(self, ledger, entry):
+        pass
+
     def answer(self, ledger, request):
         path = request.path.removeprefix("/v1/")
         region = re.search(r"locations/([^/]+)", path)[1]
@@ -57,6 +63,8 @@ class Vertex:
             ledger, "vertex", f"{path}/{len(ledger.entries)}", request, request["labels"], region
         )
         job.retries = 3 * request["jobSpec"]["scheduling"].get("restartJobOnWorkerRestart", False)
+        if request["jobSpec"].get("serviceAccount"):
+            job.sign_in = {"GCE_METADATA_HOST": f"{ledger.url[7:]}/gce/{job.entry.id}"}
         seats = [(p, i) for p, pool in enumerate(pools) for i in range(int(pool["replicaCount"]))]
         job.run(len(seats), lambda hosts: _commands(pools, dict(zip(seats, hosts, strict=True))))
         ledger.happen("created", job.entry)

@@ -21,6 +21,7 @@ from support.cloud.ledger import Entry, Ledger, Refusal
 from support.cloud.objects import FolderBucket
 from support.cloud.oci import COMPARTMENT, Oci
 from support.cloud.oci_buckets import OciBuckets
+from support.cloud.secret_manager import SecretManager
 from support.cloud.server import Server
 from support.cloud.sts import Sts, s3_action
 from support.cloud.vertex import Vertex
@@ -33,7 +34,7 @@ class World(Ledger):
     def __init__(self, network, folder, tools):
         self.apis = {"gcp": Gcp(), "aws": Aws(), "oci": Oci()}
         self.apis |= {"vertex": Vertex(), "databricks": Databricks(), "oci buckets": OciBuckets()}
-        self.apis["iam"], self.sts = GoogleIam(), Sts()
+        self.apis["iam"], self.apis["secrets"], self.sts = GoogleIam(), SecretManager(), Sts()
         for domain in ("accounts.cloud.databricks.com", "accounts.gcp.databricks.com"):
             self.apis[domain] = workspaces.DatabricksAccount(domain)
         super().__init__(network, self.apis)
