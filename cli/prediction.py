@@ -22,7 +22,7 @@ from gpuflow.core.job.problems import explain
 from gpuflow.core.progress import Note, Update, listening, note
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.model import REPORT, ModelDescription
-from gpuflow.training.formats.scores import positive_class
+from gpuflow.training.tasks.classification import positive_class
 
 Location = str | os.PathLike[str]
 
@@ -97,14 +97,9 @@ def predictions(
         done = 0
         for names, samples in batches:
             done += len(names)
-            if classes:
-                rows = predictor.probabilities(samples)
-                answers = [
-                    _answer(row, classes, positive, threshold, probabilities) for row in rows
-                ]
-            else:
-                answers = [{"label": y, "confidence": None} for y, _ in predictor.predict(samples)]
-            for (file, row, *cells), answer in zip(names, answers, strict=True):
+            for (file, row, *cells), answer in zip(names, predictor.predict(samples), strict=True):
+                if by_class := answer.get("probabilities"):
+                    answer = _answer(by_class, classes, positive, threshold, probabilities)
                 yield {"input": file, "row": row, **dict(zip(keep, cells, strict=True)), **answer}
     if not done:
         raise BadInput("INPUT: there is nothing left to predict for")
@@ -141,7 +136,7 @@ def _check_options(
 
 def _positive_class(folder: Path, classes: list[str]) -> int:
     report = json.loads((folder / REPORT).read_bytes()) if (folder / REPORT).exists() else {}
-    positive = positive_class(classes, report.get("class_counts"))
+    positive = positive_class(classes, report.get("class_counts")) or 0
     note(f"The threshold is for the probability of {classes[positive]}")
     return positive
 

@@ -33,8 +33,7 @@ class _Model:
         batches = self._batches(model_input) if len(model_input) else ()
         answers = [answer for batch in batches for answer in self._predictor.predict(batch)]
         index = model_input.index if isinstance(model_input, pd.DataFrame) else None
-        frame = pd.DataFrame(answers, index, ["label", "confidence"])
-        return frame[["label"]] if "target" in self._predictor.preprocessing else frame
+        return pd.DataFrame(answers, index, list(self._predictor.task.prediction_columns))
 
     def _batches(self, given: Any) -> Iterator[Array]:
         kind = self._predictor.preprocessing["kind"]

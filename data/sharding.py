@@ -69,7 +69,7 @@ def shard_dataset(job: Job, store: Store) -> Dataset:
 def _shard(location: str, job: Job, shard_store: ShardStore) -> Dataset:
     data, as_files = job.data, runs_own_program(job)
     if is_named(location) and not as_files:
-        if job.train.regresses or data.labels:
+        if not job.train.kind.has_classes or data.labels:
             raise BadInput(f"data.source: {location} has its own labels, which are classes")
         return shard_named(location, shard_store, _array_holdout(data))
 
@@ -78,7 +78,9 @@ def _shard(location: str, job: Job, shard_store: ShardStore) -> Dataset:
         with closing(Catalog(source.files(leave_out=ours))) as catalog:
             if as_files:
                 return shard_files(source, catalog, shard_store)
-            return _Samples(source, catalog, shard_store, data, job.train.regresses).shard()
+            return _Samples(
+                source, catalog, shard_store, data, not job.train.kind.has_classes
+            ).shard()
 
     source = Source(files_of(location) if is_named(location) else location)
     if as_files or not (source.is_one_file and is_archive(location)):

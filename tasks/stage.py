@@ -101,7 +101,8 @@ def _owned(work: Stage, context: RunContext) -> None:
         if context.nodes:
             context.wait(context.cluster.target.raise_if_node_lost(after_failure=True))
         raise
-    context.cluster.save()
+    if context.borrowed:
+        context.borrowed.save()
     context.run.save()
 
 

@@ -12,7 +12,6 @@ from gpuflow.core.errors import BadInput
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job, overridden, runs_own_program
-from gpuflow.training.formats.scores import METRICS_OF_TASK
 
 MOST_TRIALS = 1000
 # All trials share these.
@@ -47,7 +46,7 @@ def combinations(job: Job, grid: Mapping[str, list[Any]]) -> list[tuple[dict[str
 
 def check_metric(job: Job, metric: str) -> None:
     """What the user's own program reports is known only once it has run."""
-    known = METRICS_OF_TASK[job.train.task]
+    known = job.train.kind.metrics
     if not runs_own_program(job) and metric not in known:
         raise BadInput(
             f"--metric: the built-in trainer reports {', '.join(known)}, and no "

@@ -30,7 +30,6 @@ from gpuflow.core.job.problems import explain, suggestion
 from gpuflow.core.job.retraining import Gate, Mlflow, Notify, Retention, Schedule
 from gpuflow.core.job.targets import AnyTarget, Fallback, LocalTarget, SshTarget, Target
 from gpuflow.core.job.training import Evaluate, Model, Train
-from gpuflow.training.formats.scores import LOWER_IS_BETTER, METRICS_OF_TASK
 
 # Within the 120 days for which GCP accepts a deadline.
 _LONGEST_SECONDS = 100 * 86400
@@ -147,7 +146,7 @@ class Job(Section):
     def _check_gate(self) -> Self:
         if runs_in_workspace(self) and self.train.warm_start:
             raise ValueError("train.warm_start: a notebook or JAR is not given the champion")
-        if self.gate.per_class and (runs_own_program(self) or self.train.regresses):
+        if self.gate.per_class and (runs_own_program(self) or not self.train.kind.has_classes):
             raise ValueError(
                 "gate.per_class is for the built-in trainer's classifiers. Use gate.min."
             )
@@ -158,19 +157,17 @@ class Job(Section):
                     f"Write {{metric: {compare.metric}, better: higher}}, or lower."
                 )
             return self
-        known = METRICS_OF_TASK[self.train.task]
+        known, errors = self.train.kind.metrics, self.train.kind.errors
         for name in self.gate.metrics:
             if name not in known:
                 raise ValueError(
                     f"gate: the built-in trainer reports {', '.join(known)}, "
                     f"and no {name}.{suggestion(name, known)}"
                 )
-            if self.gate.min.get(name, 0) > 1 and name not in LOWER_IS_BETTER:
-                scale = "r2 is at most 1" if name == "r2" else "scores are from 0 to 1"
-                raise ValueError(f"gate.min.{name}: {scale}, so no model could pass")
-        if (compare := self.gate.compare) and self.train.regresses:
-            better = "lower" if compare.metric in LOWER_IS_BETTER else "higher"
-            compare = compare.model_copy(update={"better": better})
+            if self.gate.min.get(name, 0) > 1 and name not in errors:
+                raise ValueError(f"gate.min.{name}: {name} is at most 1, so no model could pass")
+        if (compare := self.gate.compare) and compare.metric in errors:
+            compare = compare.model_copy(update={"better": "lower"})
             self.gate = self.gate.model_copy(update={"compare": compare})
         return self
 

@@ -44,7 +44,7 @@ def _usual_lr(job: Job) -> float:
     # Larger steps would undo what the published weights have learnt.
     if job.model.is_timm and job.model.pretrained:
         return 0.01 if is_sgd else 0.0001
-    return (0.02 if job.train.regresses else 0.05) if is_sgd else 0.001
+    return job.train.kind.sgd_lr if is_sgd else 0.001
 
 
 def check_trainable(job: Job, dataset: Dataset) -> None:
@@ -102,7 +102,7 @@ def architecture_for(job: Job, dataset: Dataset, preprocessing: dict[str, Any]) 
         pretrained = bool(job.model.pretrained)
         args = {"aux_logits": False, "init_weights": True, "transform_input": pretrained, **args}
     shape = input_shape(preprocessing)
-    # A regression has one output.
+    # Labels that are numbers take one output.
     outputs = len(dataset.classes) or 1
     return {"name": name, "args": args, "input_shape": shape, "num_classes": outputs}
 

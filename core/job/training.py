@@ -34,8 +34,9 @@ from gpuflow.core.job.fields import (
     shorthand_for,
 )
 from gpuflow.core.job.problems import suggestion
-from gpuflow.training.formats.scores import METRICS_OF_TASK
 from gpuflow.training.formats.spec import TIMM, is_users_model
+from gpuflow.training.tasks.base import Task
+from gpuflow.training.tasks.registry import TASKS
 
 OWN_MODELS = ("mlp", "cnn")
 Augmentation = Literal["crop", "flip", "vflip", "rotate", "color", "trivial", "erase"]
@@ -159,7 +160,7 @@ def _command(value: Any) -> Any:
 
 
 class Train(Section):
-    task: Literal["classification", "regression"] = "classification"
+    task: Literal[tuple(TASKS)] = "classification"  # type: ignore[valid-type]
     strategy: Literal["ddp", "average", "diloco", "fsdp"] = "ddp"
     sync_every: Count = 50
     outer: Outer = Outer()
@@ -198,23 +199,22 @@ class Train(Section):
     workdir: LocalPath | None = None
 
     @property
-    def regresses(self) -> bool:
-        return self.task == "regression"
+    def kind(self) -> Task:
+        return TASKS[self.task]
 
     @model_validator(mode="before")
     @classmethod
-    def _regression_defaults(cls, given: Any) -> Any:
-        """A squared error has no bound on its gradient, and shows the last steps' noise in full."""
-        if not isinstance(given, dict) or given.get("task") != "regression":
+    def _add_tasks_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or str(given.get("task")) not in TASKS:
             return given
-        usual = {"lr_schedule": "cosine", "clip_norm": 1}
+        usual = TASKS[given["task"]].train_defaults
         return given | {key: value for key, value in usual.items() if given.get(key) is None}
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
-        if self.class_weights and self.regresses:
-            raise ValueError("class_weights need classes, and the task is regression")
-        known = "loss", *METRICS_OF_TASK[self.task]
+        if self.class_weights and not self.kind.has_classes:
+            raise ValueError(f"class_weights need classes, and the task is {self.task}")
+        known = "loss", *self.kind.metrics
         if self.early_stop and (metric := self.early_stop.metric) not in known:
             raise ValueError(
                 f"early_stop.metric: {self.task} has {', '.join(known)}, and no {metric}."

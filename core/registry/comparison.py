@@ -1,4 +1,4 @@
-"""Compares a model with the champion if the job names no metric, and sees a champion collapse."""
+"""The gate's default comparisons: of a model with the champion and with guessing."""
 
 from __future__ import annotations
 
@@ -10,16 +10,14 @@ import numpy as np
 from gpuflow.core.job.metrics import direction_of, main_metric
 from gpuflow.core.job.retraining import Compare
 from gpuflow.core.registry.checks import comparison
-from gpuflow.core.registry.noise import macro_f1, rmse, standard_error
 from gpuflow.core.result import Check, ClassScores
 from gpuflow.core.run.answers import HeldOut
 from gpuflow.core.run.record import RunRecord
+from gpuflow.training.formats.shards import Dataset
+from gpuflow.training.tasks.base import Labels, Task
+from gpuflow.training.tasks.noise import standard_error
 
 _STANDARD_ERRORS = 2.5
-# Two trainings differ by about so much, however many samples score them. For rmse it is a share.
-_LEAST_MARGIN = 0.01
-# With enough samples for one of them to count little, no noise excuses a fall of 10 points.
-_WIDEST_MARGIN, _ENOUGH_SAMPLES = 0.09, 50
 # The noise of a script's scores is not known. These are shares of the champion's score.
 _SCORE_MARGIN, _ERROR_MARGIN = 0.02, 0.05
 # A champion has collapsed once it has lost this share of its score, or its error has doubled.
@@ -34,9 +32,24 @@ class ChampionScores:
     answers: list[float] = field(default_factory=list)
 
 
-def compare_within_noise(record: RunRecord, held_out: HeldOut, champion: ChampionScores) -> Check:
-    """Compare two built-in models by macro F1, or by rmse."""
-    name, score = ("f1", macro_f1) if record.per_class else ("rmse", rmse)
+def beats_guessing(
+    task: Task, dataset: Dataset, held_out: HeldOut, metrics: dict[str, float]
+) -> list[Check]:
+    """Check that a model has learnt something, unless the held-out samples cannot tell."""
+    if len(set(held_out.labels)) < 2:
+        return []
+    labels, answers = np.asarray(held_out.labels), np.asarray(held_out.answers)
+    known = Labels(dataset.classes, dataset.features)
+    passed, guess = task.beats_guessing(known, labels, answers, metrics)
+    failure = f"it is no better than {guess}. gate.baseline: false would pass it"
+    return [Check(passed=passed, text=f"it beats {guess}" if passed else failure)]
+
+
+def compare_within_noise(
+    task: Task, record: RunRecord, held_out: HeldOut, champion: ChampionScores
+) -> Check:
+    """Compare two built-in models by the task's main metric."""
+    score = task.main_score
     samples = record.data.samples["test"] if record.data else len(held_out.labels)
     if len(champion.answers) == len(held_out.labels):
         error = standard_error(score, held_out.labels, held_out.answers, champion.answers)
@@ -44,20 +57,12 @@ def compare_within_noise(record: RunRecord, held_out: HeldOut, champion: Champio
     else:
         error = math.sqrt(2) * standard_error(score, held_out.labels, held_out.answers)
         basis = "the noise of two scores on different samples"
-    margin = _STANDARD_ERRORS * error * math.sqrt(len(held_out.labels) / samples)
-    if name == "rmse":
-        margin = max(margin, _LEAST_MARGIN * champion.metrics[name])
-    else:
-        margin = max(margin, _LEAST_MARGIN)
-        margin = min(margin, _WIDEST_MARGIN) if samples >= _ENOUGH_SAMPLES else margin
-    check = _within(name, margin, basis, record.metrics, champion.metrics)
-    has_fallen = record.metrics[name] < champion.metrics[name]
-    if name == "f1" and check.passed and has_fallen and samples >= _ENOUGH_SAMPLES:
-        # Mistakes on a common class move the macro average less than they move the accuracy.
+    noise = _STANDARD_ERRORS * error * math.sqrt(len(held_out.labels) / samples)
+    checks = []
+    for name, margin in task.margins(record.metrics, champion.metrics, noise, samples).items():
+        checks.append(_within(name, margin, basis, record.metrics, champion.metrics))
         basis = "the most that noise excuses"
-        accuracy = _within("accuracy", _WIDEST_MARGIN, basis, record.metrics, champion.metrics)
-        return check if accuracy.passed else accuracy
-    return check
+    return next((each for each in checks if not each.passed), checks[0])
 
 
 def compare_reported(own: dict[str, float], champions: dict[str, float]) -> Check | None:
@@ -71,7 +76,11 @@ def compare_reported(own: dict[str, float], champions: dict[str, float]) -> Chec
 
 
 def collapse(
-    recorded: ChampionScores, today: ChampionScores, held_out: HeldOut | None, known: list[int]
+    task: Task,
+    recorded: ChampionScores,
+    today: ChampionScores,
+    held_out: HeldOut | None,
+    known: list[int],
 ) -> str | None:
     """Say how far the champion has fallen on today's data, if that is a sign of broken data.
 
@@ -83,8 +92,8 @@ def collapse(
     before, now, error = recorded.metrics[name], today.metrics[name], 0.0
     if held_out and len(today.answers) == len(held_out.labels):
         labels, answers = np.asarray(held_out.labels), np.asarray(today.answers)
-        name, score = ("f1", macro_f1) if today.per_class else ("rmse", rmse)
-        rows = np.isin(labels, known) if today.per_class else np.ones(len(labels), bool)
+        name, score = task.main_metric, task.main_score
+        rows = np.isin(labels, known) if task.has_classes else np.ones(len(labels), bool)
         if not rows.any() or name not in recorded.metrics:
             return None
         before, now = recorded.metrics[name], score(labels[rows], answers[rows])
@@ -92,7 +101,7 @@ def collapse(
         then = sum(each.samples for each in recorded.per_class) or rows.sum()
         error = standard_error(score, labels[rows], answers[rows])
         error *= math.sqrt(1 + rows.sum() / then)
-        if name == "rmse" and today.metrics["r2"] > recorded.metrics["r2"] / 2:
+        if task.excuses_fall(recorded.metrics, today.metrics):
             return None
 
     if direction_of(name) == "lower":

@@ -15,12 +15,12 @@ from gpuflow.core.registry.checks import (
 )
 from gpuflow.core.registry.comparison import (
     ChampionScores,
+    beats_guessing,
     collapse,
     compare_reported,
     compare_within_noise,
 )
 from gpuflow.core.registry.drift import drift_of, side_by_side
-from gpuflow.core.registry.guessing import beats_guessing
 from gpuflow.core.registry.versions import Version
 from gpuflow.core.result import Check, Verdict
 from gpuflow.core.run.answers import HeldOut, find_answers
@@ -78,9 +78,8 @@ def judge(run: Run, champion: Version | None, scorer: Scorer) -> Verdict:
     elif gate.compare and gate.compare.metric not in record.metrics:
         # As champion, it would be one that no later model could be compared with.
         firm.append(comparison(gate.compare, record.metrics, {}))
-    if gate.baseline and held_out:
-        target = dataset.features.get("target") if (dataset := run.dataset()) else None
-        verdict.checks += beats_guessing(record, held_out, target["mean"] if target else None)
+    if gate.baseline and held_out and (dataset := run.dataset()):
+        verdict.checks += beats_guessing(run.job.train.kind, dataset, held_out, record.metrics)
 
     if gate.allow_drift and not verdict.held:
         verdict.warnings, verdict.doubts = [*verdict.warnings, *verdict.doubts], []
@@ -103,7 +102,7 @@ def _compare(
     verdict: Verdict,
 ) -> None:
     """Add to the verdict how the model does beside the champion."""
-    compare, record = run.job.gate.compare, run.record
+    compare, record, task = run.job.gate.compare, run.record, run.job.train.kind
     is_builtin = not (champion.is_script or runs_own_program(run.job))
     scores = recorded = ChampionScores(champion.metrics, baseline.per_class)
     verdict.champion, verdict.champion_metrics = champion.version, champion.metrics
@@ -126,7 +125,7 @@ def _compare(
         else:
             learnt = baseline.data.learnt if baseline.data else []
             known = positions_in([each.name for each in record.per_class], learnt)
-            verdict.doubts += filter(None, [collapse(recorded, scores, held_out, known)])
+            verdict.doubts += filter(None, [collapse(task, recorded, scores, held_out, known)])
     elif held_out and verdict.same_data:
         theirs = find_answers(run.store, champion.run_id)
         if theirs and theirs.labels == held_out.labels:
@@ -138,7 +137,7 @@ def _compare(
     if compare:
         verdict.checks.append(comparison(compare, record.metrics, scores.metrics))
     elif is_builtin and held_out and record.metrics.keys() & scores.metrics.keys():
-        verdict.checks.append(compare_within_noise(record, held_out, scores))
+        verdict.checks.append(compare_within_noise(task, record, held_out, scores))
     elif check := compare_reported(record.metrics, scores.metrics):
         verdict.checks.append(check)
     elif name := main_metric(scores.metrics):

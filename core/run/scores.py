@@ -11,15 +11,17 @@ from gpuflow.core.errors import GpuflowError
 from gpuflow.core.progress import note
 from gpuflow.core.result import ClassScores
 from gpuflow.core.units import listed
-from gpuflow.training.formats.scores import Totals, class_scores, metrics_of
+from gpuflow.training.tasks.base import Task, Totals
 
 # Beyond this a confusion matrix is unreadable as a table, and the commonest mistakes are shown.
 MATRIX_CLASSES = 20
 
 
-def score(totals: Totals, classes: Sequence[str]) -> tuple[dict[str, float], list[ClassScores]]:
-    of_classes = zip(classes, class_scores(totals), strict=True) if classes else ()
-    return metrics_of(totals), [ClassScores(name=name, **scores) for name, scores in of_classes]
+def score(
+    task: Task, totals: Totals, classes: Sequence[str]
+) -> tuple[dict[str, float], list[ClassScores]]:
+    by_class = zip(classes, task.class_scores(totals), strict=True)
+    return task.metrics_of(totals), [ClassScores(name=name, **own) for name, own in by_class]
 
 
 def commonest_mistakes(

@@ -20,7 +20,6 @@ from gpuflow.infra.remote.node import BULK_SECONDS
 from gpuflow.infra.targets.base import Owner
 from gpuflow.infra.targets.registry import backend_of
 from gpuflow.training.formats.launch import report_key
-from gpuflow.training.formats.scores import positive_class
 from gpuflow.training.formats.spec import CHAMPION_SCORES
 
 
@@ -34,10 +33,8 @@ async def score_champion(
 ) -> dict[str, Any]:
     """Its classes and confusion matrix on the run's held-out samples, or else a `problem`."""
     launch = next_launch(run, "score", gpus)
-    counts = run.record.data.classes if run.record.data else {}
-    if launch.trainer and len(counts) == 2:
-        sizes = [each or 0 for each in counts.values()]
-        launch.trainer["positive_class"] = positive_class(list(counts), sizes)
+    if launch.trainer and run.record.data:
+        launch.trainer["class_counts"] = [each or 0 for each in run.record.data.classes.values()]
     launch = replace(launch, keys=replace(launch.keys, champion=champion.folder), **changes)
     await follower.start(launch, secrets)
     await follower.follow()

@@ -58,7 +58,7 @@ async def _survey(node: Node, python: str, job: Job, rank: int) -> dict[str, Any
         "source": source,
         "folder": shard_dir(node, source),
         "data": job.data.model_dump(),
-        "regresses": job.train.regresses,
+        "regresses": not job.train.kind.has_classes,
     }
     found: dict[str, Any] = await ask(node, python, "survey", BULK_SECONDS, **request)
     if "problem" in found:

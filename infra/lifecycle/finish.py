@@ -96,7 +96,9 @@ def _champions_scores(run: Run, score_late: LateScorer, champion: Version) -> Ch
         counted = score_late(champion)
     if "problem" in counted:
         raise CannotScore(counted["problem"])
-    return ChampionScores(*score(counted, counted["classes"]), counted["answers"])
+    return ChampionScores(
+        *score(run.job.train.kind, counted, counted["classes"]), counted["answers"]
+    )
 
 
 def _evaluated_champion(run: Run, champion: Version) -> ChampionScores:
@@ -122,15 +124,10 @@ def _take_trainers_scores(run: Run) -> None:
     report, dataset = _trainers_report(run), run.dataset()
     assert dataset is not None
     record = run.record
-    record.confusion, record.data = (
-        report.get("confusion"),
-        summary_of(dataset, report.get("class_counts")),
-    )
-    record.samples_per_second, record.best_epoch = (
-        report["samples_per_second"],
-        report.get("best_epoch"),
-    )
-    record.metrics, record.per_class = score(report, dataset.classes)
+    record.data = summary_of(dataset, report.get("class_counts"))
+    record.confusion, record.best_epoch = report.get("confusion"), report.get("best_epoch")
+    record.samples_per_second = report["samples_per_second"]
+    record.metrics, record.per_class = score(run.job.train.kind, report, dataset.classes)
     run.store.write(_model_key(run, METRICS), json.dumps(record.metrics, indent=1).encode())
     if rounds := report.get("validation"):
         scores = rounds[(record.best_epoch or len(rounds)) - 1].items()

@@ -14,6 +14,7 @@ from mlflow.types import ColSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType
 
 from gpuflow.core.home import scratch_folder
+from gpuflow.training.tasks.base import Task
 
 # Stored in every model, so this name may never change.
 _LOADER = "gpuflow.cli.pyfunc"
@@ -24,9 +25,8 @@ _CODE = "loader"
 _FOR_RUNS_ONLY = "asyncssh", "prefect", "uv"
 
 
-def add_flavour(folder: Path, preprocessing: dict[str, Any]) -> None:
-    classes = [ColSpec("string", "label"), ColSpec("double", "confidence")]
-    outputs = Schema([ColSpec("double", "label")] if "target" in preprocessing else classes)
+def add_flavour(folder: Path, task: Task, preprocessing: dict[str, Any]) -> None:
+    outputs = Schema([ColSpec(kind, name) for name, kind in task.prediction_columns.items()])
     needs = (each for each in requires("gpuflow") or () if "extra ==" not in each)
     with scratch_folder() as scratch:
         mlflow.pyfunc.save_model(

@@ -22,6 +22,7 @@ from gpuflow.core.store import Store, keys, open_store
 from gpuflow.infra.tracking.export import TRAINERS_LOSS
 from gpuflow.training.formats.model import DESCRIPTION, ModelDescription
 from gpuflow.training.formats.storage import download_all
+from gpuflow.training.tasks.registry import TASKS
 
 _PARAMETER_SECTIONS = ("target", "data", "model", "train", "evaluate", "gate")
 _LONGEST_KEY, _LONGEST_VALUE = 250, 500
@@ -110,11 +111,12 @@ def _log_files(client: Any, own_id: str, store: Store, run_id: str) -> None:
 
 
 def _add_flavour(model: Path) -> None:
-    """Only the built-in trainer's models have one."""
-    if (model / DESCRIPTION).exists() and (known := ModelDescription.load(model).preprocessing):
+    """Add MLflow's flavour, if the model is the built-in trainer's."""
+    about = ModelDescription.load(model) if (model / DESCRIPTION).exists() else None
+    if about and about.preprocessing:
         from gpuflow.infra.tracking.flavour import add_flavour
 
-        add_flavour(model, known)
+        add_flavour(model, TASKS[about.task], about.preprocessing)
 
 
 def _parameters(sections: dict[str, Any]) -> Iterator[tuple[str, str]]:

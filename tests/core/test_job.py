@@ -64,7 +64,7 @@ def test_job_files_as_people_save_them(load, content):
         (BASE + "train: {command: 5}", "train.command: should be"),
         (BASE + "train: {script: a.py, workdir: other}", "is outside train.workdir"),
         (BASE + "gate: {min: {acuracy: 0.9}}", "and no acuracy. Did you mean accuracy?"),
-        (BASE + "gate: {min: {accuracy: 97}}", "scores are from 0 to 1"),
+        (BASE + "gate: {min: {accuracy: 97}}", "accuracy is at most 1"),
         (BASE + "gate: {min: {f1: 0.9}, max: {f1: 0.8}}", "min.f1 is above max.f1"),
         (BASE + "gate: {compare: {metric: f1, beter: lower}}", "gate.compare.better?"),
         (BASE + "schedule: weekly", "schedule.cron: should be five fields"),

@@ -14,6 +14,7 @@ from gpuflow.core.result import Check, NodeSummary, Verdict
 from gpuflow.core.run.history import History
 from gpuflow.core.run.record import Baseline, DataSummary, Mistake
 from gpuflow.core.run.scores import score
+from gpuflow.training.tasks.classification import Classification
 from support.runs import made_up_record
 
 HOSTILE = '"><script>alert(1)</script>'
@@ -34,7 +35,7 @@ class Page(HTMLParser):
 
 
 def page_of(confusion, classes):
-    metrics, per_class = score({"confusion": confusion}, classes)
+    metrics, per_class = score(Classification(), {"confusion": confusion}, classes)
     verdict = Verdict(passed=False, checks=[Check(passed=False, text=HOSTILE)], champion=1)
     verdict.champion_metrics = {"f1": 0.4321, HOSTILE: 1}
     record = made_up_record(status="rejected", version=2, verdict=verdict, error=HOSTILE)
@@ -111,8 +112,10 @@ def test_it_shows_what_has_changed_since_the_champion():
         )
 
     record = made_up_record(data=data(HOSTILE, "kept", "new"))
-    record.metrics, record.per_class = score({"confusion": [[3, 1], [0, 4]]}, ["kept", "new"])
-    before = score({"confusion": [[4, 0], [0, 4]]}, ["kept", "gone"])[1]
+    record.metrics, record.per_class = score(
+        Classification(), {"confusion": [[3, 1], [0, 4]]}, ["kept", "new"]
+    )
+    before = score(Classification(), {"confusion": [[4, 0], [0, 4]]}, ["kept", "gone"])[1]
     settings = {"train.lr": (0.5, HOSTILE)}
     record.baseline = Baseline(
         data=data("old", "kept", "gone"), per_class=before, settings=settings

@@ -4,6 +4,7 @@ from sklearn import metrics
 
 from gpuflow.core import GpuflowError
 from gpuflow.core.run.scores import parse_metrics, score
+from gpuflow.training.tasks.classification import Classification
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -12,7 +13,7 @@ def test_scores_match_scikit_learns_on_the_samples_themselves(seed):
     # Class 4 is never predicted, 5 is never true, and 6 does not occur.
     true, predicted = dice.integers(0, 5, 200), dice.choice([0, 1, 2, 3, 5], 200)
     confusion = metrics.confusion_matrix(true, predicted, labels=range(7))
-    overall, per_class = score({"confusion": confusion.tolist()}, list("abcdefg"))
+    overall, per_class = score(Classification(), {"confusion": confusion.tolist()}, list("abcdefg"))
     assert overall["accuracy"] == pytest.approx(metrics.accuracy_score(true, predicted))
     for name in ("precision", "recall", "f1"):
         measure = getattr(metrics, f"{name}_score")

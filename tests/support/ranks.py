@@ -17,10 +17,10 @@ from torch import nn
 from gpuflow.training.formats.events import JOURNAL, JournalParser
 from gpuflow.training.formats.holdout import Holdout
 from gpuflow.training.formats.parts import Part, join_array_features, join_parts, shard_arrays
-from gpuflow.training.formats.scores import metrics_of
 from gpuflow.training.formats.shards import SPLITS, even_bounds
 from gpuflow.training.formats.spec import DATASET, RESTORE, SPEC, Settings, TrainerSpec
 from gpuflow.training.runner.survey import survey
+from gpuflow.training.tasks.registry import TASKS
 from gpuflow.training.trainer.all_reduce import AllReduce
 from gpuflow.training.trainer.main import main
 from gpuflow.training.trainer.strategies import FlatDdp, OverlappedDdp
@@ -153,7 +153,8 @@ class Outcome:
 
     @property
     def metrics(self):
-        return metrics_of(self.report)
+        task = json.loads((self.attempt / "spec.json").read_text())["settings"]["task"]
+        return TASKS[task].metrics_of(self.report)
 
     def events(self, kind):
         journal = self.attempt / JOURNAL

@@ -4,7 +4,6 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -43,7 +42,7 @@ def retrain(store, source, data=None, train=None, spoil=None, ranks=1, **section
         spoil(model)
 
     take_scores(run)
-    pass_gate(SimpleNamespace(run=run))
+    pass_gate(run, score_late=None)
     run.save()
     run.lease.release()
     return run.record

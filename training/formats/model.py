@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from . import upgrades
 from .files import FormatError, load_versioned
 
 FORMAT = 1
@@ -94,6 +95,10 @@ class ModelDescription:
     # which it has found NaN or infinity.
     packages: dict[str, str] = field(default_factory=dict)
     not_finite: list[str] = field(default_factory=list)
+
+    @property
+    def task(self) -> str:
+        return upgrades.task_of(self.job)
 
     def dump(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()

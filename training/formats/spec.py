@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ TIMM = "timm:"
 class Settings:
     """The job's `train` section, with every default filled in."""
 
+    task: str
     strategy: str
     sync_every: int
     outer: dict[str, float]
@@ -67,8 +68,8 @@ class TrainerSpec:
     champion_dir: str | None = None
     starts_from_champion: bool = False
     scores_champion: bool = False
-    # For a champion that is scored after training: of two classes, the one whose ranking counts.
-    positive_class: int | None = None
+    # For a champion that is scored after training: each class's training samples.
+    class_counts: list[int] = field(default_factory=list)
     # False for data that is to stay on its nodes.
     shows_samples: bool = True
 

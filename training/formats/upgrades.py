@@ -34,3 +34,8 @@ def data_summary(model_description: Document) -> Document | None:
         return None
     source = model_description["job"]["data"]["source"] or ""
     return {"source": source, "samples": {}, "classes": dict.fromkeys(classes)}
+
+
+def task_of(job: Document) -> str:
+    """Return a stored job's train.task. A model of format 1 may be from before that field."""
+    return str(job["train"].get("task", "classification"))

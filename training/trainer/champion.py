@@ -18,10 +18,11 @@ from ..formats.files import write_json
 from ..formats.model import CODE, WEIGHTS, ModelDescription
 from ..formats.shards import Dataset
 from ..formats.spec import CHAMPION_SCORES, DATASET, TrainerSpec
+from ..tasks.base import Labels
+from ..tasks.registry import TASKS
 from .all_reduce import process_group
 from .batches import Feeder, feeder_for
 from .models import build_model, forget_modules, place
-from .objectives import Classification, Regression
 from .scoring import answers_of, first_of_all_ranks
 from .weights import head_of, read_weights
 
@@ -33,18 +34,18 @@ def main(attempt: Path) -> None:
     spec = TrainerSpec.load(attempt)
     dataset = Dataset.load((attempt / DATASET).read_bytes())
     with process_group(spec.device, spec.backend) as device:
-        scores = score_champion(spec, dataset, device, Journal(attempt), spec.positive_class)
+        scores = score_champion(spec, dataset, device, Journal(attempt), spec.class_counts)
         if dist.get_rank() == 0:
             write_json(attempt / CHAMPION_SCORES, scores)
 
 
 @torch.no_grad()
-def start_from_champion(model: nn.Module, folder: Path, classes: list[str]) -> str:
-    """Returns what was done, in words. A class that the champion lacks starts anew."""
+def start_from_champion(model: nn.Module, folder: Path, task: str, classes: list[str]) -> str:
+    """Load the champion's weights, and say what was done. A class that it lacks starts anew."""
     description = ModelDescription.load(folder)
     if description.architecture is None:
         return "No warm start: the champion is a script's, which the built-in trainer cannot load"
-    if bool(description.classes) != bool(classes):
+    if description.task != task:
         return "No warm start: the champion was trained for another train.task"
     given, own = read_weights(folder / WEIGHTS), model.state_dict()
     known = positions_in(description.classes, classes)
@@ -66,26 +67,15 @@ def score_champion(
     dataset: Dataset,
     device: torch.device,
     journal: Journal,
-    positive: int | None,
+    class_counts: list[int],
 ) -> dict[str, Any]:
     """Return its classes, totals and answers, or else a problem. It never fails the run."""
     description = ModelDescription.load(Path(spec.champion_dir or ""))
-    # Samples keep their numbers, and the classes that only the champion knows come after them.
-    places = zip(
-        description.classes, positions_in(dataset.classes, description.classes), strict=True
-    )
-    classes = [*dataset.classes, *(name for name, at in places if at < 0)]
-    meanings = positions_in(classes, description.classes)
-    target = (description.preprocessing or {}).get("target")
-    # It would be marked down for knowing a class that the data has lost.
-    present = len(dataset.classes)
-    objective = (
-        Regression(target)
-        if target
-        else Classification(len(classes), device, meanings, present=present, positive=positive)
-    )
     try:
         model, feeder = _on_all_ranks(lambda: _load(spec, dataset, description, device), device)
+        labels = Labels(dataset.classes, spec.preprocessing, class_counts)
+        learnt = Labels(description.classes, description.preprocessing or {})
+        objective = TASKS[description.task].objective(labels, device, learnt)
         if spec.settings.strategy == "fsdp":
             from .fsdp import shard
 
@@ -93,8 +83,8 @@ def score_champion(
         answers = _on_all_ranks(lambda: answers_of(model, feeder, objective, journal), device)
     except _Unfit as problem:
         return {"run_id": description.run_id, "problem": str(problem)}
-    totals = answers.totals(objective) | {"answers": first_of_all_ranks(answers.values, feeder)}
-    return {"run_id": description.run_id, "classes": classes, **totals}
+    totals = objective.totals(answers) | {"answers": first_of_all_ranks(answers.values, feeder)}
+    return {"run_id": description.run_id, "classes": objective.classes, **totals}
 
 
 class _Unfit(Exception):
@@ -119,6 +109,8 @@ def _load(
     spec: TrainerSpec, dataset: Dataset, description: ModelDescription, device: torch.device
 ) -> tuple[nn.Module, Feeder]:
     assert description.architecture is not None and description.preprocessing is not None
+    if description.task != spec.settings.task:
+        raise _Unfit("it was trained for another train.task")
     folder = Path(spec.champion_dir or "")
     dataset, preprocessing = _as_champion_reads(dataset, description.preprocessing)
     # The champion's code has files of the same names as the new model's.
@@ -137,8 +129,6 @@ def _as_champion_reads(
     kind = preprocessing["kind"]
     if kind != dataset.kind:
         raise _Unfit(f"it takes {kind}, and the data is now {dataset.kind}")
-    if ("target" in preprocessing) != ("target" in dataset.features):
-        raise _Unfit("it was trained for another train.task")
     if kind == "arrays":
         source = preprocessing["source"]
         if any(dataset.features[key] != value for key, value in source.items()):

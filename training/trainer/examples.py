@@ -1,4 +1,4 @@
-"""Held-out samples for the report: the most confident mistakes, or points of a regression."""
+"""Describes a held-out sample for the report, as a picture or as a row's values."""
 
 from __future__ import annotations
 
@@ -7,43 +7,20 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
 from ..formats.shards import Dataset
 from .batches import Feeder
 from .preprocess import ImageLoader
-from .scoring import Answers
 
-_POINTS, _MISTAKES = 500, 12
 _PICTURE_SIDE = 96
 _SHOWN_COLUMNS = 8
 
 
-def examples_of(answers: Answers, feeder: Feeder, dataset: Dataset) -> dict[str, Any]:
-    """Of all ranks."""
-    if not dataset.classes:
-        # Shards are shuffled, so the first samples stand for all.
-        points = torch.stack([answers.labels, answers.values], 1)[:_POINTS]
-        return {"scatter": _from_all_ranks(points[points.isfinite().all(1)].tolist())[:_POINTS]}
-    wrong = ((answers.labels != answers.values) & answers.confidences.isfinite()).nonzero()[:, 0]
-    rows = wrong[answers.confidences[wrong].argsort(descending=True, stable=True)[:_MISTAKES]]
-    own = [
-        {
-            "label": dataset.classes[int(answers.labels[row])],
-            "predicted": dataset.classes[int(answers.values[row])],
-            "confidence": answers.confidences[row].item(),
-            **_described(feeder, feeder.ids[row], dataset),
-        }
-        for row in rows.tolist()
-    ]
-    mistakes = sorted(_from_all_ranks(own), key=lambda each: -each["confidence"])
-    return {"mistakes": mistakes[:_MISTAKES]}
-
-
-def _described(feeder: Feeder, sample: int, dataset: Dataset) -> dict[str, Any]:
-    ids, samples = np.array([sample]), feeder.samples
+def describe_sample(feeder: Feeder, dataset: Dataset, row: int) -> dict[str, Any]:
+    sample, samples = feeder.ids[row], feeder.samples
+    ids = np.array([sample])
     if samples.are_files:
         small = ImageLoader({"shape": [3, _PICTURE_SIDE, _PICTURE_SIDE]})
         return {"sample": samples.name_of(sample), **_picture(small(samples.files(ids)[0][0]))}
@@ -66,7 +43,7 @@ def _cell(column: dict[str, Any], value: float) -> str | None:
 
 
 def _picture(x: Tensor) -> dict[str, Any]:
-    """As bare pixels, since a node that trains on arrays may lack Pillow."""
+    """Return bare pixels, since a node that trains on arrays may lack Pillow."""
     pixels = (x if len(x) == 3 else x[:1]).float()
     if x.dtype != torch.uint8:
         pixels = 255 * (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-30)
@@ -75,9 +52,3 @@ def _picture(x: Tensor) -> dict[str, Any]:
         pixels = functional.adaptive_avg_pool2d(pixels, (size[0], size[1]))
     rows = pixels.expand(3, -1, -1).permute(1, 2, 0).byte().numpy()
     return {"size": rows.shape[1::-1], "pixels": base64.b64encode(rows.tobytes()).decode()}
-
-
-def _from_all_ranks(own: list[Any]) -> list[Any]:
-    gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, own)
-    return [each for part in gathered for each in part]

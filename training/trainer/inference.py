@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +12,9 @@ import torch
 from ..formats.arrays import Array
 from ..formats.files import FormatError
 from ..formats.model import CODE, WEIGHTS, ModelDescription
+from ..tasks.base import Labels
+from ..tasks.registry import TASKS
 from .models import build_model, logits_of
-from .objectives import Classification, Regression
 from .preprocess import BatchPreprocessor, ImageLoader
 from .weights import read_weights
 
@@ -25,7 +26,9 @@ class Predictor:
                 f"{folder} holds what your own script wrote, so load it with your own code."
             )
         self.preprocessing = description.preprocessing
-        self._classes = description.classes
+        self.task = TASKS[description.task]
+        labels = Labels(description.classes, description.preprocessing)
+        self._objective = self.task.objective(labels, torch.device("cpu"))
         self._preprocess = BatchPreprocessor(description.preprocessing, torch.device("cpu"))
         self._model = build_model(description.architecture, folder.absolute() / CODE)
         self._model.load_state_dict(read_weights(folder / WEIGHTS))
@@ -48,19 +51,7 @@ class Predictor:
         return ImageLoader(self.preprocessing)
 
     @torch.no_grad()
-    def predict(self, samples: Array) -> Sequence[tuple[str, float] | tuple[float, None]]:
-        """Each sample's most likely class with its probability, or else its predicted number."""
-        outputs = self._outputs(samples)
-        if target := self.preprocessing.get("target"):
-            return [(value, None) for value in Regression(target).answers(outputs)[0].tolist()]
-        answers, confidence = Classification(len(self._classes), outputs.device).answers(outputs)
-        names = [self._classes[answer] for answer in answers.tolist()]
-        return list(zip(names, confidence.tolist(), strict=True))
-
-    @torch.no_grad()
-    def probabilities(self, samples: Array) -> list[list[float]]:
-        """Return each sample's probability of each class."""
-        return self._outputs(samples)[:, : len(self._classes)].double().softmax(dim=1).tolist()
-
-    def _outputs(self, samples: Array) -> torch.Tensor:
-        return logits_of(self._model(self._preprocess(torch.tensor(samples))))
+    def predict(self, samples: Array) -> list[dict[str, Any]]:
+        """Return each sample's `label` and `confidence`, and any `probabilities`."""
+        outputs = self._model(self._preprocess(torch.tensor(samples)))
+        return self._objective.predictions(logits_of(outputs))

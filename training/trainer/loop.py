@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from ..formats.events import Journal
 from ..formats.spec import Settings
+from ..tasks.objective import Objective
 from .batches import Batch, Feeder
 from .checkpointing import Checkpointer
 from .models import has_channels_last, own_part
-from .objectives import Objective
 from .optimizers import fraction_done, learning_rate
 from .order import EpochPlan, Position, Step
 from .state import TrainingState

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,18 @@ from torch import nn
 from ..formats.events import Journal
 from ..formats.files import copy_file, write_json
 from ..formats.model import ANSWERS, CODE, EXAMPLES, REPORT, WEIGHTS
-from ..formats.scores import positive_class
 from ..formats.shards import Dataset
 from ..formats.spec import DATASET, RESTORE, TrainerSpec, is_users_model
+from ..tasks.base import Labels
+from ..tasks.objective import summed
+from ..tasks.registry import TASKS
 from .all_reduce import process_group
-from .batches import Feeder, feeder_for
+from .batches import feeder_for
 from .champion import score_champion, start_from_champion
 from .checkpointing import Checkpointer
-from .examples import examples_of
+from .examples import describe_sample
 from .loop import DivergedError, TrainingLoop
 from .models import build_model, imported_files, keep_freed_memory, place
-from .objectives import Classification, Objective, Regression, class_weights
 from .optimizers import Optimizer
 from .scoring import answers_of, first_of_all_ranks
 from .state import TrainingState
@@ -67,11 +69,14 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
     # Only for training. Held-out images are decoded as in `predict`, so that the scores hold there.
     if settings.gpu_decode and dataset.kind == "images":
         feeder.decode_jpegs_on_gpu(journal.note)
-    objective, report = _objective(spec, dataset, feeder)
+    counts = summed(torch.from_numpy(feeder.samples.class_counts()).to(device)).tolist()
+    task = TASKS[settings.task]
+    labels = Labels(dataset.classes, spec.preprocessing, counts, settings.class_weights)
+    objective = task.objective(labels, device)
     validator = None
     if dataset.validation:
         samples = feeder_for(spec, dataset, "validation", device)
-        validator = Validator(state, samples, objective, settings.early_stop, journal)
+        validator = Validator(state, samples, task, objective, settings.early_stop, journal)
     bounds = spec.bounds["train"]
     TrainingLoop(state, settings, feeder, bounds, attempt, checkpointer, objective, validator).run()
     # Scoring is over too soon for that.
@@ -79,12 +84,13 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
     feeder, output = feeder_for(spec, dataset, "test", device), Path(spec.output_dir)
     answers = answers_of(state.strategy.model, feeder, objective, journal)
     # Ranks meet only afterwards, so uneven shares cannot hang.
-    report |= answers.totals(objective, with_matrix=True)
+    report: dict[str, Any] = objective.totals(answers, in_full=True) | {"class_counts": counts}
     held_out = {
         "labels": first_of_all_ranks(answers.labels, feeder),
         "answers": first_of_all_ranks(answers.values, feeder),
     }
-    examples = examples_of(answers, feeder, dataset) if spec.shows_samples else {}
+    describe = partial(describe_sample, feeder, dataset)
+    examples = objective.examples(answers, describe) if spec.shows_samples else {}
     report["samples_per_second"] = state.tally.samples / state.tally.seconds
     if validator:
         report |= {"validation": state.tally.validations, "best_epoch": validator.best_epoch}
@@ -95,31 +101,14 @@ def train(spec: TrainerSpec, attempt: Path, device: torch.device) -> None:
             copy_file(file, output / CODE / file.relative_to(spec.code_dir))
     checkpointer.wait()
     if spec.scores_champion:
-        positive = objective.positive if isinstance(objective, Classification) else None
-        report["champion"] = score_champion(spec, dataset, device, journal, positive)
+        report["champion"] = score_champion(spec, dataset, device, journal, counts)
         held_out["champion"] = report["champion"].pop("answers", [])
     if rank == 0:
-        # Like the examples, they are of data that may have to stay on its nodes.
-        if spec.shows_samples or dataset.classes:
+        # Labels that are numbers are data, which may have to stay on its nodes.
+        if spec.shows_samples or task.has_classes:
             write_json(output / ANSWERS, held_out)
         write_json(output / EXAMPLES, examples)
         write_json(output / REPORT, report)
-
-
-def _objective(
-    spec: TrainerSpec, dataset: Dataset, training: Feeder
-) -> tuple[Objective, dict[str, Any]]:
-    """And what the report says of the training samples."""
-    if target := spec.preprocessing.get("target"):
-        return Regression(target), {}
-    counts = torch.from_numpy(training.samples.class_counts()).to(training.device)
-    dist.all_reduce(counts)
-    given = spec.settings.class_weights
-    weights = class_weights(given, dataset.classes, counts) if given else None
-    classes = dataset.classes
-    positive = positive_class(classes, counts.tolist()) if len(classes) == 2 else None
-    objective = Classification(len(classes), training.device, weights=weights, positive=positive)
-    return objective, {"class_counts": counts.tolist()}
 
 
 def _starting_state(
@@ -133,7 +122,9 @@ def _starting_state(
             done = load_pretrained(model, spec.architecture, Path(spec.pretrained))
             Journal(attempt).write("note", text=done)
         if spec.champion_dir and spec.starts_from_champion:
-            done = start_from_champion(model, Path(spec.champion_dir), dataset.classes)
+            done = start_from_champion(
+                model, Path(spec.champion_dir), settings.task, dataset.classes
+            )
             Journal(attempt).write("note", text=done)
     # From here on ranks draw apart, for dropout and augmentation.
     torch.manual_seed(settings.seed + 1 + rank)

@@ -86,7 +86,7 @@ class Samples:
 
     def class_counts(self) -> Array:
         counts = np.zeros(len(self._classes), np.int64)
-        for at in range(0, len(self.ids), _COUNTED_AT_ONCE):
+        for at in range(0, len(self.ids), _COUNTED_AT_ONCE) if self._classes else ():
             ids = self.ids[at : at + _COUNTED_AT_ONCE]
             for shard, _, rows in self._by_shard(np.arange(ids.start, ids.stop)):
                 counts += np.bincount(shard.labels_of(rows), minlength=len(counts))

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..formats.spec import Settings
+from ..tasks.objective import Objective
 from .batches import Batch
 from .graphs import CudaGraphs
 from .models import logits_of
-from .objectives import Objective
 from .order import Step
 from .state import TrainingState
 

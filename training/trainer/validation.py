@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from ..formats.events import Journal
-from ..formats.scores import LOWER_IS_BETTER, metrics_of
+from ..tasks.base import Task
+from ..tasks.objective import Objective, summed
 from .batches import Feeder
-from .objectives import Objective
 from .scoring import answers_of
 from .state import TrainingState
 
@@ -23,12 +23,13 @@ class Validator:
         self,
         state: TrainingState,
         feeder: Feeder,
+        task: Task,
         objective: Objective,
         early_stop: dict[str, Any] | None,
         journal: Journal,
     ) -> None:
         self._state, self._feeder, self._objective = state, feeder, objective
-        self._early_stop, self._journal = early_stop, journal
+        self._task, self._early_stop, self._journal = task, early_stop, journal
 
     @property
     def is_current(self) -> bool:
@@ -41,7 +42,7 @@ class Validator:
         if not self._early_stop or not self._state.tally.validations:
             return None
         metric = self._early_stop["metric"]
-        sign = 1 if metric in LOWER_IS_BETTER else -1
+        sign = 1 if metric in ("loss", *self._task.errors) else -1
         values = [sign * each[metric] for each in self._state.tally.validations]
         values = [math.inf if math.isnan(value) else value for value in values]
         return 1 + values.index(min(values))
@@ -62,9 +63,8 @@ class Validator:
         )
         torch.backends.cudnn.benchmark = searches
         state.strategy.model.train()
-        sums = torch.stack([answers.loss, answers.loss.new_tensor(len(answers.labels))])
-        dist.all_reduce(sums)
-        scores = {"loss": (sums[0] / sums[1]).item(), **metrics_of(answers.totals(self._objective))}
+        loss = summed(answers.loss).item() / self._feeder.samples.in_split
+        scores = {"loss": loss, **self._task.metrics_of(self._objective.totals(answers))}
         if self._early_stop and self._early_stop["metric"] not in scores:
             raise SystemExit(
                 f"train.early_stop: {self._early_stop['metric']} cannot be computed, as the "

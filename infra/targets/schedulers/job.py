@@ -105,7 +105,8 @@ class ScheduledJob(Target):
     async def probe(self, is_thorough: bool) -> Status:
         if not self._was_submitted:
             return Status("unknown")
-        status = await self._look(waits_for_scheduler=False)
+        # A reaper comes round again, but a run that fails here would have its job cancelled.
+        status = await (self._look if is_thorough else self._find)(waits_for_scheduler=False)
         if not status.has_ended:
             # Following a live job takes the job's settings, which come with `provision`.
             return Status("running" if is_thorough else "unknown")
@@ -198,13 +199,13 @@ class ScheduledJob(Target):
             await to_thread_shielded(self._mirror.fetch_model, has_succeeded)
             self._is_fetched = True
 
-    async def _find(self) -> Status:
+    async def _find(self, waits_for_scheduler: bool = True) -> Status:
         """Look for the job of an earlier try or owner, whose submit may have had no reply."""
         settled_at = self._cluster.state[_ASKED_AT] + sweep.SETTLE_SECONDS
         async for _ in clock.Polls(self.poll_seconds, _OUTAGE_SECONDS):
             try:
                 may_turn_up = clock.now() < settled_at
-                status = await self._look()
+                status = await self._look(waits_for_scheduler)
                 if self._cluster.job_id or not may_turn_up:
                     return status
             except TryAgain as error:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gpuflow.training.formats.model import DESCRIPTION, ModelDescription
-from gpuflow.training.formats.scores import class_scores
+from gpuflow.training.tasks.classification import Classification
 from gpuflow.training.trainer.champion import _as_champion_reads, start_from_champion
 from gpuflow.training.trainer.models import mlp
 from gpuflow.training.trainer.preprocess import BatchPreprocessor
@@ -43,7 +43,9 @@ def test_it_is_scored_with_its_own_code_and_class_names_or_says_why_not(tmp_path
     first = bench.train(1, model)
     folder, about = crown(bench, first, model)
     (code / "layers.py").write_text(LAYERS.format("Linear(784, 5), Linear(5, n)"))
-    assert class_scores(scores_of(bench, folder, about, model)) == class_scores(first.report)
+    assert Classification().class_scores(
+        scores_of(bench, folder, about, model)
+    ) == Classification().class_scores(first.report)
 
     renamed = scores_of(bench, folder, replace(about, classes=["gone", *about.classes[1:]]))
     assert renamed["classes"] == [*about.classes, "gone"]

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from gpuflow.training.formats.model import DESCRIPTION, ModelDescription
-from gpuflow.training.formats.scores import class_scores
+from gpuflow.training.tasks.classification import Classification
 from gpuflow.training.trainer.fsdp import blocks_of
 from support.ranks import Bench
 
@@ -84,7 +84,9 @@ def test_the_champion_is_divided_too_for_its_scores_and_a_warm_start(bench):
     spec = {"champion_dir": str(folder), "scores_champion": True, "starts_from_champion": True}
     second = bench.train(2, model, spec=spec, strategy="fsdp", max_steps=1, lr=1e-12)
     torch.testing.assert_close(second.weights, first.weights, rtol=0, atol=1e-8)
-    assert class_scores(second.report["champion"]) == class_scores(first.report)
+    assert Classification().class_scores(
+        second.report["champion"]
+    ) == Classification().class_scores(first.report)
 
 
 def test_blocks_are_large_layers_that_are_called_and_share_no_weight():

@@ -124,7 +124,7 @@ class CloudMachines(Machines):
                 "This machine lacks the run's passphrase, and so its SSH key. Set "
                 "PULUMI_CONFIG_PASSPHRASE to the one that the run was started with."
             )
-        nodes = [self._connection(name, each, Role(), _FOLDER) for name, each in known.items()]
+        nodes = [self._connection(name, each) for name, each in known.items()]
         unreached = await try_on_all(nodes, SshNode.reach)
         return [node for node in nodes if node not in unreached]
 
@@ -303,13 +303,7 @@ class CloudMachines(Machines):
             self._rented.save()
             self.close()
             self._connections.clear()
-            await disks.start(
-                stopped,
-                lambda name: self._connection(name, self._machine(name), Role(), _FOLDER).reach(),
-            )
-            # Those connections know nothing of the nodes' roles.
-            self.close()
-            self._connections.clear()
+            await disks.start(stopped, lambda n: self._connection(n, self._machine(n)).reach())
             self._rented.save()
 
     async def _stop_overdue(self, names: Collection[str]) -> None:
@@ -385,19 +379,21 @@ class CloudMachines(Machines):
         timer = None if self._vendor.keeps_deadline and not self._cluster.warmth else self._timer
         role = Role(offer.gpus, group.recipes, True, True, offer.fabric, offer.needs_fabric, timer)
         notice = self._vendor.spot_notice if group.spot else None
-        role = replace(role, spot_notice=notice, fabric_env=offer.fabric_env)
-        return self._connection(
-            name, machine, role, f"{SCRATCH}/gpuflow" if offer.has_scratch else _FOLDER
+        # The connection may be one that `attach` has made, which knows nothing of the job.
+        node = self._connection(
+            name, machine, f"{SCRATCH}/gpuflow" if offer.has_scratch else _FOLDER
         )
+        node.role = replace(role, spot_notice=notice, fabric_env=offer.fabric_env)
+        return node
 
-    def _connection(self, name: str, machine: Machine, role: Role, folder: str) -> SshNode:
+    def _connection(self, name: str, machine: Machine, folder: str = _FOLDER) -> SshNode:
         is_private = self._cluster.settings["network"]["private"]
         address = machine.private_address if is_private else machine.public_address
         if (key := (name, machine.id, address)) not in self._connections:
             route = Route(
                 f"{USER}@{address}", pinned=(self._keys.login, self._keys.host.convert_to_public())
             )
-            node = SshNode(name, role, route, folder, self._cluster.id, machine.root)
+            node = SshNode(name, Role(), route, folder, self._cluster.id, machine.root)
             node.cloud_id, node.public_address = machine.id, machine.public_address
             self._connections[key] = node
         return self._connections[key]

@@ -6,23 +6,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gpuflow.training.formats.arrays import Array
+from ..formats.arrays import Array
 
 # Takes labels and answers.
 Score = Callable[[Array, Array], float]
 
 _RESAMPLES = 400
-
-
-def macro_f1(labels: Array, answers: Array) -> float:
-    labels, answers = labels.astype(np.int64), answers.astype(np.int64)
-    both = np.bincount(np.concatenate([labels, answers]))
-    right = np.bincount(labels[labels == answers], minlength=len(both))
-    return float((2 * right[both > 0] / both[both > 0]).mean())
-
-
-def rmse(labels: Array, answers: Array) -> float:
-    return float(np.sqrt(np.square(labels - answers).mean()))
+# A model that has learnt nothing gets past a test against guessing once in 200 times.
+CHANCE, STANDARD_ERRORS = 0.005, 2.58
 
 
 def standard_error(
