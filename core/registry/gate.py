@@ -8,7 +8,7 @@ from gpuflow.core.job.schema import runs_own_program
 from gpuflow.core.progress import note
 from gpuflow.core.registry.checks import bound_checks, comparison
 from gpuflow.core.registry.judging import Scorer, judge, needs_scoring
-from gpuflow.core.registry.versions import Version, Versions
+from gpuflow.core.registry.versions import Promotion, Version, Versions
 from gpuflow.core.result import Check, Status, Verdict
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
@@ -24,7 +24,7 @@ def pass_through_gate(run: Run, scorer: Scorer) -> Verdict:
         return _without_model(run, versions.champion())
     while True:
         promotions = versions.promotions()
-        if any(each.version == record.version for each in promotions):
+        if is_promoted(record.version, promotions):
             if record.verdict and record.verdict.passed:
                 return record.verdict.model_copy(update={"held": None})
             return Verdict(passed=True)
@@ -49,6 +49,10 @@ def pass_through_gate(run: Run, scorer: Scorer) -> Verdict:
         elif versions.last_promotion() == last:
             return verdict
         note("The champion has changed meanwhile, so the model is judged again")
+
+
+def is_promoted(version: int | None, promotions: list[Promotion]) -> bool:
+    return any(each.version == version for each in promotions)
 
 
 def status_after(run: Run, verdict: Verdict) -> Status:

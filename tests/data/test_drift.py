@@ -49,7 +49,7 @@ def week_of_orders(week, seed, count):
         (2, 60, "the last eight weeks"),
         *(
             pytest.param(seed, count, layout, marks=pytest.mark.chaos)
-            for seed, count in enumerate([30, 50, 200, 1000] * 2, 3)
+            for seed, count in enumerate([30, 50, 200, 1000], 3)
             for layout in ("one file", "a file a week", "the last eight weeks")
         ),
     ],

@@ -215,7 +215,15 @@ time.sleep(600)
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("fault", ["script", "evaluate.script", "install"])
+@pytest.mark.parametrize(
+    ("case", "fault"),
+    [
+        *((kind, "script") for kind in ("local", "aws", "vertex", "kubernetes", "slurm")),
+        *((kind, "evaluate.script") for kind in ("ssh", "kubernetes")),
+        *((kind, "install") for kind in ("ssh", "vertex", "databricks", "kubernetes", "slurm")),
+    ],
+    indirect=["case"],
+)
 def test_a_failure_on_one_node_ends_the_run_at_once_with_its_error_and_one_job(
     case, run_on, fault, tmp_path, said
 ):

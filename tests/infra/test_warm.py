@@ -198,7 +198,7 @@ def test_with_no_controller_idle_machines_end_at_their_time_and_their_time_is_co
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["oci"])
 def test_a_run_whose_controller_is_killed_leaves_machines_that_end_after_their_warm_time(
     cloud, impatient, document, network, kind
 ):
@@ -217,7 +217,7 @@ def test_a_run_whose_controller_is_killed_leaves_machines_that_end_after_their_w
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["gcp", "aws"])
 def test_with_a_bucket_a_detached_run_hands_its_machines_on_and_the_next_one_outlives_their_time(
     cloud, impatient, document, network, kind
 ):

@@ -13,7 +13,7 @@ _CONFIRMED_SECONDS = 1.0
 
 
 class FencedStorage(Storage):
-    """A store of any kind, which takes changes only while it names this attempt as current."""
+    """A store of any kind, which takes no more changes once it names a later attempt as current."""
 
     def __init__(self, store: Storage, keys: StoreKeys, now: Callable[[], float]) -> None:
         self._store, self._keys, self._now = store, keys, now
@@ -21,7 +21,9 @@ class FencedStorage(Storage):
 
     def require_current(self) -> None:
         if abs((now := self._now()) - self._confirmed_at) >= _CONFIRMED_SECONDS:
-            if self._store.read(self._keys.current) != self._keys.attempt.encode():
+            # An owner that has slept through its lease may name its own, earlier attempt too late.
+            current = self._store.read(self._keys.current)
+            if not current or _number(current.decode()) > _number(self._keys.attempt):
                 raise Failure("A later attempt has taken this one's place")
             self._confirmed_at = now
 
@@ -54,3 +56,7 @@ class FencedStorage(Storage):
 
     def expect(self, sizes: dict[str, int]) -> None:
         self._store.expect(sizes)
+
+
+def _number(attempt: str) -> int:
+    return int(attempt.rpartition("/")[2])

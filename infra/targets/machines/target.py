@@ -105,12 +105,11 @@ class Machines(Target):
             # Asked only once, since from here on the journals also tell of our own doing.
             attempt.has_lost_node = await self._have_lost_peer(nodes)
             self._try_to_save()
-        is_kept = silent and await self._may_hold_only_copy()
-        if is_kept and self._nodes:
+        if silent and may_hold and (self._nodes or attempt.has_lost_node):
             # A node that has rebooted refuses commands until it is reached anew.
-            nodes += [node for node in await self.attach() if node.name in silent]
+            nodes += await self._reach_again(silent)
             silent -= {node.name for node in nodes}
-            is_kept = silent
+        is_kept = silent and await self._may_hold_only_copy()
         self.holdings = Holdings(unasked=await self._not_gone(silent) if is_kept else {})
         await try_on_all(nodes, lambda node: node.end_processes())
 
@@ -148,6 +147,10 @@ class Machines(Target):
     async def _confirms_loss(self, name: str, has_lost_peer: bool) -> bool:
         """Return whether to give up waiting for a node that has gone silent."""
         return True
+
+    async def _reach_again(self, names: Collection[str]) -> list[Node]:
+        """Return those of these silent nodes that answer after all."""
+        return [node for node in await self.attach() if node.name in names]
 
     async def _not_gone(self, names: Collection[str]) -> dict[str, str]:
         """Return why each of these silent nodes cannot be asked, unless its disk is gone."""
@@ -215,6 +218,7 @@ class Machines(Target):
 
     async def _access(self, launch: Launch, nodes: list[Node]) -> Access:
         await to_thread_shielded(hand_over, self._store, launch)
+        await to_thread_shielded(self._owner.confirm)
         if self._store.is_folder and all(node.is_controller for node in nodes):
             return Access()
         return await to_thread_shielded(

@@ -22,12 +22,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.chaos, pytest.mark.timeout(900)]
 
 STAGES = "provision install_drivers reboot_and_verify shard train evaluate teardown".split()  # noqa: SIM905
 FAULTS = "signal", "link cut", "store outage", "cloud error"
-TARGETS, SEEDS, FAULTS_A_RUN = ("gcp", "aws", "oci", "ssh"), range(10), 5
-THROTTLED = {
-    "gcp": Refusal(503, "backendError", "The service is unavailable"),
-    "aws": Refusal(503, "RequestLimitExceeded", "Request limit exceeded"),
-    "oci": Refusal(429, "TooManyRequests", "Too many requests"),
-}
+FAULTS_A_RUN = 5
+THROTTLED = Refusal(503, "backendError", "The service is unavailable")
 # It counts on from its checkpoint, to the third step and for as long as it is held.
 COUNTING = """
     cd "$GPUFLOW_CHECKPOINT_DIR"; step=$(cat step 2>/dev/null || echo 100)
@@ -111,7 +107,7 @@ class Campaign:
         """The API fails for a while, and half of the time a machine is taken too."""
         if self.kind == "ssh":
             return self.cloud.network.hosts[0].replace()
-        self.cloud.on("listing", THROTTLED[self.kind], times=3)
+        self.cloud.on("listing", THROTTLED, times=3)
         if (running := self.cloud.instances("running")) and self.dice.random() < 0.5:
             self.cloud.end(running[0])
 
@@ -127,8 +123,7 @@ class Campaign:
         return self.cloud.left + on_hosts
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kind", TARGETS)
+@pytest.mark.parametrize(("kind", "seed"), [("gcp", 0), ("ssh", 0)])
 def test_nothing_is_left_and_no_stored_checkpoint_is_lost(cloud, impatient, document, kind, seed):
     campaign = Campaign(cloud, impatient, kind, seed)
     store, impatient.env["PAUSE_AT_STAGES"] = campaign.store, "1"

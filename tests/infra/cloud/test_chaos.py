@@ -1,6 +1,5 @@
-"""Stops the controller at every moment, in every way, on every cloud, and then reaps."""
+"""Stops a real controller once in each stage, and then reaps. The simulation has the rest."""
 
-import itertools
 import re
 import time
 
@@ -33,7 +32,19 @@ SAVING = """
     done
     [ -e /shared/hurry ] || sleep 600
 """
-CASES = list(itertools.product(["gcp", "aws", "oci"], MOMENTS, WAYS))
+CASES = [
+    ("gcp", "prepare", "SIGTERM"),
+    ("aws", "mid-create", "SIGKILL"),
+    ("oci", "mid-create", "SIGINT"),
+    ("gcp", "provision", "exception"),
+    ("oci", "install_drivers", "SIGKILL"),
+    ("aws", "reboot_and_verify", "SIGTERM"),
+    ("gcp", "shard", "SIGINT"),
+    ("oci", "train", "SIGTERM"),
+    ("aws", "evaluate", "exception"),
+    ("aws", "teardown", "SIGINT"),
+    ("gcp", "mid-destroy", "SIGKILL"),
+]
 
 
 @pytest.mark.parametrize(("kind", "moment", "way"), CASES)

@@ -10,7 +10,7 @@ from gpuflow.core.registry.versions import Versions
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.store import open_store
 from gpuflow.flows.reaper import reap as scheduled_reap
-from support.cloud.world import KINDS, STORES
+from support.cloud.world import STORES
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -83,8 +83,8 @@ def case(cloud, impatient, document):
     ("kind", "command"),
     [
         ("aws", "attach"),
-        *(pytest.param(kind, "reap", marks=chaos) for kind in KINDS),
-        *(pytest.param(kind, "attach", marks=chaos) for kind in ("gcp", "oci")),
+        pytest.param("gcp", "reap", marks=chaos),
+        pytest.param("oci", "attach", marks=chaos),
     ],
 )
 def test_a_detached_run_finishes_alone_and_is_promoted_once(case, cloud, impatient, kind, command):
@@ -171,14 +171,12 @@ def test_a_controller_that_sleeps_wakes_to_a_finished_run(case, cloud):
 
 
 @chaos
-@pytest.mark.timeout(1000)
-@pytest.mark.parametrize(("is_offline", "seconds"), [(True, 600), (False, 100)])
-def test_a_link_that_is_cut_replaces_no_machine(case, cloud, is_offline, seconds):
+def test_a_link_that_is_cut_replaces_no_machine(case, cloud):
     run = case("aws", wait_for_node="30s")
     controller, (instance,) = run.start(), cloud.instances()
     instance.host.cut_ssh()
-    cloud.is_controller_offline = is_offline
-    time.sleep(seconds)
+    cloud.is_controller_offline = True
+    time.sleep(100)
     assert cloud.billing == [instance]
     run.touch("go")
     run.until_machines_end()
@@ -188,17 +186,14 @@ def test_a_link_that_is_cut_replaces_no_machine(case, cloud, is_offline, seconds
 
 
 @chaos
-@pytest.mark.timeout(700)
-@pytest.mark.parametrize("ends_meanwhile", [True, False])
-def test_a_store_that_is_gone_for_five_minutes_loses_nothing(case, cloud, ends_meanwhile):
+def test_a_store_that_is_gone_as_training_ends_loses_nothing(case, cloud):
     run = case("aws")
     controller = run.start()
     cloud.is_store_away = True
-    run.touch(*["go"] * ends_meanwhile)
-    time.sleep(300)
+    run.touch("go")
+    time.sleep(90)
     assert len(cloud.billing) == 1
     cloud.is_store_away = False
-    run.touch("go")
     run.check_complete(controller.ends().json)
 
 

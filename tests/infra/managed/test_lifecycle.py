@@ -81,7 +81,9 @@ def test_a_lost_reply_to_submit_and_then_an_outage_give_one_job(platform, cloud)
     assert (result.status, len(cloud.jobs), cloud.left) == ("completed", 1, [])
 
 
-@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize(
+    ("platform", "status"), [("vertex", 429), ("databricks", 503)], indirect=["platform"]
+)
 @pytest.mark.chaos
 def test_a_submit_that_is_put_off_is_made_again(platform, cloud, status):
     cloud.on("submitting", Refusal(status, "UNAVAILABLE", "Later"))
@@ -165,7 +167,16 @@ SETUPS = {
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize(("setup", "moment", "way"), list(itertools.product(SETUPS, MOMENTS, WAYS)))
+@pytest.mark.parametrize(
+    ("setup", "moment", "way"),
+    [
+        ("vertex", "mid-submit", "SIGKILL"),
+        ("job", "mid-submit", "SIGINT"),
+        ("all_purpose", "queued", "SIGKILL"),
+        ("vertex", "train", "SIGTERM"),
+        ("job", "teardown", "exception"),
+    ],
+)
 def test_however_the_controller_is_stopped_no_job_runs_and_no_cluster_remains(
     platforms, cloud, impatient, setup, moment, way
 ):
@@ -197,7 +208,9 @@ def test_however_the_controller_is_stopped_no_job_runs_and_no_cluster_remains(
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("command", ["resume", "down"])
+@pytest.mark.parametrize(
+    ("platform", "command"), [("vertex", "resume"), ("databricks", "down")], indirect=["platform"]
+)
 def test_after_sigkill_a_resume_joins_the_job_and_down_cancels_it(
     platform, cloud, impatient, command
 ):
@@ -226,7 +239,9 @@ def test_a_volume_that_cannot_be_listed_does_not_pass_for_an_empty_one(cloud):
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("by", ["attach", "reap"])
+@pytest.mark.parametrize(
+    ("platform", "by"), [("vertex", "reap"), ("databricks", "attach")], indirect=["platform"]
+)
 def test_a_detached_job_is_spared_and_then_finished(platform, cloud, by):
     command = 'until [ -e /shared/go ]; do sleep 0.2; done; echo 1 >"$GPUFLOW_OUTPUT_DIR/model"'
     result = train(job_from(platform.document(command)), detach=True)

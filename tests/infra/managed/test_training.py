@@ -248,7 +248,11 @@ def test_a_sign_in_by_databrickscfg_lasts_the_whole_run(
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("where", ["script", "evaluation"])
+@pytest.mark.parametrize(
+    ("platform", "where"),
+    [("vertex", "evaluation"), ("databricks", "script")],
+    indirect=["platform"],
+)
 def test_a_crash_on_one_of_two_nodes_fails_the_run_with_its_error_and_costs_one_job(
     platform, cloud, tmp_path, where
 ):

@@ -18,6 +18,7 @@ WAITS = {
     "gpuflow.infra.targets.billing.sweep.SETTLE_SECONDS": 2,
     "gpuflow.infra.targets.billing.sweep._PATIENCE_SECONDS": 1,
     "gpuflow.infra.targets.machines.cloud.target._PREEMPTION_LAG_SECONDS": 0.5,
+    "gpuflow.infra.targets.machines.cloud.target._REBOOT_SECONDS": 0,
     "gpuflow.infra.targets.machines.cloud.target.ENDS_AFTER_SECONDS": 8,
     "gpuflow.infra.targets.machines.target._NEXT_BEAT_SECONDS": 6,
     "gpuflow.infra.targets.schedulers.managed.driver.PlatformDriver.poll_seconds": 0.3,

@@ -69,7 +69,7 @@ class World(Scheduler):
         self.store, self.rules = MemoryStore(self, self.kind == "folder"), Rules(self)
         self.rented, self.groups, self.trainings, self.lines = [], {}, {}, []
         self.played = []
-        self._until, self._traps, self._steps, self._began = {}, [], 0, self.now
+        self._until, self._traps, self.steps, self._began = {}, [], 0, self.now
         self._controllers, self._options = [], Options(0, self._warm_seconds, self._detaches)
         self.log(f"{self.kind}, {self._nodes} nodes, {self._options}, lag {self.listing_lag}")
 
@@ -78,6 +78,12 @@ class World(Scheduler):
         if self._has_reaper:
             self.after(300, self._reap_on_schedule)
         self._wait(LIMIT_SECONDS + 600)
+        if self._dice.random() < 0.5:
+            self.run_until(lambda: False, self._dice.choice([0, 90]))
+            if self._dice.random() < 0.5:
+                self._cause(self._dice.choice(_OUTAGES), None)
+            self.start("reap", self._reap)
+            self._wait()
         # The user comes back, sooner or later, to a world that works.
         self._faults, self._has_reaper = {}, False
         self.run_until(lambda: False, self._dice.choice([0, 0, 700, LIMIT_SECONDS + 100]))
@@ -121,10 +127,9 @@ class World(Scheduler):
         process = clock.current()
         process.require_alive()
         if not hasattr(process, "runner"):
-            self._steps += 1
-            if fault := self._faults.pop(self._steps - 1, None):
-                self.log(f"FAULT {fault}, as {process.name} is about to {verb} {what}")
-                self.played.append(fault)
+            self.steps += 1
+            if fault := self._faults.pop(self.steps - 1, None):
+                self.log(f"{process.name} is about to {verb} {what}")
                 self._cause(fault, process)
 
     def has(self, fault, host=None):
@@ -165,7 +170,8 @@ class World(Scheduler):
                 self.rules.breach("clear errors", update.text)
 
     def _cause(self, fault, process):
-        seconds = self._dice.choice([30, 100, 100, 400, 900])
+        self.played.append(fault)
+        self.log(f"FAULT {fault} ({(seconds := self._dice.choice([30, 100, 100, 400, 900]))} s)")
         hosts = [(each, host) for each in self.rented for host in each.hosts if host.is_up]
         if fault in _OUTAGES:
             self._until[fault, None] = self.now + seconds
@@ -187,7 +193,7 @@ class World(Scheduler):
             process.pause(seconds)
 
     def _hit(self, fault, rented, host, seconds):
-        self.log(f"  It hits {host.name}, for {seconds} s")
+        self.log(f"  It hits {host.name}")
         if fault == "partition":
             self._until[fault, host.name] = self.now + seconds
             if rented.kind == "job":

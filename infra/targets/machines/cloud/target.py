@@ -54,6 +54,7 @@ from gpuflow.training.formats.grant import Grant, Scope
 
 # A spot machine's programs may fail a little before the cloud lists it as taken.
 _PREEMPTION_LAG_SECONDS = 15.0
+_REBOOT_SECONDS, _REBOOT_POLL_SECONDS = 120.0, 5.0
 _FOLDER = "~/.gpuflow"
 # After its work, a machine waits so long for a controller that has further use for it.
 ENDS_AFTER_SECONDS = 120.0
@@ -265,6 +266,17 @@ class CloudMachines(Machines):
                 f"{name} may hold the only copy of its work, so it is waited for and not replaced: "
                 f"{CHECK_ADDRESS}. `gpuflow down {self._cluster.run_id}` gives it up"
             )
+
+    async def _reach_again(self, names: Collection[str]) -> list[Node]:
+        # One that its peers have lost is about to be given up, and may only be rebooting.
+        seconds = _REBOOT_SECONDS if self._attempt.has_lost_node else 0
+        async for _ in clock.Polls(_REBOOT_POLL_SECONDS, seconds):
+            nodes = await super()._reach_again(names)
+            with suppress(TryAgain, Denied):
+                silent = {*names} - {node.name for node in nodes}
+                if CHECK_ADDRESS not in (await self._not_gone(silent)).values():
+                    break
+        return nodes
 
     async def _not_gone(self, names: Collection[str]) -> dict[str, str]:
         # A replacement has the name of the machine that was lost, and nothing of its work.
