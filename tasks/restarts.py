@@ -40,14 +40,13 @@ def outliving_slot(work: Callable[[], _Result]) -> _Result:
         return work()
     except asyncio.CancelledError:
         context = FlowRunContext.get()
-        # A flow's timeout arrives as the same exception.
-        if (
-            not (flow_run.deployment_id and context and context.flow)
-            or context.flow.timeout_seconds
-        ):
+        if not (context and context.flow and context.flow_run and context.flow_run.deployment_id):
             raise
+        # A flow's timeout arrives as the same exception.
+        if context.flow.timeout_seconds:
+            raise
+        state = context.flow_run.state
     note("Prefect could not renew this run's slot. The run goes on")
-    state = context.flow_run and context.flow_run.state
     if state and (slot := state.state_details.deployment_concurrency_lease_id):
         clock.current().repeat(lambda: _renew(slot), _SLOT_SECONDS / 10)
     return work()

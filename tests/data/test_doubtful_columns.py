@@ -103,6 +103,12 @@ def test_text_in_another_encoding_is_refused_and_then_read_right(table, labels, 
     assert table(content.encode(encoding), encoding=encoding).dataset.classes == sorted(labels)
 
 
+@pytest.mark.parametrize("labels", [["5 €", "ok"], ["£5", "£6"], ["20 °C", "été"], ["año", "niño"]])
+def test_few_western_words_are_read_right_too(table, labels):
+    content = "x,label\n" + "".join(f"{x},{labels[n % 2]}\n" for n, x in enumerate(NOISE[:100]))
+    assert table(content.encode("cp1252")).dataset.classes == sorted(labels)
+
+
 def test_excels_western_text_is_read_right(table):
     labels = [
         "Größe",

@@ -27,6 +27,7 @@ from gpuflow.training.trainer.strategies import FlatDdp, OverlappedDdp
 from gpuflow.training.trainer.weights import read_weights
 
 DEFAULTS = {
+    "task": "classification",
     "strategy": "ddp",
     "sync_every": 50,
     "outer": {"lr": 0.7, "momentum": 0.9},
@@ -78,6 +79,10 @@ class Bench:
         if regresses:
             self.preprocessing["target"] = self.dataset.features["target"]
 
+    @property
+    def task(self):
+        return "regression" if "target" in self.preprocessing else "classification"
+
     def users_model(self, source):
         (self.folder / "code").mkdir(exist_ok=True)
         (self.folder / "code/net.py").write_text(source)
@@ -95,7 +100,7 @@ class Bench:
             shutil.copytree(restore, attempt / RESTORE)
         whole = TrainerSpec(
             **spec or {},
-            settings=Settings(**DEFAULTS | settings),
+            settings=Settings(**DEFAULTS | {"task": self.task} | settings),
             architecture=self.architecture(model),
             preprocessing=self.preprocessing,
             bounds={split: even_bounds(self.dataset.samples(split), ranks) for split in SPLITS},

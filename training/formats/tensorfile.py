@@ -15,7 +15,7 @@ from pathlib import Path
 from .files import CHUNK_BYTES, FormatError
 
 ITEM_BYTES = {
-    **dict.fromkeys(("BOOL", "U8", "I8"), 1),
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2"), 1),
     **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
     **dict.fromkeys(("U32", "I32", "F32"), 4),
     **dict.fromkeys(("U64", "I64", "F64", "C64"), 8),

@@ -1,6 +1,7 @@
 """Moves objects to and from S3, GCS and OCI, large ones in parallel parts.
 
-No SDK can do it here, since the runner has to work with whatever Python the job brings.
+It uses no library such as obstore. A pod gets the runner in a Secret of at most 1 MB, may reach no
+package index, and needs the store to fetch anything more.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 # Other threads hold this while they give the GPU work, which would disturb a capture.
 GPU_LOCK = threading.Lock()
 
-# cuDNN, the compiler and the gradient scaler set themselves up in the first calls.
+# cuDNN and the compiler set themselves up in the first calls.
 _WARM_UP_CALLS = 3
 # How far into lists and dicts a change is looked for.
 _DEPTH = 2
@@ -157,7 +157,7 @@ def _flattened(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     else:
         yield name, value
         if isinstance(value, Tensor) and value.is_cpu:
-            yield f"the values of {name}", value._version
+            yield f"the values of {name}", pickle.dumps(value.detach())
 
 
 def _is_same(one: Any, other: Any) -> bool:

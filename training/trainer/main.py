@@ -131,13 +131,7 @@ def _starting_state(
     strategy = _strategy(model, spec, device)
     if settings.compile:
         strategy.forward = torch.compile(strategy.forward)
-    state = TrainingState(
-        strategy,
-        Optimizer(model, settings),
-        torch.amp.GradScaler(device.type, enabled=settings.precision == "fp16"),
-        device,
-        dataset.layout,
-    )
+    state = TrainingState(strategy, Optimizer(model, settings), device, dataset.layout)
     if spec.restored_ranks:
         state.restore(attempt / RESTORE, spec.restored_ranks)
         Journal(attempt).write("resumed", rank=rank)

@@ -34,7 +34,6 @@ class Tally:
 class TrainingState:
     strategy: Strategy
     optimizer: Optimizer
-    scaler: torch.amp.GradScaler
     device: torch.device
     data_layout: str
     tally: Tally = field(default_factory=Tally)
@@ -56,7 +55,7 @@ class TrainingState:
                 "model": _copied(self.strategy.model.state_dict()),
                 "optimizer": _copied(self.optimizer.state),
                 "strategy": _copied(self.strategy.state),
-                "scaler": self.scaler.state_dict(),
+                "scaler": self.optimizer.loss_scale.dump() if self.optimizer.loss_scale else {},
                 "tally": asdict(self.tally),
                 "data_layout": self.data_layout,
                 "best_weights": self.best_weights,
@@ -87,8 +86,8 @@ class TrainingState:
         self.optimizer.load(state["optimizer"])
         for tensor, value in zip(self.strategy.state, state["strategy"], strict=True):
             tensor.copy_(value)
-        if state["scaler"]:
-            self.scaler.load_state_dict(state["scaler"])
+        if state["scaler"] and self.optimizer.loss_scale:
+            self.optimizer.loss_scale.load(state["scaler"])
         self.tally = Tally(**{**state["tally"], "position": Position(**state["tally"]["position"])})
         if rank == 0:
             self.best_weights = {k: v.clone() for k, v in state.get("best_weights", {}).items()}

@@ -91,20 +91,14 @@ class Stepper:
                 logits = logits_of(strategy.forward(x))
                 real = logits if len(logits) == len(y) else logits[: len(y)]
                 loss = self._objective.loss(real, y)
-            state.scaler.scale(loss * weight).backward()
+            scale = state.optimizer.loss_scale
+            (loss * weight * scale.value if scale else loss * weight).backward()
         self.loss += loss.detach()
         if last and not strategy.exchanges_after_backward:
             self._update()
 
     def _update(self) -> None:
-        scaler = self._state.scaler
-        optimizer: Any = self._state.optimizer
-        if self._settings.clip_norm is not None:
-            scaler.unscale_(optimizer)
-            parameters = self._strategy.model.parameters()
-            torch.nn.utils.clip_grad_norm_(parameters, self._settings.clip_norm)
-        scaler.step(optimizer)
-        scaler.update()
+        self._state.optimizer.step()
 
 
 def _call(function: Callable[..., None], *tensors: Tensor, **options: Any) -> None:

@@ -35,11 +35,9 @@ class Strategy:
         self.state: list[Tensor] = []
 
     def clear_gradients(self, in_place: bool = False) -> None:
-        if not in_place:
-            for parameter in self._trained:
-                parameter.grad = None
-        elif gradients := [each.grad for each in self._trained if each.grad is not None]:
-            torch._foreach_zero_(gradients)
+        for parameter in self._trained:
+            has_one = in_place and parameter.grad is not None
+            parameter.grad = parameter.grad.zero_() if has_one else None  # type: ignore[union-attr]
 
     def backward_context(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -1,4 +1,4 @@
-"""Reads and writes a model's weights."""
+"""Reads and writes a model's weights. Not with safetensors.torch, which PyTorch's images lack."""
 
 from __future__ import annotations
 
@@ -20,6 +20,11 @@ _DTYPES = {
     "I16": torch.int16,
     "I32": torch.int32,
     "I64": torch.int64,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,

@@ -186,11 +186,38 @@ def test_mixed_precision_learns_and_differs_from_full(tmp_path, precision):
 
 def test_an_fp16_overflow_in_the_first_step_leaves_the_momentum_clean():
     model = nn.Linear(50, 50)
-    optimizer = Optimizer(model, Settings(**DEFAULTS))
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(model(torch.full((50,), torch.inf)).sum()).backward()
-    scaler.step(optimizer)
+    optimizer = Optimizer(model, Settings(**DEFAULTS | {"precision": "fp16"}))
+    model(torch.full((50,), torch.inf)).sum().backward()
+    optimizer.step()
     assert not any(momentum.any() for (momentum,) in optimizer.state)
+
+
+@pytest.mark.parametrize("clip_norm", [None, 0.1])
+@pytest.mark.parametrize("is_dense", [True, False])
+def test_loss_scaling_does_what_torchs_grad_scaler_does(monkeypatch, clip_norm, is_dense):
+    monkeypatch.setattr("gpuflow.training.trainer.optimizers._GROWTH_STEPS", 3)
+    start = torch.randn(4, 8)
+    ours, theirs = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)
+    ours.weight.data = start.clone()[:, ::2] if not is_dense else start[:, ::2].clone().contiguous()
+    theirs.weight.data = start[:, ::2].contiguous()
+    changes = {"precision": "fp16", "clip_norm": clip_norm, "lr": 0.1}
+    changes["optimizer"] = {"name": "sgd", "momentum": 0.9}
+    optimizer = Optimizer(ours, Settings(**DEFAULTS | changes))
+    reference = torch.optim.SGD(theirs.parameters(), 0.1, 0.9)
+    scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+    for step in range(10):
+        x = torch.randn(5, 4) * (torch.inf if step in (2, 7) else 1)
+        ours.zero_grad()
+        (ours(x).square().mean() * optimizer.loss_scale.value).backward()
+        optimizer.step()
+        reference.zero_grad()
+        scaler.scale(theirs(x).square().mean()).backward()
+        scaler.unscale_(reference)
+        nn.utils.clip_grad_norm_(theirs.parameters(), clip_norm or 1e9)
+        scaler.step(reference)
+        scaler.update()
+        assert optimizer.loss_scale.dump().items() <= scaler.state_dict().items()
+    torch.testing.assert_close(ours.weight, theirs.weight, atol=1e-4, rtol=1e-4)
 
 
 def test_a_users_model_may_have_lazy_layers(tmp_path):
