@@ -1,1 +1,1 @@
-"""The `gpuflow` command. Heavy modules are imported inside the commands that need them."""
+"""Implements the `gpuflow` command. Each subcommand imports its heavy modules only when it runs."""

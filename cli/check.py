@@ -1,4 +1,4 @@
-"""`gpuflow check`."""
+"""Implements `gpuflow check`."""
 
 from __future__ import annotations
 

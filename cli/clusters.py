@@ -1,4 +1,4 @@
-"""`gpuflow clusters` and `shell`."""
+"""Implements `gpuflow clusters` and `shell`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`gpuflow serve` and `gpuflow deploy`."""
+"""Implements `gpuflow serve` and `gpuflow deploy`."""
 
 from __future__ import annotations
 

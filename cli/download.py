@@ -1,4 +1,4 @@
-"""`gpuflow download`, and how a MODEL is found and copied."""
+"""Implements `gpuflow download`, and finds and copies a MODEL for other commands."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def download(
 
 
 def locate_model(model: str, location: str | None) -> str:
-    """Its folder, as a path or a URL."""
+    """Return the model's folder, as a path or a URL."""
     if is_url(model) or Path(model, DESCRIPTION).exists():
         return model
     store = open_store(location)
@@ -72,7 +72,7 @@ def locate_model(model: str, location: str | None) -> str:
 
 
 def copy_model(location: str, folder: Path) -> list[int]:
-    """Returns the size of each file."""
+    """Copy a model into the folder, and return the size of each file."""
     from gpuflow.data.source import Source
 
     source = Source(location, "MODEL")

@@ -1,4 +1,4 @@
-"""The commands, and how errors become exit codes."""
+"""Registers the commands, and turns errors into exit codes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`gpuflow models` and `gpuflow promote`."""
+"""Implements `gpuflow models` and `gpuflow promote`."""
 
 from __future__ import annotations
 
@@ -189,7 +189,7 @@ def _when(moment: datetime) -> str:
 
 
 def find_version(store: Store, reference: str) -> tuple[Versions, Version]:
-    """NAME@VERSION, or NAME for the champion. Its model is there."""
+    """Find NAME@VERSION, or NAME's champion. Raise if its model has been deleted."""
     name, at, number = reference.partition("@")
     versions = Versions.of_known_job(store, name)
     if at and not number.isdecimal():
@@ -206,7 +206,7 @@ def _facts(store: Store, version: Version) -> dict[str, Any]:
 
 
 def _emit_promoted(name: str, text: str, facts: dict[str, Any]) -> None:
-    """Whatever follows a promotion by the gate should follow a roll-back too."""
+    """Emit the gate's `promoted` event, so that automations follow a roll-back too."""
     silence_prefect()
     from prefect.settings import PREFECT_API_URL, temporary_settings
 

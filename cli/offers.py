@@ -1,4 +1,4 @@
-"""`gpuflow offers`."""
+"""Implements `gpuflow offers`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`gpuflow init` and `plan`."""
+"""Implements `gpuflow init` and `plan`."""
 
 from __future__ import annotations
 

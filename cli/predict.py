@@ -1,4 +1,4 @@
-"""`gpuflow predict`."""
+"""Implements `gpuflow predict`."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def predict(
 
 
 def _inert(value: Any) -> Any:
-    """Text that a spreadsheet or a terminal would run stays text there."""
+    """Escape text that a spreadsheet or a terminal would otherwise run."""
     if not isinstance(value, str):
         return value
     text = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", value)

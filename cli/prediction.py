@@ -77,7 +77,7 @@ def predictions(
     overrides: Mapping[str, Any],
     skipped: list[str] | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """Yield them one by one. Given `skipped`, unreadable files go into it, and stop nothing."""
+    """Yield the predictions. Unreadable files go into `skipped` if given, or else raise."""
     with _model_folder(model, store) as folder:
         description = ModelDescription.load(folder)
         from gpuflow.data.inputs import read_inputs

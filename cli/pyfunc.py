@@ -1,4 +1,4 @@
-"""`gpuflow predict` for MLflow, which calls `_load_pyfunc` with the model's folder."""
+"""Implements `gpuflow predict` for MLflow, which calls `_load_pyfunc` with the model's folder."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class _Model:
                 yield given[start : start + _BATCH]
 
     def _rows(self, frame: Any) -> Iterator[Array]:
-        """Through the reader of files, so that both read every cell alike."""
+        """Yield a frame's rows through the file reader, so that both read every cell alike."""
         columns, frame = self._predictor.preprocessing["columns"], frame.convert_dtypes()
         has_numbers_as_text = any(
             not pd.api.types.is_numeric_dtype(frame[each["name"]]) and frame[each["name"]].count()

@@ -1,4 +1,4 @@
-"""`gpuflow runs`, `show`, `logs` and `exec`."""
+"""Implements `gpuflow runs`, `show`, `logs` and `exec`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`gpuflow sweep` and `compare`."""
+"""Implements `gpuflow sweep` and `compare`."""
 
 from __future__ import annotations
 
@@ -138,7 +138,7 @@ def _print_sweep(result: SweepResult, location: str | None) -> None:
 
 
 def _print_comparison(records: Sequence[RunRecord]) -> None:
-    """Runs go by numbers, as their ids are too long to head a column."""
+    """Print the runs side by side, under numbers, as their ids are too long for a heading."""
     from gpuflow.cli.report import table
     from gpuflow.core.report.comparison import side_by_side
 

@@ -1,4 +1,4 @@
-"""`gpuflow down` and `gpuflow reap`. Neither needs Prefect."""
+"""Implements `gpuflow down` and `gpuflow reap`. Neither needs Prefect."""
 
 from __future__ import annotations
 

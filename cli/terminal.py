@@ -1,4 +1,4 @@
-"""The arguments that several commands take, the two output streams, and how errors are shown."""
+"""Provides the commands' shared arguments, their two output streams, and the display of errors."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ SetOption = Annotated[
 
 
 def console(stream: TextIO) -> Console:
-    """Text is never read as markup. Off a terminal, nothing is wrapped or cut."""
+    """Return a console that reads no markup, and that wraps lines only on a terminal."""
     width = None if stream.isatty() else 10_000
     return Console(file=stream, markup=False, highlight=False, emoji=False, width=width)
 
@@ -49,7 +49,7 @@ def tell(text: str) -> None:
 
 
 def silence_prefect() -> None:
-    """Before its import. Its console would repeat our lines, and add a traceback to a failure."""
+    """Turn off Prefect's console log, which would repeat ours. Call it before importing Prefect."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
 
 

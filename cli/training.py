@@ -1,4 +1,4 @@
-"""`gpuflow run`, `attach` and `resume`."""
+"""Implements `gpuflow run`, `attach` and `resume`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`gpuflow workspace`."""
+"""Implements `gpuflow workspace`."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def create(file: _File, as_json: JsonOption = False) -> None:
 def delete(
     file: _File, yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False
 ) -> None:
-    """Delete it, with its buckets and all that they hold."""
+    """Delete the workspace, with its buckets and all that they hold."""
     from gpuflow.cli.live import showing_progress
     from gpuflow.infra.workspace.lifecycle import WorkspaceStack
 

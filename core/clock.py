@@ -1,4 +1,4 @@
-"""The clock by which leases, deadlines and waits are measured, and the helpers that wait on it.
+"""Provides the clock for leases, deadlines and waits, and the helpers that poll by it.
 
 Code that decides a run's fate asks this module for the time. Whoever calls that code may pass in
 another clock with `using`, and so play hours of a run in milliseconds.

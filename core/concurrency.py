@@ -19,7 +19,7 @@ _UNWIND_SECONDS = 20
 
 
 class BackgroundLoop:
-    """On a thread of its own, where no signal can interrupt it at a bad moment."""
+    """Runs an event loop in its own thread, where no signal can interrupt it."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
@@ -27,7 +27,7 @@ class BackgroundLoop:
         self._thread.start()
 
     def wait(self, work: Coroutine[Any, Any, _Result], check: Callable[[], None]) -> _Result:
-        """If the wait is interrupted, or `check` raises, the work is stopped before we return."""
+        """Run the work and return its result. An interrupt or an error of `check` cancels it."""
         # No Future and no Event: a signal can leave their locks held, and the loop would hang.
         ended, tasks = SimpleQueue[None](), list[asyncio.Task[_Result]]()
 
@@ -37,7 +37,7 @@ class BackgroundLoop:
 
         def announce(task: asyncio.Task[_Result]) -> None:
             if not task.cancelled():
-                # Or asyncio would log it, if nobody waits for it any more.
+                # Otherwise asyncio would log it, if nobody waits for it any more.
                 task.exception()
             ended.put(None)
 
@@ -105,7 +105,7 @@ async def try_on_all(
     tolerated: type[GpuflowError] = GpuflowError,
     limit: int | None = None,
 ) -> dict[_Item, GpuflowError]:
-    """A failure in one does not stop the others. Returns the errors of those that have failed."""
+    """Run the work on every item, even if some fail. Return the errors by item."""
     errors = {}
 
     async def one(item: _Item) -> None:
@@ -119,7 +119,7 @@ async def try_on_all(
 
 
 async def to_thread_shielded(function: Callable[..., _Result], *arguments: Any) -> _Result:
-    """Like to_thread, but a cancel waits for the thread, which cannot be stopped."""
+    """Run a function in a thread. If cancelled, wait for it, as a thread cannot be stopped."""
     task = asyncio.ensure_future(asyncio.to_thread(function, *arguments))
     try:
         return await asyncio.shield(task)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class GpuflowError(Exception):
-    """Stop: trying again unchanged would fail the same way."""
+    """An error that stops the run, since trying again would fail the same way."""
 
     exit_code = 1
     # Set once the failure has been recorded for a run.
@@ -30,7 +30,7 @@ class HasEnded(BadInput):
 
 
 class NeedsNewRun(GpuflowError):
-    """Stop: the fault is in the code that the run has stored, so a resume would fail too."""
+    """An error in the code that the run has stored, so a resume would fail too."""
 
 
 class TryAgain(GpuflowError):
@@ -42,15 +42,15 @@ class Unreachable(TryAgain):
 
 
 class NodeLost(GpuflowError):
-    """Try elsewhere: a node is gone or has restarted, and has to be provisioned again."""
+    """A node is gone or has restarted, and has to be provisioned again."""
 
 
 class NoCapacity(GpuflowError):
-    """Try elsewhere: this zone or cloud cannot supply the machines now."""
+    """This zone or cloud cannot supply the machines now, so the next one is tried."""
 
 
 class MustEnd(GpuflowError):
-    """Stop, and keep no node: a limit is reached, or nothing would enforce it."""
+    """The run must stop and keep no node: a limit is reached, or nothing would enforce it."""
 
 
 class Superseded(GpuflowError):
@@ -70,7 +70,7 @@ class MayBeRunning(GpuflowError):
 
 
 def is_expected(error: BaseException) -> bool:
-    """Whether the message says enough, so that a traceback would add nothing for a user."""
+    """Return whether the error's message says enough for a user, with no traceback."""
     return isinstance(error, GpuflowError | FormatError | NewerFormatError) or is_disk_full(error)
 
 

@@ -1,4 +1,4 @@
-"""Where gpuflow keeps its own files on this machine."""
+"""Says where gpuflow keeps its own files on this machine."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def gpuflow_home() -> Path:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Not in the system's temporary folder, which is often small or in memory."""
+    """Yield a temporary folder in gpuflow's home, as the system's is often small or in memory."""
     root = gpuflow_home() / "scratch"
     root.mkdir(parents=True, exist_ok=True)
     for leftover in root.iterdir():

@@ -1,4 +1,4 @@
-"""How stages tell whoever listens what they are doing: the terminal, Prefect, the run's log."""
+"""Carries progress events from the stages to the terminal, Prefect and the run's log."""
 
 from __future__ import annotations
 
@@ -71,14 +71,14 @@ class StepsTaken:
 
 @dataclass(frozen=True)
 class MetricsLogged:
-    """By the user's own program: for each name, new steps and values."""
+    """The user's program has logged new steps and values, by metric."""
 
     curves: dict[str, list[tuple[int, float]]]
 
 
 @dataclass(frozen=True)
 class NotFiniteLogged:
-    """These are now all the curves whose last logged value is NaN or infinite."""
+    """The set of curves whose last value is NaN or infinite has changed to these."""
 
     names: list[str]
 
@@ -122,7 +122,7 @@ _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("gpuflow_listeners", d
 
 @contextmanager
 def listening(listener: Listener, alone: bool = False) -> Iterator[None]:
-    """With `alone`, those who have listened so far hear nothing of the block."""
+    """Send progress events to the listener within the block. With `alone`, to nobody else."""
     token = _listeners.set((*(() if alone else _listeners.get()), listener))
     try:
         yield
@@ -141,7 +141,7 @@ def note(text: str) -> None:
 
 @contextmanager
 def tolerated(consequence: str) -> Iterator[None]:
-    """For work whose failure is reported, and must not change how a run ends."""
+    """Log an error in the block and go on, for work that must not change how a run ends."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A run's result, as users see it."""
+"""Defines a run's result, as users see it."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Verdict(BaseModel):
 
 
 class RunResult(BaseModel):
-    """What `train` returns and `gpuflow run --json` prints."""
+    """The result that `train` returns and `gpuflow run --json` prints."""
 
     run_id: str
     name: str
@@ -96,7 +96,7 @@ class RunResult(BaseModel):
 
 
 class SweepResult(BaseModel):
-    """What `gpuflow sweep --json` prints."""
+    """The result that `gpuflow sweep --json` prints."""
 
     sweep_id: str
     runs: list[RunResult]

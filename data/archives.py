@@ -1,4 +1,4 @@
-"""A zip or tar file as a source."""
+"""Opens a zip or tar file as a source."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def is_archive(path: str) -> bool:
 
 
 class Archive(Source):
-    """Its members are unpacked under numbers, so that no name in it can lead anywhere."""
+    """An archive's files, unpacked under numbers so that no name in it can lead anywhere."""
 
     def __init__(self, packed: Source, scratch: Path, data: Data) -> None:
         self.location, self.is_remote, self._only = packed.location, False, None
@@ -102,7 +102,7 @@ class Archive(Source):
                 pass
 
     def _unpack(self, content: IO[bytes], size: int, copy: Path) -> str:
-        """Returns a checksum, so that a new archive has only its new files sharded."""
+        """Unpack one file. Return its checksum, by which unchanged files skip sharding."""
         self._require_room(size)
         checksum = 0
         with copy.open("wb") as file:
@@ -120,7 +120,7 @@ class Archive(Source):
 
 
 def _top_folder(paths: Collection[str], has_class_folders: bool) -> str:
-    """The folder that was packed. Notes beside it do not count."""
+    """Return the folder that holds the archive's samples, ignoring notes beside it."""
     files = [path for path in paths if not is_clutter(path)]
     samples = [path for path in files if has_class_folders and is_image(path)] or files
     common = posixpath.commonpath([posixpath.dirname(path) for path in samples] or [""])

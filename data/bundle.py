@@ -1,4 +1,4 @@
-"""A job's own files, packed: by the run itself, or beforehand for workers that cannot see them."""
+"""Packs a job's own files, at the start of a run or beforehand for a deployment's workers."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class CodeBundle:
 
 
 def store_bundle(job: Job, store: Store) -> str:
-    """Returns the bundle's key. What a URL names is left for each run to fetch."""
+    """Store the job's code and return the bundle's key. Each run fetches URLs for itself."""
     files = {
         origin: _keep(store, _pack(name, origin, job, store))
         for name, origin in _origins(job).items()
@@ -55,7 +55,7 @@ def store_bundle(job: Job, store: Store) -> str:
 
 
 def packed_inputs(job: Job, store: Store, bundle: CodeBundle) -> dict[str, bytes]:
-    """By the names under which a run keeps them."""
+    """Return the job's code, requirements and recipes, by their names in a run's folder."""
     inputs = {
         name: _read(store, key)
         if (key := bundle.files.get(origin))

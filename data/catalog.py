@@ -1,4 +1,4 @@
-"""A source's listing. It is kept in a temporary database, as it may have millions of files."""
+"""Keeps a source's listing in a temporary database, as it may have millions of files."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Catalog:
         return (_decoded(path) for (path,) in self._db.execute("SELECT path FROM files"))
 
     def keys(self, wanted: Callable[[str], object]) -> Array:
-        """The sorted keys of the files whose paths are wanted."""
+        """Return the sorted keys of the files whose paths are wanted."""
         rows = self._db.execute("SELECT path, key FROM files")
         return np.sort(np.fromiter((key for path, key in rows if wanted(_decoded(path))), np.int64))
 

@@ -1,4 +1,4 @@
-"""The checks of a job that take no time, and need neither torch nor Prefect."""
+"""Makes the quick checks of a job, which need neither torch nor Prefect."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def check_inputs(job: Job) -> None:
 
 
 def check_code(job: Job) -> None:
-    """What a deployment takes along to its workers."""
+    """Check the code and other files that a deployment takes along to its workers."""
     locations = {
         "environment.requirements": job.environment.requirements,
         "train.workdir": job.train.workdir,
@@ -45,7 +45,7 @@ def check_code(job: Job) -> None:
 
 
 def check_surroundings(job: Job) -> None:
-    """What has to be there wherever the flow runs."""
+    """Check the data, extras and secrets that must exist wherever the flow runs."""
     if job.store and is_url(job.store):
         require_extra(job.store, "store")
     for field, location in outside_locations(job).items():
@@ -64,7 +64,7 @@ def check_surroundings(job: Job) -> None:
 
 
 def outside_locations(job: Job) -> dict[str, str]:
-    """The files and URLs that a run reads where they lie, by field."""
+    """Return the files and URLs that a run reads in place, by field."""
     locations = {f"target.{name}": file for name, file in job.target.files.items()}
     if job.data.source is not None:
         from gpuflow.data.named import check_name, is_named

@@ -43,7 +43,7 @@ def shard_files(source: Source, catalog: Catalog, shard_store: ShardStore) -> Da
 
 
 def _holds_credentials(path: str) -> bool:
-    """Deeper down, files such as `001.key` are more likely samples."""
+    """Return whether a top-level or hidden name is a credential's. `a/001.key` may be a sample."""
     top, *below = path.split("/")
     names = [name for name in (top, *below) if name.startswith(".")] + [top] * (not below)
     return any(map(is_named_as_credential, names))
@@ -110,7 +110,7 @@ def holdout_of(data: Data) -> Holdout:
 
 
 def outside_labels(data: Data) -> Source | None:
-    """None if the table is to be looked for in the source, which may be an archive or a bucket."""
+    """Return where the label table is, or None if it must be looked for inside the source."""
     is_there = data.labels and (is_url(data.labels) or Path(data.labels).exists())
     return Source(data.labels, "data.labels") if data.labels and is_there else None
 

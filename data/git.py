@@ -1,4 +1,4 @@
-"""What git knows of a folder beyond its .gitignore files."""
+"""Asks git which files of a folder it tracks or ignores, beyond the .gitignore files."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ def read_inputs(
     skipped: list[str] | None = None,
     kept_columns: Sequence[str] = (),
 ) -> Iterator[Inputs]:
-    """Given `skipped`, the files that cannot be read are added to it, and stop nothing."""
+    """Yield batches to predict on. Unreadable files go into `skipped` if given, or else raise."""
     source = Source(location, "INPUT")
     paths = sorted(file.path for file in source.files() if not is_clutter(file.path))
 

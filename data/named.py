@@ -61,7 +61,7 @@ def shard_named(source: str, shard_store: ShardStore, holdout: Holdout) -> Datas
 
 
 def files_of(source: str) -> str:
-    """Where the source's own files lie, for a script that reads them itself."""
+    """Return the path of a named dataset's own files, for a script that reads them itself."""
     if source == DIGITS:
         spec = find_spec("sklearn")
         assert spec is not None and spec.origin is not None

@@ -38,7 +38,7 @@ Labeller = Callable[[str], ImageLabel | None]
 
 
 class Packer:
-    """With a holdout the files are labelled images; without one they are taken as they are."""
+    """Packs files into shards: as labelled images if given a holdout, and else as they are."""
 
     def __init__(
         self,

@@ -54,7 +54,7 @@ def _defined_classifiers() -> set[str]:
 
 
 def with_expected_input(job: Job) -> Job:
-    """What the job leaves open is as the published model has it."""
+    """Return the job with the published model's input settings wherever it gives none."""
     model, given, expected = job.model, job.data.image, {}
     if model.is_timm:
         config = timm_config(model)
@@ -72,7 +72,7 @@ def with_expected_input(job: Job) -> Job:
 
 
 def store_pretrained(model: Model, store: Store) -> str | None:
-    """The weights' key in the store."""
+    """Put the pretrained weights in the store, and return their key."""
     if model.pretrained is False:
         return None
     if not _is_published(model):

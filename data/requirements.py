@@ -20,7 +20,7 @@ _LINKS = re.compile(r"\s*(?:-f|--find-links)[\s=]+([\w-]+)\s*$")
 
 
 def pack_requirements(file: Path, leave_out: Collection[Path]) -> bytes:
-    """The archive changes exactly when the environment should be built anew."""
+    """Zip the requirements and what they refer to. A changed archive means a new environment."""
     files = set(_with_references(file, leave_out, set()))
     root = Path(os.path.commonpath([each.parent for each in files]))
     pointer = {REQUIREMENTS_POINTER: file.relative_to(root).as_posix().encode()}

@@ -1,4 +1,4 @@
-"""The store's shards, and which source files they came from, so that no file is read twice."""
+"""Stores shards and records which source files they hold, so that no file is read twice."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class ShardStore:
         self.store.take(path, keys.shard(shard.name))
 
     def part(self, identity: Any, make_part: Callable[[], Part]) -> Part:
-        """The part with this identity, made only if the store lacks any of it."""
+        """Return the part with this identity, making it only if the store lacks any of it."""
         key = keys.shard_index(f"{digest_of(FORMAT, identity)}.json")
         with suppress(FormatError):
             stored = Part.load(self.store.read(key) or b"")
@@ -44,7 +44,7 @@ class ShardStore:
         return part
 
     def dataset(self, identity: Any, make_dataset: Callable[[], Dataset]) -> Dataset:
-        """Likewise, for a source that cannot be listed without being read."""
+        """Return a whole dataset in the same way, for a source that must be read to be listed."""
         key = keys.shard_index(f"{digest_of(FORMAT, 'dataset', identity)}.json")
         with suppress(FormatError):
             if self.has((stored := Dataset.load(self.store.read(key) or b"")).all_shards):
@@ -53,7 +53,7 @@ class ShardStore:
         return dataset
 
     def remembered(self, identity: Any, find: Callable[[], Any]) -> Any:
-        """Something small that takes a pass over the data to find."""
+        """Return a small value that takes a pass over the data to find, cached in the store."""
         key = keys.shard_index(f"{digest_of(FORMAT, 'value', identity)}.json")
         with suppress(ValueError):
             return json.loads(self.store.read(key) or b"")
@@ -77,7 +77,7 @@ class FileIndex:
 
     @classmethod
     def load(cls, shard_store: ShardStore, key: str) -> FileIndex:
-        """An index that is absent or damaged is empty: it only saves work."""
+        """Load an index. An absent or damaged one loads as empty, since it only saves work."""
         with shard_store.store.fetched(key) as path:
             try:
                 arrays, metadata = map_arrays(path)
@@ -102,12 +102,12 @@ class FileIndex:
         shard_store.store.take(path, key)
 
     def keys(self) -> Array:
-        """Of all files that have been read."""
+        """Return the keys of all files that have been read."""
         unreadable = np.fromiter(self.unreadable, np.int64)
         return np.concatenate([unreadable, *(each.keys for each in self.packed)])
 
     def limited_to(self, wanted: Array, shard_store: ShardStore) -> FileIndex:
-        """The entries that are still valid, given the sorted keys of the files as they are now."""
+        """Return the entries that are still valid, given the sorted keys of today's files."""
 
         def is_wanted(keys: Array) -> Array:
             found: Array = wanted[np.searchsorted(wanted, keys).clip(max=len(wanted) - 1)] == keys

@@ -1,4 +1,4 @@
-"""From a job's `data` section to a dataset in the store."""
+"""Turns a job's `data` section into a dataset in the store."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ from gpuflow.training.formats.shards import Dataset, Split
 
 _Groups = list[tuple[Sequence[str], Split | None]]
 _ShardPart = Callable[[Sequence[str], Split | None, Holdout], Part]
-# Left out of the data's version while they are not set, so that it stays what 210f0af gave it.
+# Left out of the data's version while they are not set, so that stored data keeps its version.
 _LATER_FIELDS = ("encoding", "sheet", "day_first", "labels", "time", "validation")
 
 
@@ -52,7 +52,7 @@ _READING = 2
 
 
 def shard_dataset(job: Job, store: Store) -> Dataset:
-    """Safe to repeat: only what the store lacks is read and sharded."""
+    """Shard the job's data into the store. Only what the store lacks is read."""
     assert job.data.source is not None
     with scratch_folder() as scratch:
         shard_store = ShardStore(store, scratch)
@@ -179,7 +179,7 @@ class _Samples:
         return join_parts("table", self.source.location, version, parts, join_columns(parts))
 
     def _with_splits(self, groups: Sequence[Sequence[str]]) -> _Groups:
-        """Those that are used, each with the split that its name gives it."""
+        """Return the groups of files to use, each with the split that its name gives it."""
         data, firsts = self.data, [group[0] for group in groups]
         roles = folders.roles_of_files(firsts, [] if self.source.is_one_file else data.split.test)
         splits = folders.splits_by_role(roles, bool(data.split.validation))
@@ -222,7 +222,7 @@ class _Samples:
         for section, name in product((settings, settings["split"]), _LATER_FIELDS):
             if name in section and section[name] is None:
                 del section[name]
-        # Release 210f0af applied that mark to typed columns too, and its shards must not be reused.
+        # Older shards had that mark applied to typed columns too, and must not be reused.
         if data.decimal == "," and any(p.lower().endswith((".parquet", ".pq")) for p in paths):
             settings["keeps_types"] = True
         return settings | ({"task": "regression"} if self.regresses else {})

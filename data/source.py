@@ -1,4 +1,4 @@
-"""A folder or file of data, on this machine or in a bucket."""
+"""Lists and reads a folder or file of data, on this machine or in a bucket."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Source:
         return self._only is not None
 
     def files(self, leave_out: Collection[str] = ()) -> Iterator[SourceFile]:
-        """Every file, a folder at a time, but for the folders in `leave_out`."""
+        """Yield every file, a folder at a time, except those in the folders of `leave_out`."""
         with self._reading(""):
             if self._only is not None:
                 yield self._described(self._only)

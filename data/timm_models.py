@@ -1,4 +1,4 @@
-"""What timm publishes for a model: the input that it expects, and its weights."""
+"""Looks up a timm model's published weights and the input that it expects."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def timm_config(model: Model) -> Any:
 
 
 def download_from_hub(config: Any) -> Path:
-    """Into Hugging Face's own cache, under its variables such as HF_TOKEN and HF_ENDPOINT."""
+    """Download weights into Hugging Face's cache, following HF_TOKEN, HF_ENDPOINT and the like."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 

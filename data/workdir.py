@@ -27,7 +27,7 @@ _Rules = list[tuple[Path, str, GitIgnoreSpec]]
 
 
 def pack_workdir(folder: Path, needed: Collection[Path], leave_out: Collection[Path]) -> bytes:
-    """A zip archive. The `needed` files go in even if they are ignored."""
+    """Zip the working folder. The `needed` files go in even if they are ignored."""
     if not folder.is_dir():
         raise BadInput(f"train.workdir: {folder} is not a folder")
     return zip_files(folder, chain(needed, files_in(folder, leave_out)), "train.workdir", {})
@@ -61,7 +61,7 @@ def why_left_out(folder: Path, path: Path) -> str:
 
 
 def zip_files(root: Path, files: Iterable[Path], field: str, extra: Mapping[str, bytes]) -> bytes:
-    """The same files always give the same bytes, as no dates are recorded."""
+    """Zip files with no dates, so that the same files always give the same bytes."""
     sizes: dict[Path, int] = {}
     buffer, total = io.BytesIO(), 0
     try:
@@ -92,7 +92,7 @@ def _walk(
     credentials: list[Path],
     is_ignored: bool = False,
 ) -> Iterator[Path]:
-    """In a folder that git ignores, only what it tracks and what the user asks for counts."""
+    """Yield the files to send. In a folder that git ignores, those are the tracked or asked for."""
     rules = rules + _rules_in(folder)
     # Links are followed, but not back into a folder that we are inside.
     skipped = skipped | {folder.resolve()}
@@ -133,7 +133,7 @@ def _is_asked_below(folder: Path, rules: _Rules) -> bool:
 
 
 def _is_asked_by_name(path: Path, rules: _Rules) -> bool:
-    """Asking for a folder, or for all files, is no request for the credentials among them."""
+    """Return whether the user asks for this very file, and not just for its folder or for all."""
     return any(
         pattern.rpartition("/")[2].strip("*") and PurePosixPath(name).match(pattern)
         for pattern, name in _requests(path, rules)
@@ -165,7 +165,7 @@ def _rules_in(folder: Path, files: Iterable[Path | str] = IGNORE_FILES) -> _Rule
 
 
 def _inherited(folder: Path) -> tuple[_Rules, set[Path]]:
-    """The rules from above, up to the top of any repository that holds it, and what that tracks."""
+    """Return the ignore rules of the repository's folders above this one, and its tracked files."""
     upwards = [folder, *folder.parents]
     top = next((index for index, each in enumerate(upwards) if (each / ".git").exists()), None)
     if top is None:

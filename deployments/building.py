@@ -1,4 +1,4 @@
-"""The deployment of a job, and that of its store's reaper."""
+"""Builds the deployment of a job, and that of its store's reaper."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a work pool's own defaults would do to a run: a time limit, or an image with no gpuflow."""
+"""Guards a run against a work pool's defaults: a time limit, or an image with no gpuflow."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def require_gpuflow_in_image(pool: WorkPool, given: dict[str, Any]) -> None:
 
 
 def with_time_for(job: Job, pool: WorkPool, given: dict[str, Any]) -> dict[str, Any]:
-    """The job variables, with the pool's time limits raised to what the job may take."""
+    """Return the job variables, with the pool's time limits raised to what the job may take."""
     seconds = longest_seconds(job) + _MARGIN_SECONDS
     raised = _raised(pool, given, seconds)
     set_limits = (given[name] * unit for name, unit in _TIME_LIMITS.items() if _is_set(given, name))

@@ -85,7 +85,7 @@ def _pool(name: str) -> WorkPool:
 
 
 def _check_variables(pool: WorkPool, variables: dict[str, Any]) -> None:
-    """Prefect would take an unknown one, and ignore it."""
+    """Refuse a job variable that the pool does not have, which Prefect would silently ignore."""
     known = variables_of(pool)
     for name in variables.keys() - known.keys():
         raise BadInput(

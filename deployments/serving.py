@@ -22,7 +22,7 @@ _USUAL_PORT = 4200
 def serve_jobs(
     jobs: list[Job], port: int | None, reap_seconds: float, say: Callable[[str], None]
 ) -> None:
-    """Until it is interrupted, which pauses the schedules."""
+    """Serve the jobs' deployments until interrupted, which pauses their schedules."""
     stores = stores_of(jobs)
     url = existing_api()
     if url and port:

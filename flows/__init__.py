@@ -1,4 +1,4 @@
-"""The Prefect flows. `train` is public."""
+"""Defines the Prefect flows. `train` is public."""
 
 from typing import TYPE_CHECKING, Any
 

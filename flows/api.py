@@ -1,4 +1,4 @@
-"""How a flow meets Prefect: an API if none is configured, and the name of its last state."""
+"""Connects a flow to Prefect's API, starting one if needed, and names the flow's last state."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def flow_with_api(
 
 
 def existing_api() -> str | None:
-    """The URL of the API that is configured, or else of a running `gpuflow serve`."""
+    """Return the URL of the configured Prefect API, or else that of a running `gpuflow serve`."""
     if (url := get_current_settings().api.url) is None:
         return advertised_url()
     from prefect.client.orchestration import get_client
@@ -50,7 +50,7 @@ def existing_api() -> str | None:
 
 
 def start_api_early() -> None:
-    """If a flow is going to need a temporary server, let that start beside other work."""
+    """Start Prefect's temporary server in the background, if a flow is going to need one."""
     if get_current_settings().api.url is None and advertised_url() is None:
         _temporary_server()
 
@@ -95,7 +95,7 @@ def _temporary_server() -> LocalServer:
 
 
 def final_state(result: RunResult) -> RunResult:
-    """For a flow to return. Whoever has called the flow gets the result out of it."""
+    """Return the Prefect state that a flow ends in. The flow's caller gets the result from it."""
     if result.status == "rejected":
         rejection = Rejected(in_full(result))
         rejection.result = result

@@ -1,4 +1,4 @@
-"""The reaper's flow."""
+"""Defines the reaper's flow."""
 
 from gpuflow.flows.api import flow_with_api
 from gpuflow.flows.training import attach

@@ -88,7 +88,7 @@ class LocalServer:
 
 
 def advertised_url() -> str | None:
-    """The URL of the server that a `gpuflow serve` on this machine has started."""
+    """Return the URL of the server that a `gpuflow serve` on this machine has started."""
     with suppress(OSError, ValueError, TypeError):
         url, fields = json.loads(_address_file().read_text())
         owner = ProcessId(**fields)

@@ -1,4 +1,4 @@
-"""The sweep's flow, with a subflow for each trial."""
+"""Defines the sweep's flow, with a subflow for each trial."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The training flow."""
+"""Defines the training flow."""
 
 from pathlib import Path
 from typing import Any

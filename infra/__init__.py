@@ -1,1 +1,1 @@
-"""Where a job runs, and the stages that act on its nodes."""
+"""Implements the targets where a job runs, and the stages that act on its nodes."""

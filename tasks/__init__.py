@@ -1,4 +1,4 @@
-"""One Prefect task per stage. The work itself is done in `infra` and `data`."""
+"""Wraps each stage in a Prefect task. The work itself is done in `infra` and `data`."""
 
 from gpuflow.infra.lifecycle.context import RunContext
 

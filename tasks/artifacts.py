@@ -32,7 +32,7 @@ _PERCENT = {
 
 @contextmanager
 def progress_bar(record: RunRecord) -> Iterator[None]:
-    """Sent from a thread of its own, so that a slow Prefect holds up no stage."""
+    """Show progress in Prefect's UI, from a thread, so that a slow API holds up no stage."""
     bar = _ProgressBar(record)
     context = contextvars.copy_context()
     sender = threading.Thread(target=context.run, args=(bar.keep_sending,), daemon=True)

@@ -33,7 +33,7 @@ def needs_no_nodes(context: RunContext) -> bool:
 
 
 def has_finished_within_limits(context: RunContext) -> bool:
-    """At a run's limit, end its machines. Return whether they had finished in our absence."""
+    """End the machines at a run's limit. Return whether they had finished in our absence."""
     attempt = context.attempt
     if not attempt or not attempt.keeps_disks:
         return False

@@ -85,7 +85,7 @@ def resumed_run(
 
 @contextmanager
 def joined_run(run: Run, log: RunLog, options: Options) -> Iterator[RunContext]:
-    """For a flow run that is started again. Of a run that is over, only teardown may be left."""
+    """Own the run of a restarted flow run. If the run is over, only its teardown is left."""
     options.apply_to(run)
     is_over = run.record.status in ("completed", "rejected", "skipped")
     with _released(run), _owning(run, dict, log) if is_over else _going_on(run, log) as context:
@@ -105,7 +105,7 @@ def _going_on(run: Run, log: RunLog) -> Iterator[RunContext]:
 
 @contextmanager
 def attached_run(store: Store, run_id: str, log: RunLog, detach: bool) -> Iterator[RunContext]:
-    """Unlike `resume`, it starts nothing anew after a failure, and an interrupt ends nothing."""
+    """Own a running run for `attach`. A failure restarts nothing, and an interrupt ends nothing."""
     run = Run.take(store, run_id, "attach")
     with _released(run):
         if run.record.status != "running":
@@ -116,7 +116,7 @@ def attached_run(store: Store, run_id: str, log: RunLog, detach: bool) -> Iterat
 
 
 def count_loss(context: RunContext) -> None:
-    """Of a detached run. Provision then replaces what is lost."""
+    """Count a recovery if a detached run has lost its nodes. Provision then replaces them."""
     status = context.borrowed and context.wait_regardless(context.borrowed.probe(True))
     record = context.run.record
     if status and status.phase == "unknown" and not record.is_trained:
@@ -180,7 +180,7 @@ def _detach(run: Run, cluster: Cluster) -> None:
 
 
 def _finish(context: RunContext, error: BaseException | None) -> None:
-    """Tear down and record the outcome. Raises only what outranks `error`."""
+    """Tear down and record the outcome. Raise only an error that outranks `error`."""
     run = context.run
     with uninterrupted():
         if error is not None and run.record.status == "running":

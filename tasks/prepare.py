@@ -96,7 +96,7 @@ def dataset_for(job: Job, store: Store, rehearsal: bool) -> tuple[Dataset, Profi
 
 
 def _fill(prepared: Prepared, asked: Job, bundle_key: str | None) -> None:
-    """`asked` is the job before machines were chosen for it, which new prices do not change."""
+    """Store the run's inputs and fingerprint. `asked` is the job before machines were chosen."""
     job, store, record = prepared.job, prepared.store, prepared.record
     bundle = CodeBundle.load(store, bundle_key) if bundle_key else CodeBundle()
     (check_model_args if bundle_key else check_code)(job)

@@ -24,7 +24,7 @@ from gpuflow.tasks.reporting import log_to_mlflow, notify_outcome, publish, tell
 def reap_store(
     location: str | None, store_id: str | None, recover: Callable[[str], object]
 ) -> list[str]:
-    """Returns what it has ended. Raises MayBeRunning once it has tried all."""
+    """End a store's abandoned runs and return their ids. Raise MayBeRunning after trying all."""
     try:
         store = open_store(location)
         if store_id and known_store_id(store) != store_id:
@@ -52,7 +52,7 @@ def reap_store(
 
 
 def _published(store: Store, reaped: Reaped) -> Reaped:
-    """A failure to tell anyone is one more error of that run, and does not stop the others."""
+    """Report a reaped run. A failure to do so is added to that run's error, and stops nothing."""
     note(f"{reaped.run_id}: {reaped.error}" if reaped.error else f"Ended {reaped.run_id}")
     record, notify, problems = None, None, [reaped.error] if reaped.error else []
     try:
@@ -86,7 +86,7 @@ def _as_owner(store: Store, run_id: str, work: Callable[[Run], None]) -> None:
 
 
 def _close_flow_run(record: RunRecord) -> None:
-    """A flow run whose worker has vanished stays Running, and holds its deployment's only slot."""
+    """End the Prefect flow run of a vanished worker, which would hold its deployment's slot."""
     if record.flow_run_id is None:
         return
     # It may have run under another Prefect server, or have been deleted there.

@@ -1,4 +1,4 @@
-"""Post-run reporting: events, notifications and MLflow. None may change how the run has ended."""
+"""Reports a finished run by events, notifications and MLflow. None may change how it has ended."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def check_notify(job: Job) -> None:
 
 
 def notify_outcome(record: RunRecord, notify: Notify | None, unconfirmed: str | None) -> None:
-    """`unconfirmed` says why something may still be running."""
+    """Notify about a run's end. `unconfirmed` says why something may still be running."""
     facts = record.model_dump(include=_PAYLOAD)
     if unconfirmed:
         tell("may-still-be-billing", record.name, unconfirmed, facts, notify)
@@ -56,7 +56,7 @@ def notify_outcome(record: RunRecord, notify: Notify | None, unconfirmed: str | 
 
 @contextmanager
 def notifying_failure(job: Job | None) -> Iterator[None]:
-    """For what goes wrong before there is a run. On a schedule, nobody is there to see it."""
+    """Notify about an error that comes before there is a run, as nobody watches a schedule."""
     try:
         yield
     except Exception as error:
@@ -107,7 +107,7 @@ def log_to_mlflow(run: Run) -> None:
 
 
 def publish(run: Run, unconfirmed: str | None) -> None:
-    """In order of urgency, since a cancelled run may be killed within seconds."""
+    """Announce a run's outcome, most urgent first, as a cancelled run may be killed in seconds."""
     job, record = run.job, run.record
     notify_outcome(record, job.notify, unconfirmed)
     attach_summary(record)

@@ -70,7 +70,7 @@ def will_start_again(error: BaseException) -> bool:
 
 
 def take_earlier_run(job: Job | Path, overrides: dict[str, Any] | None) -> Run | None:
-    """The run that this flow run has begun, if it is being started again."""
+    """Take the run that this flow run began earlier, if it is being started again."""
     if flow_run.run_count <= 1:
         return None
     job = overridden(job if isinstance(job, Job) else Job.load(job), overrides)

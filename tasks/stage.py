@@ -1,4 +1,4 @@
-"""What all stages share: Prefect's retries, timing, a current record, and recovery."""
+"""Gives every stage Prefect's retries, timing, a current record, and recovery."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ UNDERWAY = "Nothing to do: training is under way on these nodes"
 def run_as_task(
     name: str, work: Callable[[], _Result], retries: int, seconds: dict[str, float]
 ) -> _Result:
-    """Called directly, never submitted, since a signal cannot interrupt a submitted task."""
+    """Run work as a Prefect task with retries, in this thread so that a signal can interrupt it."""
 
     def attempt() -> _Result:
         with timed_stage(name, seconds):
@@ -72,7 +72,10 @@ def stage(name: str) -> Callable[[Stage], Stage]:
 
 
 def _retry_after_outage(work: Stage, context: RunContext) -> None:
-    """It costs no retry if the store was away, or if training has ended while we were."""
+    """Run a stage, and repeat it at no retry's cost after a store outage.
+
+    The same goes for a failure that only means that training has ended while we were away.
+    """
     while True:
         try:
             return _owned(work, context)

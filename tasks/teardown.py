@@ -18,7 +18,7 @@ _RETRIES = 3
 
 
 def teardown(context: RunContext) -> Exception | None:
-    """Returns why it failed, so that the error that ended the run is not replaced."""
+    """Tear down. Return any error instead of raising it, so that the run's own error survives."""
     attempted = False
 
     def work() -> None:
@@ -45,7 +45,7 @@ def teardown(context: RunContext) -> Exception | None:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A second Ctrl-C must not cut teardown short."""
+    """Keep signals from interrupting the block, as a second Ctrl-C must not cut teardown short."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -141,7 +141,7 @@ class Trials:
         thread = threading.Thread(
             target=outer.copy().run, args=[work], name=f"trial-{trial.number}"
         )
-        # Or an interrupt could leave a trial that is listed and never started.
+        # Otherwise an interrupt could leave a trial that is listed and never started.
         with uninterrupted():
             trial.record, self._running[trial.number] = prepared.record, thread
             thread.start()
@@ -154,7 +154,7 @@ class Trials:
         return True
 
     def _share(self, trial: Trial, free_slots: int) -> dict[str, Any]:
-        """Running trials may spend all that they were given, so only the rest is shared out."""
+        """Return a trial's share of the budget that running trials have not been given."""
         if (most := self.jobs[trial.number].limits.max_cost) is None:
             return {}
         self._count_idle_time()
@@ -179,7 +179,7 @@ class Trials:
         return trial
 
     def _count_idle_time(self) -> None:
-        """Up to now, or to when another trial has taken the machines."""
+        """Add the cost of idle machines, up to now or to when another trial took them."""
         idle, self._idle = self._idle, []
         for record, since in idle:
             later = (each.record for each in self.all if each.record and each.record is not record)
@@ -190,7 +190,7 @@ class Trials:
             self._idle += [] if until else [(record, clock.now())]
 
     def _end_idle(self, keep_for: Job | None) -> None:
-        """Those that neither the next trial can use, nor one that is about to look for them."""
+        """End the idle machines that neither the next trial nor a starting one can use."""
         self._count_idle_time()
         starting = [self.all[n - 1] for n in self._running]
         jobs = [

@@ -1,1 +1,4 @@
-"""What runs on the nodes. It is shipped under another name, so its imports are relative."""
+"""Holds the code that runs on the nodes.
+
+It is shipped under another name, so imports are relative.
+"""

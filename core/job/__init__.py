@@ -1,1 +1,1 @@
-"""The job file: its schema, how it is read, and how its mistakes are reported."""
+"""Defines the job file's schema, reads job files, and reports their mistakes."""

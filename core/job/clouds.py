@@ -1,4 +1,4 @@
-"""The `target` section for machines that are rented from a cloud."""
+"""Defines the `target` section for machines that are rented from a cloud."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def inheriting(target: dict[str, Any], further: Sequence[Section]) -> list[NodeG
 
 
 class MachineGroup(Section):
-    """What a further group leaves out, it inherits from the first."""
+    """A group of like machines. A further group inherits what it leaves out from the first."""
 
     name: GroupName
     nodes: Count = 1

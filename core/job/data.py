@@ -1,4 +1,4 @@
-"""The `data` section."""
+"""Defines the `data` section."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ MOST_BYTES, MOST_VALUES, MOST_LEVELS = 1_000_000, 100_000, 50
 
 
 class _TooLarge(ValueError):
-    """Its text is the limit."""
+    """The job file is past a size limit, which the message names."""
 
 
 _TOO_DEEP = f"it nests deeper than the limit of {MOST_LEVELS} levels"
@@ -60,7 +60,7 @@ class _Float(float, Spelled):
 
 
 class Overridden(str):
-    """Text from an override. As a path it counts from the current folder."""
+    """A value given with `--set`. If it is a path, it is relative to the current folder."""
 
 
 class _Constructor(SafeConstructor):
@@ -160,7 +160,7 @@ def _read_text(path: Path) -> str:
 
 
 def _parse_json(text: str, path: Path) -> Any:
-    """JSON is tried first because YAML refuses the tabs that it is often indented with."""
+    """Parse JSON, or return None. It is tried before YAML, which refuses tabs as indentation."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, times in Counter(key for key, _ in pairs).items():
@@ -218,7 +218,10 @@ def _inner_nodes(node: Node) -> Iterable[Node]:
 
 
 def _keep_spelling(node: Node, field: str, is_listed: bool = False) -> None:
-    """A null that is a field's whole value still stands for its default."""
+    """Keep values such as `no` or `1.10` as typed, in the fields that take text.
+
+    A null that is a field's whole value still stands for its default.
+    """
     if isinstance(node, MappingNode):
         for key, value in node.value:
             _keep_spelling(value, field if key.value == "<<" else f"{field}.{key.value}".strip("."))

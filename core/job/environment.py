@@ -1,4 +1,4 @@
-"""The `environment` section."""
+"""Defines the `environment` section."""
 
 from __future__ import annotations
 
@@ -65,14 +65,14 @@ class Environment(Section):
 
 
 def full_image_name(image: str) -> str:
-    """With its registry, which is Docker Hub if it names none."""
+    """Return the image's name with its registry, which is Docker Hub if it names none."""
     first, slash, _ = image.partition("/")
     has_registry = slash and (first == "localhost" or "." in first or ":" in first)
     return image if has_registry else f"docker.io/{'' if slash else 'library/'}{image}"
 
 
 def registry_auth(environment: Environment, secrets: dict[str, str]) -> str:
-    """The login as Docker's config.json has it, or nothing."""
+    """Return the registry login in the form of Docker's config.json, or "" if there is none."""
     if not (login := registry_login(environment, secrets)):
         return ""
     registry = full_image_name(str(environment.image)).partition("/")[0]

@@ -1,4 +1,4 @@
-"""The kinds of value that a job's fields take."""
+"""Defines the kinds of value that a job's fields take."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Section(BaseModel):
 
 
 class TargetSection(Section):
-    """What the rest of gpuflow may ask of any target, whatever its kind."""
+    """The base of every `target` section, with the facts that all kinds can give."""
 
     is_rented: ClassVar[bool] = False
     # Whether a job that sets no limits.max_duration gets one.
@@ -60,12 +60,12 @@ class TargetSection(Section):
 
     @property
     def lacks_machine(self) -> bool:
-        """Whether one is still to be chosen for its GPU."""
+        """Return whether a machine type is still to be chosen for the target's GPU."""
         return False
 
     @property
     def files(self) -> dict[str, str | None]:
-        """Those that the controller reads to reach it, by their fields."""
+        """Return the files that the controller reads to reach the target, by field."""
         return {}
 
 
@@ -131,7 +131,7 @@ def shaped(pattern: str, description: str) -> AfterValidator:
 
 
 def shorthand_for(key: str) -> BeforeValidator:
-    """Lets a section be written as the bare value of its main key."""
+    """Let a section be written as the bare value of its main key."""
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 

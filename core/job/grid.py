@@ -1,4 +1,4 @@
-"""A sweep's grid: the values to try for some of a job's fields."""
+"""Expands a sweep's grid, the values to try for some of a job's fields, into jobs."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def parse_grid(assignments: Sequence[str]) -> dict[str, list[Any]]:
 
 
 def combinations(job: Job, grid: Mapping[str, list[Any]]) -> list[tuple[dict[str, Any], Job]]:
-    """Each with its job. The last field changes fastest."""
+    """Return each combination of the grid with its job. The last field changes fastest."""
     if (trials := math.prod(map(len, grid.values()))) > MOST_TRIALS:
         raise BadInput(f"--grid: that makes {trials:,} trials, and the limit is {MOST_TRIALS:,}")
     found = []
@@ -45,7 +45,7 @@ def combinations(job: Job, grid: Mapping[str, list[Any]]) -> list[tuple[dict[str
 
 
 def check_metric(job: Job, metric: str) -> None:
-    """What the user's own program reports is known only once it has run."""
+    """Refuse a metric that the built-in trainer does not report. A script's are not known yet."""
     known = job.train.kind.metrics
     if not runs_own_program(job) and metric not in known:
         raise BadInput(

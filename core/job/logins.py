@@ -1,4 +1,4 @@
-"""An SSH login, as a job spells it."""
+"""Parses an SSH login as a job spells it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `target` section for platforms that run a job themselves."""
+"""Defines the `target` section for platforms that run a job themselves."""
 
 from __future__ import annotations
 
@@ -140,5 +140,5 @@ class DatabricksTarget(ManagedTarget):
 
 
 def volume_url(host: str | None, profile: str | None, path: str) -> str:
-    """For a path in one of a Databricks workspace's volumes."""
+    """Return the URL of a path in a Databricks volume."""
     return f"databricks://{profile or ''}@{(host or '').removeprefix('https://').rstrip('/')}{path}"

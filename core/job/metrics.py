@@ -1,4 +1,4 @@
-"""What a metric's name says: which way is better, and how well it stands for a model."""
+"""Tells from a metric's name which way is better, and how well it stands for a model."""
 
 from __future__ import annotations
 

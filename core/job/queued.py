@@ -1,4 +1,4 @@
-"""The `target` section for the schedulers of clusters that a team owns."""
+"""Defines the `target` section for Kubernetes and Slurm."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ def rehearsal_job(job: Job) -> Job:
 
 
 def rehearsal_dataset(dataset: Dataset) -> Dataset:
-    """A script keeps all its files, since it may need any of them."""
+    """Return the first samples of each split. A script keeps all files, as it may need any."""
     if dataset.kind == "files":
         return dataset
     return dataset.with_shards({at: _first(dataset.shards(at), _SAMPLES[at]) for at in SPLITS})

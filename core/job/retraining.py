@@ -1,4 +1,4 @@
-"""The sections for a job that runs again and again: when, what is kept, and who hears of it."""
+"""Defines the sections for a recurring job: its schedule, gate, retention and notifications."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The job as a whole."""
+"""Defines the job as a whole."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Limits(Section):
 
 
 class Job(Section):
-    """Everything about a training run. Its paths are absolute."""
+    """The description of a training run, with absolute paths."""
 
     name: Text
     store: Location | None = None
@@ -80,7 +80,7 @@ class Job(Section):
         return job_from(read_document(file), overrides, file.absolute().parent, str(path))
 
     def targets(self) -> dict[str, AnyTarget]:
-        """The target and then its fallbacks, by where the job describes them."""
+        """Return the target and then its fallbacks, by their fields in the job."""
         later = {f"fallbacks[{index}]": each for index, each in enumerate(self.fallbacks)}
         return {"target": self.target, **later}
 
@@ -203,12 +203,12 @@ def job_from(
 
 
 def overridden(job: Job, overrides: Mapping[str, Any] | None) -> Job:
-    """A checked copy, so a job that was built or changed in code meets the same rules."""
+    """Return a validated copy with the overrides, so a job built in code meets the same rules."""
     return job_from(job.model_dump(warnings=False), overrides)
 
 
 def with_new_limits(job: Job, overrides: Mapping[str, Any] | None) -> Job:
-    """For a resume, in which anything else could make the checkpoint meaningless."""
+    """Override a job for a resume. Only limits may change, or the checkpoint might not fit."""
     for name in overrides or {}:
         if name.partition(".")[0] != "limits":
             raise BadInput(f"{name}: a resume can change only limits. Start a new run instead.")
@@ -220,12 +220,12 @@ def runs_own_program(job: Job) -> bool:
 
 
 def runs_in_workspace(job: Job) -> bool:
-    """A notebook or a JAR, which Databricks starts with nothing of ours around it."""
+    """Return whether the job is a notebook or a JAR, which Databricks starts without our runner."""
     return bool(job.train.notebook or job.train.main_class)
 
 
 def code_files(job: Job) -> dict[str, str]:
-    """The user's source files that the job names, by field."""
+    """Return the user's source files that the job names, by field."""
     model_file = None if runs_own_program(job) else job.model.file
     named = {
         "train.script": job.train.script,

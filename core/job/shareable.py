@@ -1,4 +1,4 @@
-"""The part of a job that goes into its model's folder, which may be handed to anyone."""
+"""Selects the part of a job that goes into its model's folder, which may be handed to anyone."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `target` section: where a job runs."""
+"""Defines the `target` section, which says where a job runs."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ class SshTarget(TargetSection):
         return {"key": self.key, "known_hosts": self.known_hosts, "ssh_config": self.ssh_config}
 
     def named_hosts(self) -> dict[str, Host]:
-        """All hosts in order, by the names that their nodes go by."""
+        """Return all hosts in order, by node name."""
         return {node_name(host.host): host for host in self._all_hosts()}
 
     def recipes_of(self, name: str) -> list[Recipe]:

@@ -1,4 +1,4 @@
-"""What a job leaves open for the built-in trainer, given the data, and whether the data will do."""
+"""Fills in the built-in trainer's settings from the data, and checks that the data will do."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def check_trainable(job: Job, dataset: Dataset) -> None:
 
 
 def preprocessing_for(job: Job, dataset: Dataset) -> dict[str, Any]:
-    """Raises BadInput if the model or the augmentations do not suit the data."""
+    """Return how samples become model inputs. Raise if the model does not suit the data."""
     target = {key: value for key, value in dataset.features.items() if key == "target"}
     return _inputs(job, dataset) | target
 
@@ -156,7 +156,7 @@ _NAMED = 10
 
 
 def warn_of_test_only_classes(classes: Iterable[tuple[str, Split | None]]) -> None:
-    """Takes each class with each split that the source gives it, None standing for either."""
+    """Warn of classes that are only held out. Each pair is a class and its split, if it has one."""
     pairs = set(classes)
     test_only = sorted({name for name, _ in pairs} - {name for name, at in pairs if at != "test"})
     if test_only:

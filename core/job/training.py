@@ -1,4 +1,4 @@
-"""The `model`, `train` and `evaluate` sections."""
+"""Defines the `model`, `train` and `evaluate` sections."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The file that describes a Databricks workspace."""
+"""Defines the file that describes a Databricks workspace."""
 
 from __future__ import annotations
 

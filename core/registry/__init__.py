@@ -1,1 +1,1 @@
-"""Model versions, the gate that promotes them, and retention."""
+"""Keeps model versions, promotes them through the gate, and applies retention."""

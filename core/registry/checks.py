@@ -1,4 +1,4 @@
-"""The gate's checks: of a model's scores, and of its data beside the champion's."""
+"""Checks a model's scores, and its data against the champion's, for the gate."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The gate's default comparisons: of a model with the champion and with guessing."""
+"""Compares a model with the champion and with guessing, as the gate does by default."""
 
 from __future__ import annotations
 

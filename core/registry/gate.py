@@ -16,7 +16,10 @@ from gpuflow.training.formats.model import may_be_model
 
 
 def pass_through_gate(run: Run, scorer: Scorer) -> Verdict:
-    """Safe to repeat: a run gets at most one version, and is promoted at most once."""
+    """Register the run's model as a version, judge it, and promote it if it passes.
+
+    This is safe to repeat: a run gets at most one version, and is promoted at most once.
+    """
     record, versions = run.record, Versions(run.store, run.record.name)
     has_weights = _has_weights(run)
     # A program that has only scores may keep its model elsewhere.
@@ -56,7 +59,7 @@ def is_promoted(version: int | None, promotions: list[Promotion]) -> bool:
 
 
 def status_after(run: Run, verdict: Verdict) -> Status:
-    """A program need not make a model. Only a check that its job asks for rejects it."""
+    """Return the run's final status. With no model, only the job's own checks can reject it."""
     checks = verdict.checks if run.record.version else verdict.checks[1:]
     return "completed" if verdict.held or all(check.passed for check in checks) else "rejected"
 

@@ -160,7 +160,10 @@ def _drifted_columns(run: Run, champion: Version | None) -> list[str]:
 
 
 def _has_other_split(run: Run, champion: Version, baseline: Baseline) -> bool:
-    """A table's rows are held out by a hash of their features, so its columns count too."""
+    """Return whether the champion's run may have held out other samples.
+
+    A table's rows are held out by a hash of their features, so its columns count too.
+    """
     own, champions = (find_profile(run.store, each) for each in (run.id, champion.run_id))
     has_other_columns = own and champions and own.columns.keys() != champions.columns.keys()
     return bool(has_other_columns or baseline.settings.keys() & _DECIDE_THE_SPLIT)

@@ -13,7 +13,10 @@ from gpuflow.training.formats.shards import Dataset
 
 
 def apply_retention(store: Store, name: str, kept_runs: int) -> None:
-    """Whatever cannot be read raises before anything is deleted, since it may need any shard."""
+    """Delete old runs' checkpoints, and the shards that no kept run needs.
+
+    If a run cannot be read, this raises before deleting anything, as it may need any shard.
+    """
     expired = _expired(store, name, kept_runs)
     manifests = {run_id: _shards_of(store, run_id) for run_id in run_ids(store)}
     needed = {s for run_id, shards in manifests.items() if run_id not in expired for s in shards}
@@ -52,7 +55,7 @@ def _expired(store: Store, name: str, kept_runs: int) -> set[str]:
 
 
 def _are_only_weights(store: Store, run_id: str, checkpoints: dict[str, int]) -> bool:
-    """Release 210f0af has made versions whose model is only a log."""
+    """Return whether the checkpoints hold the run's only weights, as its model is a mere log."""
     model = store.sizes(keys.of_run(run_id, keys.MODEL))
     return not has_weights(model) and (has_weights(checkpoints) or not may_be_model(model))
 

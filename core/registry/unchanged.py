@@ -23,7 +23,7 @@ _LEFT_OUT = {
 def fingerprint(
     job: Job, data_version: str | None, pretrained: str | None, files: Iterable[bytes]
 ) -> str | None:
-    """None if the job takes its data or its code from where gpuflow cannot see a change."""
+    """Return a digest of the job, its data and its code, or None if a change could go unseen."""
     if data_version is None or runs_in_workspace(job):
         return None
     dumped = job.model_dump(mode="json", exclude=_LEFT_OUT, exclude_defaults=True)  # type: ignore[arg-type]
@@ -36,7 +36,7 @@ def fingerprint(
 
 
 def earlier_run(store: Store, name: str, wanted: str) -> str | None:
-    """A completed or rejected run of the job with this fingerprint."""
+    """Return the id of a completed or rejected run with this fingerprint, if there is one."""
     ids = [each.run_id for each in Versions(store, name).all() if each.fingerprint == wanted]
     for run_id in (*ids, (store.read(keys.run_without_model(name, wanted)) or b"").decode()):
         record = find_record(store, run_id)

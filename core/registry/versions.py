@@ -1,4 +1,4 @@
-"""A job's model versions, and which of them is its champion.
+"""Keeps a job's model versions, and records which of them is its champion.
 
 Both are series of numbered entries, each made by an exclusive create. The champion is named by the
 last promotion, so of two promotions based on the same champion only one succeeds.
@@ -42,7 +42,7 @@ class Promotion(BaseModel):
     version: int
     by: Literal["gate", "hand"]
     at: datetime
-    # Release 210f0af has recorded neither.
+    # The oldest records of format 1 have neither.
     who: str | None = None
     why: str | None = None
     # No run may then promote another.
@@ -66,7 +66,7 @@ class Versions:
         return bool(NAME_PATTERN.fullmatch(name) and store.children(keys.of_model(name)))
 
     def all(self) -> list[Version]:
-        """Newest first."""
+        """Return all versions, newest first."""
         return [self._read(Version, "versions", n) for n in reversed(self._numbers("versions"))]
 
     def newest_number(self) -> int:
@@ -80,7 +80,7 @@ class Versions:
         return self._read(Version, "versions", number)
 
     def add(self, draft: Version) -> Version:
-        """Give it the next number, unless its run has one already."""
+        """Register a version under the next number, unless its run has one already."""
         while True:
             known = self.all()
             if own := next((each for each in known if each.run_id == draft.run_id), None):
@@ -90,7 +90,7 @@ class Versions:
                 return version
 
     def promotions(self) -> list[Promotion]:
-        """Oldest first."""
+        """Return all promotions, oldest first."""
         return [self._read(Promotion, "promotions", n) for n in self._numbers("promotions")]
 
     def last_promotion(self) -> Promotion | None:
@@ -110,7 +110,7 @@ class Versions:
         why: str | None = None,
         pinned: bool = False,
     ) -> bool:
-        """False if `after` is no longer the last promotion."""
+        """Make the version the champion. Return False if `after` is not the last promotion."""
         number = after.number + 1 if after else 1
         entry = Promotion(
             number=number,

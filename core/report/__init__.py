@@ -1,1 +1,1 @@
-"""A run's outcome for people: in a sentence, and as a page."""
+"""Presents a run's outcome to people, in a sentence and as a page."""

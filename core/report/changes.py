@@ -1,4 +1,4 @@
-"""What has changed since the champion, as the report's rows."""
+"""Lists what has changed since the champion, as the report's rows."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def class_rows(record: RunRecord) -> list[ClassRow]:
 
 
 def data_rows(record: RunRecord) -> list[tuple[str, str, str]]:
-    """Each fact, with this run's value and the champion's."""
+    """Return each fact about the data, with this run's value and the champion's."""
     own, before = _facts(record.data), _facts(record.baseline.data if record.baseline else None)
     return [(name, own.get(name, "–"), before.get(name, "–")) for name in own | before]  # noqa: RUF001
 

@@ -1,4 +1,4 @@
-"""The geometry of the report's charts. The template draws them."""
+"""Computes the geometry of the report's charts. The template draws them."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def colour(number: int) -> str:
 
 
 def plot(name: str, curves: Sequence[Curve]) -> Plot:
-    """One line for each curve that has points, in the colour of its place among them."""
+    """Draw a line for each curve that has points. A curve's position decides its colour."""
     steps, values = zip(*(point for curve in curves for point in curve), strict=True)
     # Beyond these, the arithmetic below would overflow.
     low, high, last = _bounded(min(values)), _bounded(max(values)), max(*steps, 1)
@@ -87,7 +87,7 @@ def _bounded(value: float) -> float:
 
 
 def time_line(history: History) -> tuple[list[Lane], list[float], str]:
-    """A lane per stage, where the recoveries fall, and the whole length."""
+    """Return a lane for each stage, the positions of the recoveries, and the total duration."""
     if not (spans := history.spans):
         return [], [], ""
     start = min(span.began_at for span in spans)
@@ -107,7 +107,7 @@ def time_line(history: History) -> tuple[list[Lane], list[float], str]:
 
 
 def confusion_map(confusion: Sequence[Sequence[int]]) -> str:
-    """A picture with a cell per pair of classes, shaded by its share of the true class."""
+    """Draw a cell for each pair of classes, shaded by its share of the true class."""
     import numpy as np
     from PIL import Image
 
@@ -126,7 +126,7 @@ def confusion_map(confusion: Sequence[Sequence[int]]) -> str:
 
 
 def picture_url(size: Sequence[int], pixels: str) -> str:
-    """From rows of RGB, in base64."""
+    """Return a data URL for an image that is given as rows of RGB in base64."""
     from PIL import Image
 
     image = Image.frombytes("RGB", (size[0], size[1]), base64.b64decode(pixels))
@@ -139,7 +139,7 @@ def _url(image: Any, kind: str) -> str:
 
 
 def scatter(points: Sequence[tuple[float, float]]) -> Plot:
-    """Predictions over labels, on one scale, so that the right ones lie on the diagonal."""
+    """Plot predictions against labels on one scale, so that right ones lie on the diagonal."""
     values = [_bounded(value) for point in points for value in point]
     low, high = min(values), max(values)
     marks = _round_marks(low, high if high > low else low + (abs(low) or 1))
@@ -154,7 +154,7 @@ def scatter(points: Sequence[tuple[float, float]]) -> Plot:
 
 
 def _round_marks(lowest: float, highest: float) -> list[float]:
-    """They enclose both, in steps of 1, 2 or 5 times a power of ten."""
+    """Return axis ticks that enclose both values, 1, 2 or 5 times a power of ten apart."""
     span = highest - lowest
     unit = 10.0 ** math.floor(math.log10(span / _TICKS))
     step = next(unit * each for each in (1, 2, 5, 10) if unit * each * (_TICKS + 1) >= span)

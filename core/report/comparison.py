@@ -1,4 +1,4 @@
-"""Several runs side by side: for `compare`, and as a sweep's report."""
+"""Puts several runs side by side, for `gpuflow compare` and a sweep's report."""
 
 from __future__ import annotations
 

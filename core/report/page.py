@@ -1,4 +1,4 @@
-"""The report: one HTML file that loads nothing and runs nothing."""
+"""Renders the report as one HTML file that loads nothing and runs nothing."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LISTED = 15
 
 
 def store_report(run: Run) -> None:
-    """The record holds all that it shows, so a failure here must not change the run's outcome."""
+    """Render and store the report. A failure is only logged, as the record holds the same facts."""
     with tolerated("The report could not be stored"):
         run.store.write(run.key(keys.REPORT), render(run.record).encode(errors="replace"))
         run.record.report = run.store.url(run.key(keys.REPORT))

@@ -1,4 +1,4 @@
-"""The wording of a run's outcome, shared by the terminal, the report, Prefect and notifications."""
+"""Words a run's outcome for the terminal, the report, Prefect and notifications."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def basis(verdict: Verdict) -> str:
 
 
 def score_rows(result: RunResult) -> list[tuple[str, float | None, float | None]]:
-    """Each metric, with this run's value and the champion's."""
+    """Return each metric, with this run's value and the champion's."""
     champions = result.verdict.champion_metrics if result.verdict else {}
     names = result.metrics | champions
     return [(name, result.metrics.get(name), champions.get(name)) for name in names]

@@ -1,1 +1,1 @@
-"""A run: its record, lease, log, budget and cluster."""
+"""Keeps a run's record, lease, log, budget and cluster."""

@@ -1,4 +1,4 @@
-"""A model's answers for its held-out samples, kept so that the gate can compare row by row."""
+"""Stores a model's held-out answers, so that the gate can compare models row by row."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ FORMAT = 1
 
 
 class HeldOut(BaseModel):
-    """Each list holds classes' numbers or, for regression, the values themselves."""
+    """The held-out labels and the models' answers, as class numbers or regression values."""
 
     labels: list[float]
     answers: list[float]

@@ -1,4 +1,4 @@
-"""How long a run may hold its nodes, over all its retries, fallbacks and resumes."""
+"""Computes how long a run may hold its nodes, over all its retries, fallbacks and resumes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def longest_seconds(job: Job) -> float:
 def seconds_left(
     job: Job, hourly_cost: float | None, seconds_used: float = 0, cost: float = 0
 ) -> tuple[float, str]:
-    """And the limit that decides it."""
+    """Return how long the run may go on, and the name of the limit that ends it."""
     left = [(longest_seconds(job) - seconds_used, "max_duration")]
     if job.limits.max_cost and hourly_cost:
         left.append(((job.limits.max_cost - cost) / hourly_cost * 3600, "max_cost"))
@@ -56,7 +56,7 @@ class Budget:
         return self._used_up(self._record.rentals[-1].bound_by)
 
     def last_moments(self) -> tuple[float, float]:
-        """When the runners are to save, and when they are to stop regardless."""
+        """Return when the runners must save, and when they must stop, saved or not."""
         return self._moment(reserve_left=1), self._moment(reserve_left=0.5)
 
     def _moment(self, reserve_left: float) -> float:

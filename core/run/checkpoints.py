@@ -1,4 +1,4 @@
-"""A run's checkpoints, as the controller reads and copies them."""
+"""Reads and copies a run's checkpoints on the controller."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A cluster's record: all that teardown needs, with no help from the run's record or its job."""
+"""Defines a cluster's record, which holds all that teardown needs without the run or its job."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Lenient(BaseModel):
 
 
 class NodeSetup(Lenient):
-    """How a node runs the job's processes."""
+    """The interpreter, container and GPUs with which a node runs the job."""
 
     python: str
     cores: int
@@ -41,7 +41,7 @@ class NodeSetup(Lenient):
 
 
 class Attempt(Lenient):
-    """One launch of the runners. Its processes may be running, and its saves may be unstored."""
+    """A launch of the runners. Its processes may be running, and its saves may be unstored."""
 
     number: int
     purpose: str
@@ -62,7 +62,7 @@ class Attempt(Lenient):
 
 
 class KeepAlive(Lenient):
-    """What a cluster has that runs take in turn."""
+    """The idle timeout and history of a warm cluster, which runs take in turn."""
 
     # The run that has it now, or has had it last.
     run_id: str
@@ -116,7 +116,7 @@ class ClusterRecord(Lenient):
         return (math.inf if self.deadline is None else self.deadline) - clock.now()
 
     def cost_so_far(self) -> float | None:
-        """Of all its runs, and of the time between them."""
+        """Return what the cluster has cost, over all its runs and the idle time between them."""
         if self.hourly_cost is None or self.began_at is None:
             return None
         seconds = clock.now() + min(self.seconds_left, 0) - self.began_at
@@ -136,12 +136,12 @@ def cluster_ids(store: Store) -> list[str]:
 
 
 def cluster_of(store: Store, run: RunRecord) -> ClusterRecord | None:
-    """None if the run has nothing to tear down."""
+    """Return the cluster that the run holds, or None if it has nothing to tear down."""
     cluster = last_cluster_of(store, run)
     return None if cluster is None or cluster.is_idle else cluster
 
 
 def last_cluster_of(store: Store, run: RunRecord) -> ClusterRecord | None:
-    """It may be idle by now, as long as no other run has taken it."""
+    """Return the run's cluster even if it is idle now, unless another run has taken it."""
     cluster = find_cluster(store, run.cluster or run.run_id)
     return cluster if cluster and cluster.run_id == run.run_id else None

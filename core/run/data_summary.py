@@ -1,4 +1,4 @@
-"""What a run has trained on, in a few numbers."""
+"""Summarises what a run has trained on, in a few numbers."""
 
 from __future__ import annotations
 

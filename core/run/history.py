@@ -1,4 +1,4 @@
-"""What happened in a run and when, as its report and MLflow show it."""
+"""Records what happened in a run and when, as its report and MLflow show it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ GPU_CURVES = "gpu/busy_percent", "gpu/memory_mib"
 
 
 class Span(BaseModel):
-    """One try at a stage. Times are seconds since 1970."""
+    """A single try at a stage. Times are seconds since 1970."""
 
     stage: str
     began_at: float
@@ -37,7 +37,7 @@ class Recovery(BaseModel):
 
 
 class GpuUse(BaseModel):
-    """Of one node, over all its GPUs."""
+    """The utilisation and memory of one node's GPUs, taken together."""
 
     samples: int = 0
     busy_percent: float = 0
@@ -48,7 +48,10 @@ class GpuUse(BaseModel):
 
 
 class History(BaseModel):
-    """Its collections are replaced, never changed, as another thread may be saving them."""
+    """A run's time line and curves.
+
+    Its collections are replaced and never changed, as another thread may be saving them.
+    """
 
     spans: list[Span] = Field(default_factory=list)
     recoveries: list[Recovery] = Field(default_factory=list)
@@ -120,5 +123,5 @@ class History(BaseModel):
 
 
 def importance(name: str) -> tuple[bool, bool, int]:
-    """For sorting curves: losses come first, and the GPUs last."""
+    """Return a sort key for curves that puts losses first and GPU figures last."""
     return name in GPU_CURVES, "loss" not in name.lower(), len(name)

@@ -1,4 +1,4 @@
-"""One owner per run.
+"""Gives each run one owner at a time, by a lease in the store.
 
 A lease is the highest-numbered entry in a folder. Taking, renewing and releasing it all create
 the next number exclusively, so of any two changes based on the same entry only one succeeds.
@@ -60,7 +60,7 @@ def has_live_owner(store: Store, run_id: str) -> bool:
 
 
 def is_being_worked_on(store: Store, run_id: str) -> bool:
-    """False for a run whose nodes are only being kept."""
+    """Return whether a live process owns the run. Merely keeping its nodes does not count."""
     claim = current_claim(store, run_id)[1]
     return claim is not None and claim.is_live() and not claim.outlives_holder
 
@@ -96,7 +96,7 @@ class Lease:
                 return lease
 
     def raise_if_lost(self) -> None:
-        """Uses the last check of the store, and makes no new one."""
+        """Raise if the last check found the lease taken. This does not ask the store again."""
         if self._lost_to is not None:
             raise Superseded(f"{self._run_id} was taken over by {self._lost_to}")
 
@@ -112,7 +112,7 @@ class Lease:
         self.raise_if_lost()
 
     def is_surely_ours(self) -> bool:
-        """If the store is out of reach, an unexpired lease counts as still ours."""
+        """Return whether we hold the lease. In a store outage, we do until it expires."""
         with suppress(GpuflowError, OSError):
             self.confirm()
         return self._lost_to is None and clock.now() < self._claim.expires_at

@@ -1,4 +1,4 @@
-"""A run's log in the store. Buckets cannot append, so it is a series of small pages."""
+"""Keeps a run's log in the store, as a series of small pages, since buckets cannot append."""
 
 from __future__ import annotations
 

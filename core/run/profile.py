@@ -1,4 +1,4 @@
-"""A table's profile: how often each column has each category, or a number of each size."""
+"""Profiles a table: how often each column has each category, or a number of each size."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The run record: all that another process needs to show or resume a run."""
+"""Defines the run record, which holds all that another process needs to show or resume a run."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class DataSummary(BaseModel):
     samples: dict[str, int]
     # Known only for those files.
     bytes: int | None = None
-    # Each one's training samples, or None where release 210f0af has not counted them.
+    # Each one's training samples, or None in an old record that has no counts.
     classes: dict[str, int | None] = Field(default_factory=dict)
 
     @property
@@ -127,7 +127,7 @@ class RunRecord(RunResult):
 
     @property
     def paid_seconds(self) -> float:
-        """For how long it has held nodes."""
+        """Return how long the run has held nodes."""
         return sum(rental.seconds for rental in self.rentals)
 
     @property
@@ -145,7 +145,7 @@ class RunRecord(RunResult):
 
 
 def new_run_id(job_name: str) -> str:
-    """Short, and in the characters that every cloud accepts in a label."""
+    """Return a new run id, in the length and characters that every cloud accepts in a label."""
     return f"{id_prefix(job_name)}{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
 

@@ -1,4 +1,4 @@
-"""A run, as the process that owns it sees it."""
+"""Holds a run's job, record, store and lease for the process that owns it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LONGEST_WARM_SECONDS = 7 * 86400
 
 @dataclass(frozen=True)
 class Options:
-    """What the user asks of one run, beside its job."""
+    """The options of one run that are not part of its job."""
 
     keep_seconds: float = 0
     warm_seconds: float = 0

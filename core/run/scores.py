@@ -27,7 +27,7 @@ def score(
 def commonest_mistakes(
     confusion: Sequence[Sequence[int]], classes: Sequence[str], limit: int
 ) -> list[tuple[str, str, int]]:
-    """True class, predicted class and count."""
+    """Return the commonest mistakes, each as the true class, the predicted class and a count."""
     mistakes = [
         (classes[true], classes[predicted], count)
         for true, row in enumerate(confusion)

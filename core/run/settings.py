@@ -1,4 +1,4 @@
-"""The settings in which runs differ."""
+"""Finds the settings in which runs differ."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gpuflow.core.run.scores import dotted
 
 
 def differing_settings(records: Sequence[RunRecord]) -> list[dict[str, Any]]:
-    """Each run's values of them, by their dotted names."""
+    """Return, for each run, the settings in which the runs differ, by dotted name."""
     settings = [_settings(record) for record in records]
     names = dict.fromkeys(name for each in settings for name in each)
     differing = [n for n in names if any(each.get(n) != settings[0].get(n) for each in settings)]

@@ -1,4 +1,4 @@
-"""A sweep's record: all that another process needs to rank its trials and finish it."""
+"""Defines a sweep's record, from which another process can rank its trials and finish it."""
 
 from __future__ import annotations
 

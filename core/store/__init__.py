@@ -1,4 +1,4 @@
-"""The store: a folder or bucket that holds runs, shards, checkpoints and models."""
+"""Opens a store: the folder or bucket that holds runs, shards, checkpoints and models."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def open_existing_store(location: str | None) -> Store:
 
 
 def store_id(store: Store) -> str:
-    """What marks cloud resources as this store's. It is drawn when it is first needed."""
+    """Return the id that tags this store's cloud resources, creating it on first use."""
     if known_store_id(store) is None:
         store.create(keys.STORE_ID, dump_versioned({"id": uuid.uuid4().hex[:16]}, _ID_FORMAT))
     if (known := known_store_id(store)) is None:

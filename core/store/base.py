@@ -1,4 +1,4 @@
-"""What every store can do beyond a runner's, and the simplest store: a folder."""
+"""Defines the controller's interface to a store, and implements it for a folder."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Store(Storage):
 
     @abstractmethod
     def fetched(self, key: str) -> AbstractContextManager[Path]:
-        """A local file, not to be changed, with the key's content. Absent if the key is."""
+        """Yield a read-only local file with the key's content. It is absent if the key is."""
 
     def download(self, key: str, path: Path) -> None:
         with self.fetched(key) as source:
@@ -54,15 +54,15 @@ class Store(Storage):
         path.unlink()
 
     def signed_url(self, key: str) -> str | None:
-        """An address from which a node can fetch the key with no credentials, if there is one."""
+        """Return a URL from which a node can fetch the key with no credentials, if possible."""
         return None
 
     def grant(self, scope: Scope, until: float) -> Grant:
-        """It may end sooner than that. Raises, with the remedy, if none can be had."""
+        """Return limited access for nodes, which may end before `until`. Raise if there is none."""
         raise GpuflowError(NO_BUCKET)
 
     def load(self, key: str, kind: type[_Model], version: int, what: str = "") -> _Model | None:
-        """A stored record, or None if it is absent. `version` is the newest format we know."""
+        """Load a stored record, or None if it is absent. `version` is the newest known format."""
         if (data := self.read(key)) is None:
             return None
         what = f"{what} {self.url(key)}".strip()

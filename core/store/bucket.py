@@ -1,4 +1,4 @@
-"""A store in a bucket or a Databricks volume, and the fsspec file systems behind it."""
+"""Implements a store in a bucket or a Databricks volume, through fsspec."""
 
 from __future__ import annotations
 
@@ -164,7 +164,7 @@ def require_extra(url: str, field: str) -> None:
 
 
 def open_filesystem(location: str, field: str) -> tuple[AbstractFileSystem, str]:
-    """The file system, and the location's path in it."""
+    """Return the location's fsspec file system, and its path in that."""
     import fsspec
 
     require_extra(location, field)

@@ -1,4 +1,4 @@
-"""Unity Catalog volumes as a file system, at databricks://PROFILE@HOST/Volumes/..."""
+"""Presents Unity Catalog volumes as a file system, at databricks://PROFILE@HOST/Volumes/..."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _RETRY_SECONDS = 60
 
 
 def workspace(host: str, profile: str) -> Any:
-    """What is not given comes from the SDK's usual sign-in."""
+    """Return a workspace client. The SDK's usual sign-in supplies whatever is not given."""
     given = {key: value for key, value in {"host": host, "profile": profile}.items() if value}
     try:
         config = Config(**given, retry_timeout_seconds=_RETRY_SECONDS)
@@ -72,7 +72,7 @@ class VolumeFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return listed if detail else [each["name"] for each in listed]
 
     def find(self, path: str, **_: Any) -> dict[str, Any]:
-        """fsspec's own passes over a folder that it cannot list."""
+        """List all files below a path. Unlike fsspec, raise if a folder cannot be listed."""
         files: dict[str, Any] = {}
         with suppress(FileNotFoundError):
             for each in self.ls(path):
@@ -115,7 +115,7 @@ class VolumeFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 self._files.delete(path)
 
     def open(self, path: str, mode: str = "rb", **_: Any) -> IO[bytes]:
-        """For reading. A download cannot seek, and Parquet has to."""
+        """Open a local copy for reading, since Parquet has to seek and a download cannot."""
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         with self._download(path) as content:
             shutil.copyfileobj(content, copy)

@@ -30,7 +30,7 @@ _OWN_ACCOUNT = re.compile(r"gpuflow-[0-9a-f]{16}@")
 
 
 def token_url(url: str) -> str:
-    """With a token that can read the file's folder and nothing else, for up to an hour."""
+    """Return a URL whose token can read only the file's folder, for up to an hour."""
     folder, _, name = url.partition("://")[2].rpartition("/")
     grant = _reading_grant(folder, int(time.time() // _REUSED_SECONDS))
     bucket, _, key = f"{folder}/{name}".partition("/")
@@ -45,7 +45,7 @@ def _reading_grant(path: str, _period: int) -> Grant:
 
 
 def downscoped_grant(path: str, scope: Scope) -> Grant:
-    """It ends with the user's own token, within an hour. `path` is the bucket and a folder."""
+    """Narrow the user's token to a scope in `path`, a bucket's folder. It lasts up to an hour."""
     bucket = f"//storage.googleapis.com/projects/_/buckets/{path.partition('/')[0]}"
     rules = [
         downscoped.AccessBoundaryRule(
@@ -62,7 +62,7 @@ def downscoped_grant(path: str, scope: Scope) -> Grant:
 
 
 def bound_grant(path: str, scope: Scope, until: float, account: str) -> Grant:
-    """Adds conditional bindings to the bucket's policy, and drops those of ours that are over.
+    """Grant an account access by conditional bindings on the bucket, and drop our expired ones.
 
     An account that we have made serves one run at a time, and loses what an earlier one had.
     """
@@ -90,7 +90,7 @@ def bound_grant(path: str, scope: Scope, until: float, account: str) -> Grant:
 
 
 def google_call(method: str, url: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-    """For Google's REST APIs that no SDK of ours covers."""
+    """Call one of Google's REST APIs for which we use no SDK."""
     with _explained("Google cannot be asked"):
         session = AuthorizedSession(google.auth.default(scopes=_SCOPES)[0])
         response = session.request(method, url, json=body, timeout=60)
@@ -102,7 +102,7 @@ def google_call(method: str, url: str, body: dict[str, Any] | None = None) -> di
 
 
 def _conditions(path: str, scope: Scope) -> dict[str, str]:
-    """By the role, the expression for the objects that it is for."""
+    """Return, by IAM role, the condition that limits the role to the scope's objects."""
     bucket, *folder = path.split("/")
     top = "/".join(["projects/_/buckets", bucket, "objects", *folder, ""])
     return {
@@ -126,7 +126,7 @@ def _timestamp(seconds: float | None = None) -> str:
 
 
 def _endpoint() -> str:
-    """The one that gcsfs uses."""
+    """Return the Cloud Storage endpoint that gcsfs uses."""
     return os.environ.get("STORAGE_EMULATOR_HOST", "https://storage.googleapis.com")
 
 

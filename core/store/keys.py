@@ -1,4 +1,4 @@
-"""Every key in a store. They are part of its format, so none may change."""
+"""Names every key in a store. The keys are part of its format, so none may change."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ def record(run_id: str) -> str:
 
 
 def is_warm_cluster(name: str) -> bool:
-    """Whether that is the id of a cluster that runs take in turn. A run's id has a date in it."""
+    """Return whether this id is a warm cluster's. A run's id differs by having a date in it."""
     return re.fullmatch(f"{WARM_PREFIX}[0-9a-f]+", name) is not None
 
 
 def of_owner(owner: str, name: str) -> str:
-    """For what either a run or a warm cluster has."""
+    """Return the key of a file that belongs to a run or to a warm cluster."""
     return f"{CLUSTERS if is_warm_cluster(owner) else RUNS}/{owner}/{name}"
 
 
@@ -50,12 +50,12 @@ def attempt(run_id: str, number: int) -> str:
 
 
 def model_description(run_id: str) -> str:
-    """It is written last, and so marks the model as complete."""
+    """Return the key of the description. It is written last, and marks the model as complete."""
     return of_run(run_id, MODEL, DESCRIPTION)
 
 
 def recipe_name(location: str) -> str:
-    """In a run's folder."""
+    """Return a recipe's key, relative to a run's folder."""
     return f"recipes/{digest_of(location)}"
 
 
@@ -68,7 +68,7 @@ def place(name: str) -> str:
 
 
 def run_without_model(name: str, fingerprint: str) -> str:
-    """Holds the id of such a run, which has no version to be found by."""
+    """Return the key that names a run with this fingerprint which has made no version."""
     return of_model(name, "empty", fingerprint)
 
 
@@ -77,12 +77,12 @@ def of_model(job_name: str, *names: str) -> str:
 
 
 def shard(name: str) -> str:
-    """Shards are named by their checksums, and shared by all runs."""
+    """Return a shard's key. Shards are named by their checksums, and shared by all runs."""
     return f"{SHARDS}/{name}"
 
 
 def shard_index(name: str) -> str:
-    """Says which source files are in which shards."""
+    """Return the key of an index that says which source files are in which shards."""
     return f"cuts/{name}"
 
 

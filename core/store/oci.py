@@ -1,4 +1,4 @@
-"""ocifs, with what a store needs and it lacks: exclusive creation, whole listings and URLs."""
+"""Extends ocifs with exclusive creation, complete listings and signed URLs."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
             self.oci_client.delete_object(*self._object(path))
 
     def find(self, path: str, **_: Any) -> dict[str, Any]:
-        """fsspec's own passes over a folder that it cannot list."""
+        """List all files below a path. Unlike fsspec, raise if a folder cannot be listed."""
         namespace, bucket, key = self._object(path)
         with _usual_errors():
             listed = oci.pagination.list_call_get_all_results(
@@ -69,7 +69,7 @@ class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
         return {f"{top}/{each.name}": {"size": each.size} for each in listed.data.objects}
 
     def sign(self, path: str, expiration: int = 100, **_: Any) -> str:
-        """One pre-authenticated request, which can only read, serves all files of a folder."""
+        """Return a URL that reads the file. One pre-authenticated request serves its folder."""
         folder, now = posixpath.dirname(path), time.time()
         if folder not in self._grants or self._grants[folder][0] < now + expiration / 2:
             url = self._preauthenticate(f"{folder}/", "AnyObjectRead", now + expiration)
@@ -77,7 +77,7 @@ class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
         return self._grants[folder][1] + quote(self._object(path)[2])
 
     def grant(self, root: str, scope: Scope, until: float) -> Grant:
-        """A pre-authenticated request covers one prefix, so there is one for each."""
+        """Grant access by one pre-authenticated request for each prefix of the scope."""
         access = dict.fromkeys(scope.readable, "AnyObjectRead")
         access |= dict.fromkeys(scope.writable, "AnyObjectReadWrite")
         top = quote(self._object(f"{root}/x")[2][:-1])
@@ -88,7 +88,7 @@ class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
         return Grant("oci", until, dict(zip(access, urls, strict=True)))
 
     def _preauthenticate(self, start: str, access: str, until: float) -> str:
-        """Returns the URL to which an object's name is appended."""
+        """Create a pre-authenticated request. Return the URL to append an object's name to."""
         namespace, bucket, prefix = self._object(f"{start}x")
         details = oci.object_storage.models.CreatePreauthenticatedRequestDetails(
             name="gpuflow",

@@ -23,7 +23,7 @@ _WRITING = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipar
 
 
 def regional_client(bucket: str) -> Any:
-    """It signs for the bucket's own region with version 4, as newer regions demand."""
+    """Return a client that signs for the bucket's own region, with Signature Version 4."""
     session = boto3.Session()
     try:
         about = session.client("s3", config=_CONFIG).head_bucket(Bucket=bucket)
@@ -38,7 +38,7 @@ def regional_client(bucket: str) -> Any:
 
 
 def address_of(path: str) -> tuple[str, str]:
-    """The URL to which a key is appended, and its region. `path` is the bucket and a folder."""
+    """Return the base URL and the region of `path`, which is a bucket and a folder."""
     client = regional_client(path.partition("/")[0])
     return _url_of(client, path), client.meta.region_name
 
@@ -48,7 +48,7 @@ def _url_of(client: Any, path: str) -> str:
 
 
 def federated_grant(path: str, scope: Scope, until: float) -> Grant:
-    """`path` is the bucket, and the store's folder in it."""
+    """Return temporary credentials for a scope in `path`, which is a bucket and a folder."""
     client = regional_client(path.partition("/")[0])
     region = client.meta.region_name
 
@@ -70,7 +70,7 @@ def federated_grant(path: str, scope: Scope, until: float) -> Grant:
 def federation_token(
     region: str, statements: list[dict[str, Any]], until: float
 ) -> tuple[dict[str, str], float]:
-    """Credentials that allow only those statements, and when they expire."""
+    """Return credentials that allow only these statements, and the time when they expire."""
     allowed = [{"Effect": "Allow", **each} for each in statements]
     policy = json.dumps({"Version": "2012-10-17", "Statement": allowed}, separators=(",", ":"))
     seconds = min(max(math.ceil(until - time.time()), _SHORTEST_SECONDS), _LONGEST_SECONDS)

@@ -1,4 +1,4 @@
-"""CSV, Parquet and Excel tables. What is unclear in one is an error that names row and column."""
+"""Reads CSV, Parquet and Excel tables. Anything unclear is an error that names row and column."""
 
 from __future__ import annotations
 

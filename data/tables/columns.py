@@ -56,7 +56,7 @@ class DateColumn:
     time_of_day: float | None = None
 
     def exact(self, batch: Batch) -> Array:
-        """In seconds since 1970."""
+        """Return the dates in seconds since 1970."""
         cells = batch.cells[self.survey.name]
         coded, odd = cells.dictionary_encode(), Sighting()
         distinct = (dates.seconds_of(c, bool(self.day_first)) for c in coded.dictionary.to_pylist())
@@ -72,7 +72,7 @@ class DateColumn:
         return np.where(blank, np.nan, seconds)
 
     def read(self, batch: Batch) -> Array:
-        """A column for each of the parts."""
+        """Return the dates with one column for each of their parts, such as the month."""
         seconds = self.exact(batch)
         if self.time_of_day is not None:
             seconds = seconds - seconds % dates.DAY_SECONDS + self.time_of_day
@@ -90,7 +90,7 @@ class CategoryColumn:
         return sorted(set(self.meanings.values()))
 
     def read(self, batch: Batch) -> Array:
-        """Each cell's position in `categories`."""
+        """Return each cell's position in `categories`."""
         positions = {name: position for position, name in enumerate(self.categories)}
         lookup = np.array([positions[name] for name in self.meanings.values()], np.int32)
         spellings = pa.array(list(self.meanings), pa.string())
@@ -102,7 +102,7 @@ Column = NumberColumn | DateColumn | CategoryColumn
 
 @dataclass(frozen=True)
 class DecimalHints:
-    """What is known of the decimal mark from outside a column, strongest first."""
+    """The evidence for the decimal mark from outside a column, strongest first."""
 
     given: str | None
     other_columns: str | None
@@ -139,7 +139,7 @@ def feature_column(
 
 
 def date_column(survey: ColumnSurvey, given: bool | None, usual: bool | None = None) -> DateColumn:
-    """`given` says whether the day comes first. `usual` counts where the dates leave that open."""
+    """Settle whether the day comes first: as `given`, else as the dates show, else as `usual`."""
     seen = {True: survey.day_first, False: survey.month_first}
     day_first = given
     if day_first is None:
@@ -155,7 +155,7 @@ def date_column(survey: ColumnSurvey, given: bool | None, usual: bool | None = N
 
 
 def target_column(survey: ColumnSurvey, decimal: DecimalHints) -> NumberColumn:
-    """The label of a regression."""
+    """Return the label column of a regression. Raise if it holds text."""
     if survey.text:
         raise survey.problem(
             survey.text,
@@ -165,7 +165,7 @@ def target_column(survey: ColumnSurvey, decimal: DecimalHints) -> NumberColumn:
 
 
 def read_labels(column: NumberColumn | CategoryColumn, batch: Batch) -> Array:
-    """Classes' positions or, for regression, floats."""
+    """Return the batch's class numbers or, for regression, its values."""
     if isinstance(column, CategoryColumn):
         return column.read(batch)
     values, odd = column.exact(batch), Sighting()
@@ -252,7 +252,7 @@ def category_of(cell: str, survey: ColumnSurvey) -> str:
 
 
 def _gist(text: str) -> str:
-    """The word with its case, width, spacing and full stop removed."""
+    """Return the word with its case, width, spacing and final full stop removed."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".") or text
 
 

@@ -37,7 +37,7 @@ _DAY = re.compile(
 
 
 def seconds_of(cell: str, day_first: bool) -> float:
-    """Since 1970, in UTC unless it has an offset. NaN if it is no date or time."""
+    """Parse a date or time into seconds since 1970, in UTC by default. Return NaN if it is none."""
     with suppress(ValueError):
         moment = datetime.fromisoformat(cell)
         return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH).total_seconds()
@@ -70,5 +70,5 @@ def _parsed(text: str, day_first: bool) -> float:
 
 
 def _zone(name: str | None, offset: int | None) -> int:
-    """Names such as CST stand for several zones, so only an offset counts."""
+    """Return the offset alone, since names such as CST stand for several time zones."""
     return offset or 0

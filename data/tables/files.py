@@ -13,7 +13,7 @@ from gpuflow.training.formats.files import FormatError
 
 
 def open_table(open_file: Opener, path: str, known_columns: Collection[str], data: Data) -> Table:
-    """`known_columns` tell the header from any title rows above it."""
+    """Open a table of any format. `known_columns` tell its header from title rows above it."""
     with open_file(path) as file:
         magic = file.read(4)
     if magic == b"\xd0\xcf\x11\xe0":

@@ -109,7 +109,7 @@ class LabelTable:
         )
 
     def read(self, holdout: Holdout, regresses: bool) -> dict[str, LabelRow]:
-        """By each image's path."""
+        """Return each image's row of the table, by the image's path."""
         table, data, label = self._table, self._data, self._label
         surveys, total = survey(table, [label], data, label)
         decimal = DecimalHints.of(table, surveys.values(), data.decimal)
@@ -163,7 +163,7 @@ class LabelTable:
             return find_column(self._table, self._data.features[0], "data.features")
 
         def fit(name: str) -> tuple[int, int]:
-            """A whole name counts for more than a number that happens to be one."""
+            """Rate how well a column names the images. File names outrank numbers that match."""
             found = {cell for cell in cells[name] if self._find(cell)}
             return sum(map(folders.is_image, found)), len(found)
 

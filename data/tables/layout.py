@@ -17,13 +17,13 @@ _TOTAL = r"(?i:(grand |sub-?)?totals?:?|sum:?|summe:?|gesamt:?|average:?)"
 
 
 def header_rank(row: Sequence[str], known_columns: Collection[str]) -> tuple[int, int]:
-    """The header is the first of the rows that have the most known names, then the most cells."""
+    """Rate a row as the header: by the known names in it, then by its filled cells."""
     names = [folded(cell) for cell in row]
     return len({*map(folded, known_columns)} & {*names}), sum(map(bool, names))
 
 
 class Body:
-    """One reading of what lies below the header."""
+    """Tells data rows from comments, footers and repeated headers, in one pass over a table."""
 
     def __init__(self, path: str, columns: list[str], remedy_if_wider: str) -> None:
         self._path, self._columns, self._remedy = path, columns, remedy_if_wider
@@ -47,7 +47,7 @@ class Body:
         return True
 
     def takes_all(self, columns: Sequence[pa.Array]) -> bool:
-        """False if any of these rows needs a closer look."""
+        """Return whether all these rows are plainly data, so that none needs a closer look."""
         if len(columns) < self._width:
             return False
         if any(pc.max(pc.binary_length(each)).as_py() for each in columns[len(self._columns) :]):

@@ -43,7 +43,7 @@ def is_among(cells: pa.Array, words: tuple[str, ...]) -> Array:
 
 
 def plain_numbers(cells: pa.Array, blank: Array) -> Array | None:
-    """Their values, if all that are not blank are written as a program writes them."""
+    """Parse the cells if all are blank or in a program's notation, and else return None."""
     try:
         text = pc.if_else(pa.array(blank), "nan", cells) if blank.any() else cells
         values = np.asarray(text.cast(pa.float64()).to_numpy(zero_copy_only=False))
@@ -57,12 +57,12 @@ def is_number(cells: pa.Array, decimal: str) -> Array:
 
 
 def is_ambiguous(cells: pa.Array) -> Array:
-    """Such as 1,234, whose value depends on which mark is the decimal one."""
+    """Mark the cells, such as 1,234, whose value depends on which mark is the decimal one."""
     return matches(cells, _EITHER_WAY)
 
 
 def parse_numbers(cells: pa.Array, blank: Array, decimal: str) -> Array:
-    """Cells must be blank or numbers. Blanks become NaN."""
+    """Parse cells that are all numbers or blank. Blanks become NaN."""
     if decimal == "." and (values := plain_numbers(cells, blank)) is not None:
         return values
     text = pc.if_else(pa.array(blank), "nan", cells)

@@ -37,7 +37,7 @@ class ParquetTable:
                 first += len(batch)
 
     def _text(self, name: str, values: pa.Array) -> pa.Array:
-        """Typed columns go through the same rules as text, so both formats read alike."""
+        """Convert a typed column to text, so that Parquet and CSV are read by the same rules."""
         try:
             return trimmed(values.cast(pa.string()).fill_null(""))
         except pa.ArrowException:

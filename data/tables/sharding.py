@@ -178,7 +178,7 @@ def _count(profiler: Profiler, column: Column, values: Array) -> None:
 
 
 def _refuse_units(batch: Batch, label: ColumnSurvey, numbers: Array) -> None:
-    """Or its dash would become a class."""
+    """Refuse a row of units, whose dash in the label column would become a class."""
     cells, units = batch.cells[label.name], Sighting()
     units.see(is_among(cells, DASHES) & np.isnan(numbers).all(axis=1), batch.rows, cells)
     if units and numbers.size:
@@ -214,7 +214,7 @@ def _kind(column: dict[str, Any]) -> str:
 
 
 def labelled(table: Table, columns: list[str], label: ColumnSurvey) -> Iterator[Batch]:
-    """Without the rows whose label is listed in data.missing."""
+    """Yield the table's batches without the rows whose label is listed in data.missing."""
     left_out = 0
     for batch in table.batches(columns):
         keep = ~is_among(batch.cells[label.name], label.extra_blanks)
@@ -241,7 +241,7 @@ class _Feature:
         self._moments, self._missing = [0.0, 0.0, 0.0], False
 
     def hashes(self, values: Array) -> Array:
-        """Of the values as read, so that a file's spelling and column order change nothing."""
+        """Hash the parsed values, so that a file's spelling and column order change nothing."""
         bits: Array
         if self.categories is None:
             bits = np.ascontiguousarray(np.nan_to_num(values, nan=np.inf)).view(np.uint32)
@@ -264,7 +264,7 @@ class _Feature:
 
 
 def _feature_names(table: Table, data: Data, label: str) -> list[str]:
-    """Sorted, so that files may order their columns differently."""
+    """Return the feature columns, sorted so that files may order them differently."""
     if data.features is not None:
         names = [find_column(table, name, "data.features") for name in data.features]
     else:

@@ -1,4 +1,4 @@
-"""Which rows are held out: by a hash of the row or of its group, or by their time."""
+"""Decides which rows are held out: by a hash of the row or of its group, or by their time."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class RowSplitter:
 
 
 def time_cutoffs(tables: Iterable[Table], data: Data, test: float, validation: float) -> Cutoffs:
-    """Rows of one time stay together, so the parts only come near to these shares."""
+    """Find the times at which to split. Rows of one time stay together, so shares are not exact."""
     found, column = [], None
     for table in tables:
         column = _time_column(table, data)

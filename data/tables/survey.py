@@ -1,4 +1,4 @@
-"""A first pass over a table, which finds out what each column holds."""
+"""Makes a first pass over a table to find out what each column holds."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _AMOUNT = r"^[-+(']?\s*(?:[$€£¥]|[A-Z]{3} )?\s*-?\d[\d.,\s']*(?:[$€£¥%)-
 
 @dataclass
 class Sighting:
-    """How many cells are of some sort, and the first of them."""
+    """A count of the cells of some sort, with the first of them as an example."""
 
     count: int = 0
     row: int = 0
@@ -103,7 +103,7 @@ class ColumnSurvey:
 def survey(
     table: Table, columns: Sequence[str], data: Data, label: str | None = None
 ) -> tuple[dict[str, ColumnSurvey], int]:
-    """Each column's survey, and the number of rows."""
+    """Return each column's survey, and the number of rows."""
     surveys = {
         name: ColumnSurvey(
             table, name, data.missing, MAX_NUMBERED_CLASSES if name == label else MAX_CATEGORIES
@@ -136,7 +136,7 @@ def find_column(table: Table, name: str, field: str) -> str:
 
 
 def _by_folded_name(table: Table) -> dict[str, list[str]]:
-    """Kept, or finding all columns would take the square of their number."""
+    """Return the columns by folded name, cached so that lookups in a wide table stay fast."""
     if table not in _NAMES:
         names = _NAMES[table] = {}
         for name in table.columns:

@@ -1,4 +1,4 @@
-"""What every kind of table file gives: batches of text cells."""
+"""Defines the interface of every table format, which yields batches of text cells."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MOST_COLUMNS = 100_000
 
 
 def batch_rows(columns: int) -> int:
-    """Each column of a batch has a fixed cost, so even a wide one has some rows."""
+    """Return the rows per batch. It has a floor, as each column of a batch has a fixed cost."""
     return max(500_000 // columns, 200)
 
 
@@ -54,7 +54,7 @@ class Table(Protocol):
 
 
 def folded(name: str) -> str:
-    """Column names match whatever their case and spacing."""
+    """Normalise a column's name, so that names match whatever their case and spacing."""
     return " ".join(clean(name).casefold().split())
 
 

@@ -84,7 +84,7 @@ class TextTable:
         body.end()
 
     def _regular(self, block: str, lines: int) -> list[pa.Array] | None:
-        """Its columns, if each line is a row and all are of one width."""
+        """Parse a block into columns, or return None unless each line is a row of one width."""
         if f'{self._delimiter} "' in block or '  "' in block or '\n "' in f"\n{block}":
             return None
         content = block.encode()
@@ -113,10 +113,10 @@ class TextTable:
     def _irregular(
         self, lines: Iterable[str], before: int, at_least: int
     ) -> tuple[list[tuple[int, list[str]]], int]:
-        """Rows with their numbers, and the lines that they took.
+        """Parse rows one by one.
 
-        pyarrow refuses rows of another width, such as comments. It misreads a space before a
-        quote, and does not count lines.
+        Return them with their line numbers, and the lines read. pyarrow refuses rows of another
+        width, such as comments. It misreads a space before a quote, and does not count lines.
         """
 
         def until_cut_off() -> Iterator[str]:
@@ -185,7 +185,7 @@ class TextTable:
 def _find_header(
     lines: list[str], known_columns: Collection[str], path: str
 ) -> tuple[str, int, list[str]]:
-    """The delimiter, the header's last line and its names."""
+    """Return the delimiter, the number of the header's last line, and the column names."""
     if "\0" in "".join(lines):
         raise FormatError(f"{path} is not a text table. Save it as CSV in UTF-8.")
     best: tuple[tuple[int, int], str, int, list[str]] = ((0, 0), ",", 0, [])

@@ -26,7 +26,7 @@ _MARKED_NUMBER = re.compile(r"[-+\d\s'.,]*\d[.,]\d[\d\s'.,]*")
 
 
 class SheetTable:
-    """It is read once and kept, since that takes a hundred times as long as for CSV."""
+    """A sheet of a workbook. It is read once and kept, as that takes 100 times as long as CSV."""
 
     usual_decimal: str | None = "."
 
@@ -51,7 +51,7 @@ class SheetTable:
     def _find_header(
         self, book: Any, known_columns: Collection[str], wanted: str | None
     ) -> tuple[str, int, list[str]]:
-        """Its sheet, its row and its names."""
+        """Return the header's sheet, its row and its column names."""
         sheets = [each for each in book.worksheets if each.title == wanted]
         if wanted and not sheets:
             names = ", ".join(book.sheetnames)
@@ -95,7 +95,7 @@ class SheetTable:
         body.end()
 
     def _refuse_uncomputed(self, title: str, values: list[tuple[Any, ...]]) -> None:
-        """A program that writes formulas leaves their values to Excel, and they would be blanks."""
+        """Refuse formulas that were saved without their values, which would be read as blanks."""
         with self._workbook(formulas=True) as book:
             pairs = zip(values, _rows(book[title]), strict=False)
             cells = [each for pair in pairs for each in zip(*pair, strict=False)]
@@ -133,12 +133,12 @@ def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
 
 
 def _is_marked(value: object) -> bool:
-    """A number that is stored as text, and to which the job's decimal mark therefore applies."""
+    """Return whether this is a number stored as text, to which the job's decimal mark applies."""
     return isinstance(value, str) and _MARKED_NUMBER.fullmatch(value) is not None
 
 
 def _text(value: object) -> str:
-    """As in the CSV that Excel would save."""
+    """Return a cell's value as Excel would write it in a CSV."""
     if isinstance(value, bool):
         return str(value).upper()
     return "" if value is None else str(value)

@@ -1,1 +1,1 @@
-"""An attempt is one launch of the runners on all nodes, followed until it ends."""
+"""Starts and follows attempts. An attempt is one launch of the runners on all nodes."""

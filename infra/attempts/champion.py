@@ -31,7 +31,7 @@ async def score_champion(
     secrets: dict[str, str],
     **changes: Any,
 ) -> dict[str, Any]:
-    """Its classes and confusion matrix on the run's held-out samples, or else a `problem`."""
+    """Score the champion on the run's held-out samples. Return the report, or its `problem`."""
     launch = next_launch(run, "score", gpus)
     if launch.trainer and run.record.data:
         launch.trainer["class_counts"] = [each or 0 for each in run.record.data.classes.values()]
@@ -45,7 +45,7 @@ async def score_champion(
 
 
 async def score_champion_here(run: Run, champion: Version) -> dict[str, Any]:
-    """On this machine's CPU, for a run whose nodes have ended with their job."""
+    """Score the champion on this machine's CPU, for a run whose nodes have already ended."""
     config, owner = LocalTarget(), Owner(run.lease.confirm, run.lease.confirm)
     cluster = ClusterRecord(id=run.id, kind=config.kind)
     target = backend_of(config.kind).open(cluster, run.store, owner)

@@ -54,7 +54,7 @@ class Follower:
         self.is_following = True
 
     async def join(self) -> bool:
-        """Whether training that was started earlier is still running, or has succeeded."""
+        """Take up training that was started earlier. Return whether it runs or has succeeded."""
         attempt, self.is_following = self._cluster.attempt, False
         if attempt and attempt.purpose == "train":
             await self._poll()
@@ -62,7 +62,7 @@ class Follower:
         return self.is_following
 
     async def follow(self, until: Milestone | Literal["running"] | None = None) -> None:
-        """Until all nodes are that far, or else to its end. A failed attempt is closed."""
+        """Follow the attempt until all nodes reach `until`, or it ends. Close it if it fails."""
         while True:
             while self._unread and until not in self._reached:
                 self._hear(*self._unread.popleft())
@@ -118,7 +118,7 @@ class Follower:
         self._forget()
 
     def _log(self, node: str, event: Event) -> bool:
-        """False if an earlier owner has."""
+        """Print an event. Return False if an earlier owner of the run has logged it."""
         logged = self._cluster.attempt.logged if self._cluster.attempt else {}
         self._heard[node] += 1
         if is_new := self._heard[node] > logged.get(node, 0):

@@ -29,7 +29,7 @@ def next_launch(run: Run, purpose: Purpose, gpus: Mapping[str, int]) -> Launch:
 
 
 def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int]) -> Launch:
-    """`gpus` has each node's number of GPUs by its name, in the order of their ranks."""
+    """Describe an attempt for the runners. `gpus` has each node's GPU count, in rank order."""
     job, record = run.job, run.record
     dataset = None if purpose == "check" else run.dataset()
     champion = champion_for_nodes(run) if purpose == "train" else None
@@ -102,7 +102,7 @@ def _program(job: Job, script: str | None, command: Any, args: list[str]) -> Use
 
 
 def needed_modules(job: Job, dataset: Dataset | None) -> list[str]:
-    """What must be importable on a node. Each is also the name of its package."""
+    """Return the modules that a node must have. Each is also the name of its package."""
     if runs_own_program(job):
         return ["torch"] if job.train.script else []
     images = dataset is not None and dataset.kind == "images"

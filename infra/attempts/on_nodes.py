@@ -1,4 +1,4 @@
-"""`data.on_nodes`: data that already lies partitioned on the hosts, and stays there."""
+"""Indexes `data.on_nodes`: data that already lies partitioned on the hosts, and stays there."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def _joined(
     parts: dict[str, list[Part]],
     shards: dict[str, dict[Split, list[Shard]]],
 ) -> Dataset:
-    """The nodes' shards in the nodes' order, so that each node's samples are one range."""
+    """Join the nodes' shards in the nodes' order, so that each node's samples are one range."""
     every = [part for own in parts.values() for part in own]
     in_order = {at: [shard for own in shards.values() for shard in own[at]] for at in SPLITS}
     version = digest_of([shard.sha256 for at in SPLITS for shard in in_order[at]])

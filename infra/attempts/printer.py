@@ -111,7 +111,7 @@ class EventPrinter:
 
 
 class StoredEvents:
-    """What the machines of a detached run have written to the store, and its log lacks."""
+    """Reads the events that a detached run's machines have stored, and that its log lacks."""
 
     def __init__(self, store: Store, run_id: str, attempt: Attempt) -> None:
         self._reports = AttemptReports(store, run_id, attempt.number, attempt.addresses)

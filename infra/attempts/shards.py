@@ -1,4 +1,4 @@
-"""Shard assignment: which samples each rank trains on, and so which shards each node needs."""
+"""Decides which samples each rank trains on, and so which shards each node needs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Bounds = dict[str, list[int]]
 def bounds_of(
     dataset: Dataset, gpus: Mapping[str, int], resident: Mapping[str, Mapping[str, int]]
 ) -> Bounds:
-    """With data.on_nodes, `resident` says how many samples of each split each node holds."""
+    """Divide the samples among the ranks. With data.on_nodes, `resident` counts each node's."""
     if not resident:
         ranks = sum(each or 1 for each in gpus.values())
         return {split: even_bounds(dataset.samples(split), ranks) for split in SPLITS}
@@ -60,12 +60,15 @@ def _rows(shard: Shard, start: int, stop: int) -> dict[str, Any]:
 
 
 def data_dir(data: Data, node_rank: int) -> str | None:
-    """With data.on_nodes, where that node's data lies."""
+    """Return the folder that data.on_nodes names for that node, if the job sets it."""
     return data.on_nodes and re.sub(r"\$\{?GPUFLOW_NODE_RANK\b\}?", str(node_rank), data.on_nodes)
 
 
 def remove_damaged(store: Store, suspects: Iterable[str]) -> bool:
-    """Whether any is damaged or missing in the store itself, and has to be made again."""
+    """Delete the suspect shards that are damaged in the store.
+
+    Return whether any must be remade.
+    """
     is_any = False
     for name in suspects:
         with store.fetched(keys.shard(name)) as path:

@@ -1,4 +1,4 @@
-"""A cluster, as the process that holds its lease sees it."""
+"""Provisions, follows and tears down a cluster for the process that holds its lease."""
 
 from __future__ import annotations
 
@@ -48,14 +48,15 @@ class Cluster:
         return await self.target.probe(is_thorough)
 
     def join(self) -> None:
-        """For training whose status is known. Its machines may be gone, or out of our reach."""
+        """Follow training through the store alone, as its machines may be gone or out of reach."""
         self.target.close()
         self.nodes, self.is_joined, self.follower.is_following = [], True, True
 
     async def teardown(self) -> None:
-        """Needs no working store, as an outage there must not leave machines running.
+        """End the machines.
 
-        Only machines that hold the sole copy of their work stay.
+        This works in a store outage too, which must not leave them running. Only machines that hold
+        the sole copy of their work stay.
         """
         await self.end_attempt()
         self.nodes = []
@@ -68,7 +69,7 @@ class Cluster:
         await self.follower.close()
 
     async def confirm_gone(self) -> None:
-        """After teardown: look again in the places that were left earlier, and drop the record."""
+        """Check after teardown that every place the cluster has used is empty. Drop its record."""
         record = self.record
         sessions = [session_for(place) for place in record.places]
         for session in sessions if len(sessions) > 1 else ():

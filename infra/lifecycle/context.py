@@ -1,4 +1,4 @@
-"""A run together with the cluster that it has borrowed: what the stages work on."""
+"""Pairs a run with the cluster that it has borrowed, for the stages to work on."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class RunContext:
 
     @cached_property
     def secrets(self) -> dict[str, str]:
-        """Looked up late, since merely following a run needs none."""
+        """Return the job's secrets. They are looked up late, as following a run needs none."""
         return self._find_secrets()
 
     @property
@@ -80,7 +80,7 @@ class RunContext:
             raise self.run.budget.reached() from None
 
     def wait_regardless(self, work: Coroutine[Any, Any, _Result]) -> _Result:
-        """For teardown, which only a new owner may cut short."""
+        """Wait for work past the run's limits, as for teardown. Only a new owner cuts it short."""
         return self._loop.wait(work, check=self.run.lease.raise_if_lost)
 
     def join_if(self, *states: str) -> bool:
@@ -97,7 +97,7 @@ class RunContext:
         return True
 
     def wait_for_store(self) -> bool:
-        """Within the run's limits. Returns whether it was away."""
+        """Wait out a store outage, within the run's limits. Return whether there was one."""
         began, was_away = clock.now(), False
         while True:
             try:

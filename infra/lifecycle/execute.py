@@ -32,7 +32,7 @@ _SHELL = ["sh", "-c", 'exec "$(command -v bash || echo sh)" -i']
 async def execute_on_nodes(
     store: Store, record: RunRecord, argv: Sequence[str], timeout: float
 ) -> dict[str, Completed]:
-    """Each node's outcome, by its name. One word is a line for the shell, as with ssh."""
+    """Run a command on every node, and return the outcomes. A single word goes to a shell."""
     cluster = _cluster(store, record)
     command = ["sh", "-c", argv[0]] if len(argv) == 1 else argv
 
@@ -50,7 +50,7 @@ async def execute_on_nodes(
 
 
 async def open_shell(store: Store, record: RunRecord, name: str | None) -> int:
-    """On this process's terminal. `name` may be a node's number. Returns the exit code."""
+    """Open a shell on a node, given by name or number, and return the shell's exit code."""
     cluster = _cluster(store, record)
     with closing(_target(store, cluster)) as target:
         nodes, names = await target.shells(), [each.name for each in record.nodes]

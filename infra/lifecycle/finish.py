@@ -120,7 +120,7 @@ def _model_key(run: Run, name: str) -> str:
 
 
 def _take_trainers_scores(run: Run) -> None:
-    """The ranks have counted their answers already, in the launch that trained them."""
+    """Copy into the record the scores that the trainer computed at the end of training."""
     report, dataset = _trainers_report(run), run.dataset()
     assert dataset is not None
     record = run.record

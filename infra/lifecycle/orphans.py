@@ -19,7 +19,7 @@ from gpuflow.infra.targets.registry import session_for
 
 
 def reap_orphans(store: Store) -> Iterator[tuple[str, str | None]]:
-    """Yields each run whose leftovers it has deleted, or with an error what it could not."""
+    """Delete cloud resources that no record covers. Yield each one's run, and any error."""
     for key in place_keys(store):
         try:
             session, own_id = session_for(read_place(store, key)), store_id(store)

@@ -105,7 +105,7 @@ def down(
 
 
 def end_idle_cluster_of(store: Store, run: RunRecord, order: _Order = _REAP) -> None:
-    """Unless another run has taken it."""
+    """End the warm cluster that the run has left idle, unless another run has taken it."""
     if cluster := last_cluster_of(store, run):
         _end_idle(store, cluster, order)
 
@@ -145,19 +145,19 @@ def reap(
 
 
 def reap_run(store: Store, run_id: str, on_end: Callable[[Run], None] | None = None) -> None:
-    """Raises LeaseHeld if it has a live owner."""
+    """End an abandoned run. Raise LeaseHeld if it has a live owner."""
     with suppress(_Spared):
         _end(store, run_id, replace(_REAP, on_end=on_end))
 
 
 def reap_cluster(store: Store, name: str) -> bool:
-    """Whether that warm cluster has been idle for its time, and is now torn down."""
+    """End a warm cluster whose idle time is up. Return whether it was ended."""
     cluster = find_cluster(store, name)
     return bool(cluster and cluster.seconds_left <= 0 and _end_idle(store, cluster, _REAP))
 
 
 def _borrowers(store: Store) -> dict[str, str]:
-    """The id of each cluster that a run has, by that run's."""
+    """Return the id of each cluster that is in use, by the id of its run."""
     found = {}
     for name in cluster_ids(store):
         if not keys.is_warm_cluster(name):
@@ -171,7 +171,7 @@ def _borrowers(store: Store) -> dict[str, str]:
 
 
 def _end_idle(store: Store, seen: ClusterRecord, order: _Order) -> bool:
-    """False if a run has it, or has had it since it was seen."""
+    """End an idle cluster. Return False if a run has it, or has had it since it was seen."""
     if not seen.is_idle:
         return False
     try:
@@ -265,7 +265,7 @@ def _raise_unless_over(context: RunContext, order: _Order) -> None:
 
 
 def _read_outcome(context: RunContext) -> str | None:
-    """Of training that has ended by itself. Returns why it has failed, if it has."""
+    """Record how training has ended in our absence. Return the reason if it has failed."""
     try:
         if context.join_if("succeeded", "failed"):
             context.wait_regardless(context.cluster.follower.follow())
@@ -324,7 +324,7 @@ def _finish_if_trained(context: RunContext) -> None:
 
 
 def _end_cluster(store: Store, record: ClusterRecord, lease: Lease, order: _Order) -> None:
-    """For one that is idle, or whose run has no record that can be read."""
+    """Tear down a cluster that is idle, or whose run has no readable record."""
 
     async def teardown() -> None:
         cluster = Cluster(record, store, lease)

@@ -1,4 +1,4 @@
-"""Warm clusters: a run leaves one idle, and the next run with the same target takes it.
+"""Leaves a cluster idle after a run, and hands it to the next run with the same target.
 
 A cluster passes from idle to a run only under its own lease, so no two runs can both take it.
 """
@@ -56,7 +56,7 @@ def new_keep_alive(run: Run, deadline: float | None) -> KeepAlive:
 
 
 def warm_clusters_for(store: Store, job: Job) -> Iterator[tuple[ClusterRecord, int]]:
-    """Those that the job could take now, each with the number of its target among the job's."""
+    """Yield the warm clusters that the job could take now, each with its target's index."""
     for name in filter(keys.is_warm_cluster, cluster_ids(store)):
         with suppress(FormatError, NewerFormatError):
             if found := _fitting(store, name, job):
@@ -73,7 +73,7 @@ def take_warm_cluster(run: Run) -> ClusterRecord | None:
 
 
 async def clear_earlier_run(cluster: Cluster, nodes: list[Node]) -> None:
-    """Its processes have ended by now."""
+    """Remove the files that the last run has left on a warm cluster's nodes."""
 
     async def clear(node: Node) -> None:
         argv, stdin = ["sh", "-s", "--", node.folder], script("clear_folder.sh")
@@ -87,7 +87,7 @@ async def clear_earlier_run(cluster: Cluster, nodes: list[Node]) -> None:
 
 
 async def leave_idle(run: Run, cluster: Cluster) -> bool:
-    """False if the machines cannot be trusted to end by themselves, and have to go now."""
+    """Leave the cluster warm. Return False if its machines might not end by themselves."""
     record, rental = cluster.record, run.record.rentals[-1]
     await cluster.end_attempt()
     if record.is_idle or not record.warmth:
@@ -147,7 +147,7 @@ def _fitting(store: Store, name: str, job: Job) -> tuple[ClusterRecord, int] | N
 
 
 def _machines(settings: dict[str, Any]) -> dict[str, Any]:
-    """A price may have been looked up, and changes no machine."""
+    """Return the settings that decide the machines, which a looked-up price does not."""
     return settings | {"price": None}
 
 

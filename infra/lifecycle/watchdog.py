@@ -1,4 +1,4 @@
-"""A detached process that ends a run once its lease has lapsed, or its idle cluster at its time.
+"""Runs a detached process that ends a run whose lease has lapsed, or an expired idle cluster.
 
 Arguments: the store, the run, when to give up, and any such cluster.
 """
@@ -24,7 +24,7 @@ _ASLEEP_SECONDS = 4 * 86400
 
 
 def start_watchdog(run: Run) -> subprocess.Popen[bytes]:
-    """With this, `--keep` ends on time even if no reaper is scheduled."""
+    """Start a process that ends the run's machines on time, even if no reaper is scheduled."""
     # A store that is away is waited for, for as long as the machines may hold what it lacks.
     deadline = max((each.deadline or 0 for each in run.record.rentals), default=0)
     until = max(deadline or clock.now() + run.kept_seconds, clock.now()) + 3 * _RETRY_SECONDS
@@ -32,7 +32,7 @@ def start_watchdog(run: Run) -> subprocess.Popen[bytes]:
 
 
 def watch_idle_cluster(run: Run) -> None:
-    """Rented machines end by themselves. This removes the rest, such as their network."""
+    """Start a process that removes what idle machines leave when they end, such as a network."""
     if run.record.cluster and run.record.warm_until:
         until = run.record.warm_until.timestamp() + _ASLEEP_SECONDS
         with tolerated("`gpuflow reap` has to remove what the idle machines leave"):
@@ -49,7 +49,7 @@ def _start(run: Run, until: float, *cluster: str) -> subprocess.Popen[bytes]:
 
 @contextmanager
 def watchdog_standing_by(run: Run) -> Iterator[None]:
-    """Finishes the teardown if this process is killed within the block."""
+    """Have a watchdog finish the teardown if this process is killed within the block."""
     with ExitStack() as stack:
         # With no room for another process, teardown must still be tried.
         with suppress(OSError):

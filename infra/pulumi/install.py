@@ -21,7 +21,7 @@ _OLDEST = "3.125.0"
 
 
 def pulumi_root() -> str | None:
-    """Where our own copy is installed, or None if the one on the PATH will do."""
+    """Return the folder of our own Pulumi, installing it, or None if the PATH's will do."""
     from pulumi.automation import InvalidVersionError, PulumiCommand
     from semver import VersionInfo
 
@@ -45,12 +45,12 @@ def pulumi_root() -> str | None:
 
 
 def providers_of(types: Iterable[str]) -> list[str]:
-    """From the types of a program's resources."""
+    """Return the providers that a program needs, given the types of its resources."""
     return sorted({each.rpartition(":")[2] for each in types if each.startswith("pulumi:")})
 
 
 def install_providers(names: Iterable[str]) -> None:
-    """Left to Pulumi, the download would count as part of a create, and against its timeout."""
+    """Install Pulumi's providers now, so that the download does not count against a timeout."""
     for name in names:
         root = pulumi_root()
         # Pulumi prefers one on the PATH to its own.

@@ -14,7 +14,7 @@ from gpuflow.training.formats.files import replacing
 
 
 def passphrase() -> str:
-    """Pulumi's own variables, else one that is drawn once and kept outside the store."""
+    """Return the passphrase in Pulumi's variables, or else a random one kept outside the store."""
     if given := os.environ.get("PULUMI_CONFIG_PASSPHRASE"):
         return given
     if named := os.environ.get("PULUMI_CONFIG_PASSPHRASE_FILE"):

@@ -1,4 +1,4 @@
-"""A Pulumi program as plain data, so that `plan` shows the very thing that a run sends."""
+"""Describes a Pulumi program as plain data, so that `plan` shows exactly what a run sends."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Ref:
 
 @dataclass(frozen=True)
 class Secret:
-    """Encrypted in the state, and left out of Pulumi's output."""
+    """A value that Pulumi encrypts in its state, and leaves out of its output."""
 
     text: str = field(repr=False)
 
@@ -46,18 +46,18 @@ class Resource:
 
     @property
     def is_function(self) -> bool:
-        """Of a provider. It creates nothing, and others refer to its result."""
+        """Return whether this is a provider's function, which only computes a value for others."""
         return self.type.endswith("_output")
 
 
 def shown(resource: Resource) -> dict[str, Any]:
-    """For `plan`."""
+    """Return a resource as `gpuflow plan` shows it."""
     inputs = filled_in(resource.inputs, str, str)
     return {"type": resource.type, "name": resource.name, "inputs": inputs}
 
 
 def filled_in(value: Any, ref: Callable[[Ref], Any], secret: Callable[[str], Any]) -> Any:
-    """The value with its references and secrets replaced, and with no key that is None."""
+    """Return the value with its references and secrets replaced, and its None values dropped."""
     if isinstance(value, Ref):
         return ref(value)
     if isinstance(value, Secret):

@@ -1,4 +1,4 @@
-"""The Pulumi stack of a run or a workspace.
+"""Manages the Pulumi stack of a run or a workspace.
 
 Pulumi works on a folder here, and its state is copied to the store whenever it changes. So any
 store will do, teardown goes on through an outage, and Pulumi's own lock is not used.
@@ -55,7 +55,7 @@ class Stack:
         provider_env: Callable[[], dict[str, str]] = dict,
         scope: str = "",
     ) -> None:
-        """`scope` keeps it apart on this machine from stacks of the same name in other stores."""
+        """Open a stack. `scope` keeps it apart from stacks of the same name in other stores."""
         self._store, self._name, self._key, self._provider_env = store, name, key, provider_env
         self._folder = gpuflow_home() / "pulumi" / (name + scope)
         self._backend = self._folder / ".pulumi"
@@ -66,7 +66,10 @@ class Stack:
         self._stored: bytes | None = None
 
     async def up(self, resources: list[Resource], passphrase: str, timeout: float) -> None:
-        """Raises PulumiFailed or TimeoutError. However it ends, no process of it is left."""
+        """Create or update the resources, or raise PulumiFailed or TimeoutError.
+
+        No process of Pulumi's is left, however it ends.
+        """
         await asyncio.to_thread(install_providers, providers_of(each.type for each in resources))
         await self._run(resources, passphrase, timeout)
 
@@ -78,12 +81,12 @@ class Stack:
         return self._state.exists()
 
     def deployment(self) -> dict[str, Any]:
-        """What the state holds, as the last operation has left it."""
+        """Return the stack's state as the last operation has left it."""
         state = json.loads(self._state.read_bytes()) if self._state.exists() else {}
         return dict(state.get("checkpoint", {}).get("latest") or {})
 
     def require_stored(self) -> None:
-        """For a stack whose resources no tag would find again."""
+        """Raise unless the store has the state, which untagged resources need to be found again."""
         self._copy_to_store()
         if self._state.exists() and self._state.read_bytes() != self._stored:
             raise GpuflowError(
@@ -92,11 +95,11 @@ class Stack:
             )
 
     async def end_processes(self) -> None:
-        """Plugins outlive a killed CLI, in process groups of their own."""
+        """End Pulumi's plugins, which outlive a killed CLI in process groups of their own."""
         await to_thread_shielded(end_marked, self._marker, 0)
 
     async def forget(self) -> None:
-        """Once the cloud has confirmed that nothing is left."""
+        """Delete the state. Call this only once the cloud has confirmed that nothing is left."""
         shutil.rmtree(self._folder, ignore_errors=True)
         self._is_current, self._stored = True, None
         with suppress(GpuflowError, OSError):

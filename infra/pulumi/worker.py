@@ -1,4 +1,4 @@
-"""One Pulumi operation, in a process of its own, which a deadline can end.
+"""Runs one Pulumi operation, in a process of its own, which a deadline can end.
 
 The request arrives on standard input. When that closes, the controller is gone, and so must
 Pulumi be: left alone, it could go on creating machines after a reaper had found none.
@@ -72,7 +72,7 @@ def class_of(token: str) -> Any:
 
 
 def _input_names(token: str) -> list[str]:
-    """Those that we leave unset too, as a provider may read them back and then see a change."""
+    """List all of a resource's inputs, as a provider may see changes in those left unset too."""
     return list(inspect.signature(class_of(f"{token}Args")).parameters)
 
 

@@ -84,7 +84,7 @@ def parse_facts(printed: str) -> dict[str, str]:
 
 
 def unmarked(argv: Sequence[str]) -> list[str]:
-    """For a command that `end_processes` must spare."""
+    """Wrap a command so that `end_processes` spares it."""
     return ["env", "-u", MARKER, *argv]
 
 
@@ -96,7 +96,10 @@ async def run_as_root(
     stdin: bytes = b"",
     timeout: float = COMMAND_SECONDS,
 ) -> Completed:
-    """With sudo, if that is needed. `end_processes` spares it: an install must not be cut off."""
+    """Run a command as root, by sudo if needed.
+
+    `end_processes` spares it, lest an install break.
+    """
     result = await node.run(
         unmarked(["sh", "-c", _AS_ROOT, "sh", *argv]), stdin=stdin, timeout=timeout
     )
@@ -130,7 +133,7 @@ async def remove(node: Node, *paths: str) -> None:
 
 @cache
 def runner_archive() -> bytes:
-    """All of `training/`, as one file that Python can run."""
+    """Return all of `training/` as one zip file that Python can run."""
     buffer = io.BytesIO()
     members = {"__main__.py": f"from {_PACKAGE}.runner.main import main\n\nmain()\n"}
     for path in sorted([*_ROOT.rglob("*.py"), *_ROOT.rglob("*.sh")]):
@@ -146,7 +149,7 @@ def runner_path(node: Node) -> str:
 
 
 def enter_path(node: Shell) -> str:
-    """The script that runs a command in the node's container, if the job has an image."""
+    """Return the path of the script that runs a command in the node's container."""
     return f"{node.folder}/container/enter"
 
 

@@ -1,4 +1,4 @@
-"""How a host is reached: by us over SSH, and by the other nodes."""
+"""Finds how a host is reached: by the controller over SSH, and by the other nodes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _REFUSALS = asyncssh.HostKeyNotVerifiable, asyncssh.PermissionDenied, asyncssh.K
 
 @dataclass(frozen=True)
 class Route:
-    """How to reach a host. What is left out comes from the SSH configuration and the agent."""
+    """The way to reach a host. The SSH configuration and the agent supply what is left out."""
 
     login: str
     key: str | None = None
@@ -138,9 +138,10 @@ def _explain_host_key(options: asyncssh.SSHClientConnectionOptions, error: Excep
 
 
 def peer_address(host: Host, facts: dict[str, str], alone: bool) -> tuple[str, str]:
-    """By default the address on which the host saw our connection arrive.
+    """Return the address and interface on which other nodes reach this host.
 
-    Behind NAT that is its private one. It is no use if we came through a forwarded port.
+    The default is the address on which the host saw our connection arrive. Behind NAT that is its
+    private one. It is no use if we came through a forwarded port.
     """
     if alone:
         return "127.0.0.1", "lo"

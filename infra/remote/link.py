@@ -1,4 +1,4 @@
-"""The connection to one node's runner, which brings its events and its calls to the store.
+"""Connects to one node's runner, to receive its events and its calls to the store.
 
 While it is broken, the events come from the store, if the node writes them there.
 """
@@ -42,9 +42,10 @@ class Link:
     async def follow(
         self, node: Node, python: str, is_lost: Callable[[float], Awaitable[bool]]
     ) -> None:
-        """Until the runner ends. `is_lost` judges a silence of so many seconds.
+        """Follow the runner until it ends.
 
-        The node trains on without us, so a broken connection alone ends nothing.
+        `is_lost` decides if a silence means a lost node. The node trains on without us, so a broken
+        connection alone ends nothing.
         """
         heard_at, has_complained = clock.monotonic(), False
         while not self.is_over:
@@ -67,7 +68,7 @@ class Link:
     async def follow_in_store(
         self, name: str, is_lost: Callable[[float], Awaitable[bool]], seconds_apart: float
     ) -> None:
-        """For a node to which we have no connection."""
+        """Follow a runner through the store, for a node to which we have no connection."""
         heard_at = clock.monotonic()
         while True:
             if await self._may_be_alive():
@@ -113,7 +114,7 @@ class Link:
         self.is_over |= not self.is_connected
 
     async def _calls(self, node: Node, reader: Reader) -> AsyncIterator[Event]:
-        """Yields the runner's calls to the store, and passes its events on."""
+        """Yield the runner's calls to the store, and pass its events on."""
         parser = JournalParser()
         while not self.is_over:
             try:

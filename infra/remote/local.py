@@ -1,4 +1,4 @@
-"""A node on this machine."""
+"""Implements a node on this machine."""
 
 from __future__ import annotations
 

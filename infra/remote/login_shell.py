@@ -34,7 +34,7 @@ def command_line(argv: Sequence[str], is_marked: bool = True) -> str:
 
 
 def own_output(printed: bytes) -> bytes:
-    """All of it, if the command has never begun."""
+    """Strip what the login shell printed before the command. If that never began, keep all."""
     return printed.split(_BEGIN, 1)[-1]
 
 
@@ -45,7 +45,7 @@ def has_greeting(printed: bytes) -> bool:
 async def put_by_pipe(
     connection: asyncssh.SSHClientConnection, local: Path, scratch: str, remote: str
 ) -> str | None:
-    """For where SFTP does not work. Returns why it has failed, if it has."""
+    """Copy a file through a command's input, where SFTP does not work. Return any problem."""
     line = command_line(["sh", "-c", _PUT, "sh", scratch, remote, str(local.stat().st_size)])
     done = await connection.run(line, stdin=local, encoding=None, bufsize=CHUNK_BYTES)
     return _problem(done)

@@ -1,4 +1,4 @@
-"""What every stage may ask of a machine."""
+"""Defines the interface through which the stages use a machine."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Completed:
 
 @dataclass(frozen=True)
 class Role:
-    """What the job wants of a node, and allows on it."""
+    """The job's demands on a node, and the changes that it allows there."""
 
     # None takes what is found.
     gpus: int | None = None
@@ -61,7 +61,7 @@ class Writer(Protocol):
 
 
 class Shell(Protocol):
-    """Somewhere to run the user's commands. A scheduler's job has these, and no nodes."""
+    """A place to run the user's commands: a node, or a part of a scheduler's job."""
 
     name: str
     # The run's own folder, which teardown removes.
@@ -97,7 +97,7 @@ class Node(Shell, Protocol):
         """Copy a file there, making its folders. It appears whole or not at all."""
 
     async def get(self, remote: str, local: Path) -> None:
-        """Raises FileNotFoundError if there is no such file."""
+        """Copy a file from the node. Raise FileNotFoundError if there is no such file."""
 
     def stream(self, argv: Sequence[str]) -> AbstractAsyncContextManager[tuple[Reader, Writer]]:
         """Run a program for the length of the block, with its output and its input."""
@@ -106,4 +106,4 @@ class Node(Shell, Protocol):
         """End all that the run has started there. Returns only once none is left."""
 
     async def reboot(self) -> None:
-        """Returns once the node is back with a new boot id."""
+        """Reboot the node, and wait until it is back with a new boot id."""

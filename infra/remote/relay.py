@@ -31,7 +31,7 @@ class RelayServer:
     _can_sign: bool = True
 
     async def answer(self, node: Node, request: dict[str, Any]) -> dict[str, Any]:
-        """Raises only what keeps the answer from the node, which will then ask again."""
+        """Carry out a runner's request. Errors go into the reply, unless the link itself fails."""
         reply = {"id": request["id"]}
         try:
             return reply | {"result": await self._carry_out(node, request)}

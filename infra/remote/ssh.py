@@ -1,4 +1,4 @@
-"""A node behind one SSH connection, which is opened again when it breaks."""
+"""Implements a node behind one SSH connection, which is opened again when it breaks."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ def shell_code(code: int) -> int:
 
 
 async def on_own_terminal(connection: asyncssh.SSHClientConnection, command: str) -> int | None:
-    """Returns the exit code, or None if the connection has broken."""
+    """Run a command on this terminal. Return its exit code, or None if the connection breaks."""
     process = await connection.create_process(
         command,
         encoding=None,
@@ -53,7 +53,7 @@ def show(output: bytes) -> None:
 def raw_terminal(
     send: Callable[[bytes], None], resize: Callable[[int, int], None], hang_up: Callable[[], None]
 ) -> Iterator[None]:
-    """Passes on the keys, and the columns and lines. Ctrl-C is then a key like any other."""
+    """Forward keys and size changes from this terminal. Ctrl-C is then a key like any other."""
     loop, keyboard = asyncio.get_running_loop(), sys.stdin.fileno()
 
     def send_keys() -> None:

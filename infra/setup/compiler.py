@@ -1,4 +1,4 @@
-"""The C compiler and Python's headers, with which torch and Triton build kernels at run time."""
+"""Installs the C compiler and Python's headers, with which torch and Triton build kernels."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`environment.image`: a container on each node, in which the runner and all else of the job run.
+"""Starts a container of `environment.image` on each node, in which all of the job runs.
 
 The node's Python is then a script that enters the container, so no other stage knows of it.
 """
@@ -51,7 +51,7 @@ _NETWORK_FAULTS = ("timeout", "connection reset", "unexpected EOF", "toomanyrequ
 
 
 async def find_engine(node: Node) -> str:
-    """Docker or podman, as a command. If there is neither and that is allowed, one is installed."""
+    """Return the command for Docker or podman. If there is neither, install one where allowed."""
     # On a machine that we may change, root may run what the user may not.
     engines = ["docker", "podman", *["sudo -n docker", "sudo -n podman"] * node.role.may_install]
     argv = ["sh", "-c", _FIND_ENGINE, "sh", *engines]
@@ -70,7 +70,7 @@ async def find_engine(node: Node) -> str:
 
 
 async def pull(run: Run, node: Node, engine: str, secrets: dict[str, str]) -> str:
-    """Returns the image's id."""
+    """Pull the job's image, and return its id."""
     image, auth = str(run.job.environment.image), registry_auth(run.job.environment, secrets)
     # podman does not take a name with no registry for one of Docker Hub's.
     name = full_image_name(image)
@@ -96,7 +96,7 @@ async def pull(run: Run, node: Node, engine: str, secrets: dict[str, str]) -> st
 async def start_container(
     run: Run, node: Node, rank: int, engine: str, image_id: str, secrets: dict[str, str]
 ) -> str:
-    """Once the node's driver works. Returns its Python."""
+    """Start the job's container, and return its Python. The node's driver must work by now."""
     mounts = [f"{each}:{each}" for each in dict.fromkeys(_folders(run, node, rank))]
     settings = {
         "ENGINE": engine,
@@ -135,7 +135,7 @@ async def start_container(
 
 
 def _folders(run: Run, node: Node, rank: int) -> list[str]:
-    """Each is seen under the same path in the container."""
+    """Return the folders to mount, each under the same path in the container."""
     store = run.store.location if node.is_controller and run.store.is_folder else None
     folders = list(
         filter(None, (node.folder, node.tool_cache, store, data_dir(run.job.data, rank)))
@@ -146,7 +146,7 @@ def _folders(run: Run, node: Node, rank: int) -> list[str]:
 
 
 async def _offer_gpus(node: Node, engine: str) -> bool:
-    """Whether it has any to use. NVIDIA's toolkit is what brings them into a container."""
+    """Make sure that NVIDIA's container toolkit is there. Return whether the node has GPUs."""
     argv = ["sh", "-c", _GPU_STATE, "sh", engine]
     state = "" if node.role.gpus == 0 else (await node.run(argv)).stdout.strip()
     if state == "lacking" and node.role.may_install:

@@ -93,7 +93,7 @@ _NETWORK_FAULTS = ("error sending request", "Request failed after", "timed out",
 async def build_environment(
     run: Run, node: Node, secrets: dict[str, str], modules: list[str], torch_backend: str | None
 ) -> str:
-    """Returns the environment's interpreter."""
+    """Build the job's Python environment on the node, and return its interpreter."""
     environment = run.job.environment
     archive = await asyncio.to_thread(run.store.read, run.key(keys.REQUIREMENTS)) or b""
     requirements, project = _read_requirements(archive) if archive else ("", {})
@@ -148,7 +148,7 @@ def _read_requirements(archive: bytes) -> tuple[str, dict[str, Any]]:
 
 
 def _base_python(node: Node, wanted: str | None) -> str:
-    """An interpreter, or versions among which uv finds or downloads one."""
+    """Return an interpreter, or a range of versions in which uv finds or downloads one."""
     own = ".".join(map(str, sys.version_info[:3]))
     if node.is_controller and own in SpecifierSet(wanted or ""):
         return sys.executable

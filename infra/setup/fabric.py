@@ -36,14 +36,14 @@ async def install_efa(node: Node) -> None:
 
 
 async def activate_efa(node: Node) -> None:
-    """The installer's module and memory limit need a reboot, unless the driver's has served."""
+    """Reboot the node if EFA is installed and does not work yet, as its module needs that."""
     if node.role.fabric == "EFA" and (await node.run(["sh", "-c", _EFA_WORKS])).code:
         note(f"{node.name}: rebooting, because EFA is installed and not working")
         await node.reboot()
 
 
 async def wait_for_rdma(node: Node) -> None:
-    """After every boot, OCI's agent takes minutes to authenticate the RDMA interfaces."""
+    """Wait for OCI's agent to authenticate the RDMA interfaces, minutes after each boot."""
     if node.role.fabric != "RDMA":
         return
     note(f"{node.name}: waiting for its RDMA interfaces")
@@ -56,7 +56,7 @@ async def wait_for_rdma(node: Node) -> None:
 
 
 async def confirm_fabric(node: Node, folder: str) -> str:
-    """The network that the node's all-reduce went over. Raises if that is not the one asked for."""
+    """Return the network that the all-reduce used. Raise if the job demanded another one."""
     assert node.role.fabric is not None
     log = await node.run(["sh", "-c", 'cat "$1"/nccl-*.log', "sh", folder])
     used = networks_in(log.stdout)

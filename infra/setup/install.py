@@ -1,4 +1,4 @@
-"""The order in which a node is set up around its reboot, and the prefetch of its shards."""
+"""Sets up the nodes before and after their reboot, and prefetches their shards meanwhile."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ class Installer:
     def __init__(
         self, run: Run, nodes: list[Node], setups: dict[str, NodeSetup], secrets: dict[str, str]
     ) -> None:
-        """It fills in `setups`."""
+        """Prepare to install on the nodes. The results go into `setups`."""
         self._run, self._nodes, self._setups, self._secrets = run, nodes, setups, secrets
         self._remote = [node for node in nodes if not node.is_controller]
         self._with_drivers = [node for node in self._remote if node.role.gpus != 0]
 
     async def install(self) -> None:
-        """All that can be done before a reboot."""
+        """Install all that can be installed before a reboot."""
         for setup in self._setups.values():
             setup.made_from = None
         self._note_if_no_drivers("drivers left alone")
@@ -79,9 +79,10 @@ class Installer:
             await self._install_software(node, await self._facts(node))
 
     def _waits_for_driver(self, node: Node) -> bool:
-        """A later recipe may be what installs the job's Python, or a library to build against.
+        """Return whether the environment can only be built once the driver works.
 
-        A container gets the GPUs that work when it starts.
+        A later recipe may install the job's Python, or a library to build against. A container gets
+        the GPUs that work when it starts.
         """
         return bool(recipes_for(node, "after_driver") or self._run.job.environment.image)
 
@@ -102,7 +103,7 @@ class Installer:
 async def prefetch(
     run: Run, nodes: list[Node], node: Node, setup: NodeSetup, installed: asyncio.Event
 ) -> None:
-    """Only a head start: the shard stage checks what has arrived, and reports any trouble."""
+    """Fetch shards while the install runs. The shard stage checks them, and reports trouble."""
     if installed.is_set():
         return
     # With no driver the GPUs are not counted yet, so nodes are taken to be alike unless said.

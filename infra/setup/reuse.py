@@ -29,7 +29,7 @@ def mark_set_up(run: Run, nodes: list[Node], setups: dict[str, NodeSetup]) -> No
 async def is_set_up(
     run: Run, nodes: list[Node], cluster: ClusterRecord, secrets: dict[str, str]
 ) -> bool:
-    """The same must have gone into them, and each must still have its Python and its GPUs."""
+    """Return whether warm nodes were set up from the same inputs, and are still intact."""
     modules = needed_modules(run.job, await asyncio.to_thread(run.dataset))
     digest = await asyncio.to_thread(_digest, run, nodes, modules)
 

@@ -46,7 +46,7 @@ async def verify(
     follower: Follower,
     secrets: dict[str, str],
 ) -> None:
-    """It adds each node's GPUs to `setups`."""
+    """Prove that the nodes' GPUs work together, and add each node's GPUs to `setups`."""
     record = run.record
     await on_all(nodes, prove_timer)
     found = await on_all(nodes, lambda node: _look(node, setups[node.name].python))
@@ -104,7 +104,7 @@ async def _look(node: Node, python: str) -> Finding:
 
 
 def _divide_gpus(findings: dict[Node, Finding]) -> None:
-    """Nodes on one machine get GPUs of their own if there are enough, and else take turns."""
+    """Give nodes on one machine GPUs of their own, or let them share if there are too few."""
     for node, finding in findings.items():
         sharing = [other for other in findings if other.machine == node.machine]
         index, found, wanted = sharing.index(node), finding.gpus, node.role.gpus

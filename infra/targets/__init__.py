@@ -1,1 +1,1 @@
-"""Where a job runs. base.py has the protocol, and each target has a folder."""
+"""Implements the places where a job runs. base.py has the protocol, and each target a folder."""

@@ -1,4 +1,4 @@
-"""How the runners of one attempt reach the store, and whether they can do without us."""
+"""Gives an attempt's runners access to the store, if possible without the controller."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SLACK_SECONDS = 120
 
 @dataclass
 class Access:
-    """What the runners are told of the store."""
+    """The directions with which the runners reach the store."""
 
     grant: Grant | None = None
     # Of the files in the folders that a runner would otherwise list.
@@ -81,7 +81,7 @@ def relayed(node: str, why: str) -> str:
 
 
 def check_lasting_grant(store: Store, seconds: float) -> None:
-    """Before anything is rented for a detached run."""
+    """Refuse to detach unless the nodes can have access to the store for the whole run."""
     scope, until = Scope([keys.probe("")], [keys.probe("")]), clock.now() + seconds
     try:
         problem = _too_short(store.grant(scope, until), until)
@@ -98,7 +98,7 @@ def cannot_detach(problem: str) -> str:
 
 
 def access_terms(location: str | None) -> str:
-    """For `plan`."""
+    """Describe how rented machines reach this store, for `gpuflow plan`."""
     if not location or not is_bucket(location):
         return f"{_RELAYED}, so --detach is refused: {NO_BUCKET}"
     terms = _TERMS.get(location.partition("://")[0].replace("gcs", "gs"), "")

@@ -1,4 +1,4 @@
-"""The protocol that every target implements.
+"""Defines the protocol that every target implements.
 
 A `Backend` is a kind of target: it checks and plans a job, with no cluster. It opens a `Target`,
 which acts on one cluster.
@@ -32,11 +32,11 @@ NO_SHELL = "{} gives no shell on its machines. See `gpuflow logs`."
 
 
 class Unsupported(Exception):
-    """No zone could give what a target or group asks for. The message has the remedy."""
+    """The target asks for something that no zone could give. The message has the remedy."""
 
 
 class Unusable(GpuflowError):
-    """What an earlier try or owner has created must be torn down, and made again."""
+    """The resources of an earlier try or owner must be torn down, and made again."""
 
 
 class PermanentError(GpuflowError):
@@ -45,7 +45,7 @@ class PermanentError(GpuflowError):
 
 @dataclass(frozen=True)
 class Status:
-    """How an attempt stands, or how it has ended."""
+    """The state of an attempt, with its new events and, if it has failed, its error."""
 
     phase: Phase
     # A scheduler's own words for the phase, with any reason for waiting.
@@ -76,7 +76,10 @@ NO_OWNER = Owner(lambda: None, lambda: None)
 
 
 class Target(ABC):
-    """Only `provision` is given the job. `cancel` and `teardown` go by the record alone."""
+    """A place where attempts run.
+
+    Only `provision` is given the job, so that `cancel` and `teardown` work from the record alone.
+    """
 
     # How long to wait between two calls of `status`.
     poll_seconds: float
@@ -121,22 +124,22 @@ class Target(ABC):
 
     @abstractmethod
     def gpus_by_node(self) -> dict[str, int]:
-        """Where the runners of the next attempt will be, in the order of their ranks."""
+        """Return the nodes of the next attempt with their GPU counts, in rank order."""
 
     async def attach(self) -> list[Node]:
-        """The machines that exist and answer. It creates nothing."""
+        """Connect to the machines that exist and answer. This creates nothing."""
         raise BadInput(NO_SHELL.format(self._cluster.kind))
 
     async def shells(self) -> Sequence[Shell]:
-        """Where the user's commands can run now. It creates nothing."""
+        """Return the places where the user's commands can run now. This creates nothing."""
         return await self.attach()
 
     def login_node(self) -> Node | None:
-        """A scheduler's, on which the job's environment is to be built before it is submitted."""
+        """Return the scheduler's login node, if the environment is built there before a job."""
         return None
 
     def can_be_taken(self) -> bool:
-        """Whether this process could use the machines of a warm cluster. It changes nothing."""
+        """Return whether this process could use a warm cluster's machines, changing nothing."""
         return True
 
     async def keep_until(self, nodes: list[Node], deadline: float) -> None:
@@ -213,7 +216,7 @@ class Backend(ABC):
         return
 
     def check_access(self, job: Job, config: Any, is_thorough: bool) -> Iterator[CheckResult]:
-        """It creates nothing. A run makes only the cheap checks, and `gpuflow check` all."""
+        """Check credentials, rights and quota. Only `gpuflow check` makes the slow checks."""
         return iter(())
 
     def check_detaching(self, job: Job, config: Any, store: Store, seconds: float) -> None:
@@ -225,26 +228,26 @@ class Backend(ABC):
         return
 
     def longest_seconds(self, config: Any) -> float:
-        """For how long its machines can be had at most."""
+        """Return the longest time for which this target's machines can be had."""
         return math.inf
 
     def gpu_machines(self) -> list[GpuMachine]:
-        """Those among which it can choose for a job that names only a GPU."""
+        """Return the machine types to choose from for a job that names only a GPU."""
         return []
 
     def price_places(self, config: Any) -> list[str]:
-        """The target's zones and regions, by either of which a price list may go."""
+        """Return the target's zones and regions, since a price list may go by either."""
         return []
 
     def store_terms(self, job: Job) -> str:
-        """For `plan`: how the nodes reach the store."""
+        """Describe how the nodes reach the store, for `gpuflow plan`."""
         return access_terms(job.store)
 
     def hourly_cost(self, config: Any) -> float | None:
         return 0
 
     def plan(self, job: Job, config: Any, seconds: float) -> TargetPlan:
-        """For a cluster that may live so long."""
+        """Describe what would be created for a cluster that may live for `seconds`."""
         return TargetPlan(config.kind, config.node_count, notes=["Nothing is rented."])
 
 

@@ -1,4 +1,4 @@
-"""The result of one check that comes before anything is created."""
+"""Defines the result of one check that comes before anything is created."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class CheckResult:
 
 
 def checked(name: str, work: Callable[[], str | CheckResult]) -> CheckResult:
-    """`work` says what it has found, or raises."""
+    """Run one check and return its result. `work` returns what it has found, or raises."""
     try:
         found = work()
     except GpuflowError as error:

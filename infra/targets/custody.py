@@ -19,7 +19,7 @@ class HoldsOnlyCopy(TryAgain):
 
 @dataclass
 class Holdings:
-    """What an attempt may have left on its machines and nowhere else."""
+    """The work that an attempt may have left on its machines and nowhere else."""
 
     # Why the machines that answer could not store what they hold.
     unstored: str | None = None

@@ -1,4 +1,4 @@
-"""A copy of a run's part of the store, in a volume, for a job that cannot reach the store."""
+"""Mirrors a run's part of the store in a volume, for a job that cannot reach the store."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Mirror:
         self._store, self._volume, self._run_id = store, volume, run_id
 
     def send(self, launch: Launch) -> None:
-        """All that the launch reads, and the launch itself."""
+        """Copy the launch to the mirror, with all that it reads."""
         store, volume, own = self._store, self._volume, launch.keys
         have, wanted = volume.sizes(keys.SHARDS), store.sizes(keys.SHARDS)
         shards = {name for node in launch.nodes for name in node.shards}
@@ -79,11 +79,11 @@ class Mirror:
             note(f"{newest} is damaged, and is passed over: {error}")
 
     def fetch_model(self, has_succeeded: bool) -> None:
-        """A notebook's model has no description, so only its job's success shows it complete."""
+        """Copy the model home. A notebook's has no description, and counts only after success."""
         self._copy_model(self._volume, self._store, has_succeeded)
 
     def remove(self) -> None:
-        """The shards stay for the next run."""
+        """Delete the run's files from the mirror. The shards stay for the next run."""
         self._volume.delete(keys.of_run(self._run_id))
 
     def _copy_model(self, source: Store, destination: Store, is_complete: bool = False) -> None:

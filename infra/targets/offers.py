@@ -1,4 +1,4 @@
-"""GPU machines by their prices, and the choice among them for a job that names only a GPU."""
+"""Ranks GPU machines by price, and chooses among them for a job that names only a GPU."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class MachineOffer:
 
 
 def offers_for(gpu: str | None, gpus: int | None) -> list[MachineOffer]:
-    """Over all clouds, cheapest first."""
+    """Return the machines of all clouds that have this GPU, cheapest first."""
     prices, clouds = known_prices(), {k: each.gpu_machines() for k, each in BACKENDS.items()}
     _require_model("--gpu", gpu, [machine for each in clouds.values() for machine in each])
     offers = (
@@ -47,7 +47,7 @@ def offers_for(gpu: str | None, gpus: int | None) -> list[MachineOffer]:
 
 
 def with_machines(job: Job, fetches: bool = False) -> Job:
-    """Each target that names no machine makes way for the cheapest that fit, as its fallbacks."""
+    """Replace each target that names no machine with the cheapest that fit, as fallbacks."""
     if not any(config.lacks_machine for config in job.targets().values()):
         return job
     if fetches and (problem := refresh_prices(insists=False)):
@@ -101,7 +101,7 @@ def _choices(path: str, job: Job, config: Any) -> list[dict[str, Any]]:
 def _offer(
     kind: str, machine: GpuMachine, prices: PriceList | None, places: list[str] | None = None
 ) -> MachineOffer:
-    """At the lowest price anywhere or, so that a limit holds in each, the highest in `places`."""
+    """Price a machine: at its highest in `places`, so that a limit holds, or else its lowest."""
     source = f"gpuflow's own table, {machine.price_terms.rstrip('.')}"
     offer = MachineOffer(kind, machine.name, machine.gpu, machine.gpus, machine.price, None, source)
     found = [
@@ -118,7 +118,7 @@ def _offer(
 
 
 def _fits(machine: GpuMachine, gpu: str | None, gpus: int | None) -> bool:
-    """An a100 may be an a100-80gb."""
+    """Return whether a machine has the GPUs asked for. An a100-80gb counts as an a100."""
     is_model = gpu is None or f"{machine.gpu}-".startswith(f"{short_name(gpu)}-")
     return is_model and gpus in (None, machine.gpus)
 

@@ -1,4 +1,4 @@
-"""What a job would create and cost."""
+"""Describes what a job would create and cost."""
 
 from __future__ import annotations
 

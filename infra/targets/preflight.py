@@ -1,4 +1,4 @@
-"""The checks of a job's targets that come before anything is created."""
+"""Checks a job's targets before anything is created."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def target_results(job: Job, config: AnyTarget, is_thorough: bool) -> Iterator[C
 
 
 def check_access(job: Job) -> None:
-    """A target with no quota is passed over, as long as another is left."""
+    """Make the cheap checks of every target. A lack of quota is an error only if all lack it."""
     refusals = {}
     for path, config in job.targets().items():
         for each in target_results(job, config, is_thorough=False):

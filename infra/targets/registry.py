@@ -1,4 +1,4 @@
-"""The one place that maps `target.kind` to its code."""
+"""Maps each `target.kind` to its code."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def backend_of(kind: str) -> Backend:
 
 
 def session_for(place: Place) -> Session:
-    """For listing and deleting by tag, in a place where a cluster has been."""
+    """Return a session for listing and deleting by tag in a place where a cluster has been."""
     backend = backend_of(place["kind"])
     assert isinstance(backend, RentedBackend)
     return Session(backend.vendor, place)

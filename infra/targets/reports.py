@@ -12,7 +12,7 @@ from gpuflow.training.formats.reports import Heartbeat, ReportReader
 
 class AttemptReports:
     def __init__(self, store: Store, run_id: str, number: int, names: Iterable[str]) -> None:
-        """`names` are the nodes', in the order of their ranks."""
+        """Prepare to read an attempt's reports. `names` are the nodes' names, in rank order."""
         self.key = keys.attempt(run_id, number)
         self.readers = {name: ReportReader(store, self.key, name) for name in names}
         # Whether all nodes have met, at any time.

@@ -48,7 +48,7 @@ def _uri_without_prefect(job: Job) -> str:
 
 
 def export_run(run: Run, uri: str) -> None:
-    """In a process of its own, which a deadline can end and whose imports stay there."""
+    """Log the run to MLflow from a child process, which a deadline can end."""
     assert run.job.mlflow is not None
     request = {"uri": uri, "store": run.store.location, "run_id": run.id}
     model_bytes = sum(run.store.sizes(run.key(keys.MODEL)).values())

@@ -19,7 +19,7 @@ _CLOSING_SECONDS = 5
 
 @contextmanager
 def live_curves(run: Run, uri: str) -> Iterator[None]:
-    """A slow or absent MLflow holds nothing up. What is missed is sent with the export."""
+    """Send curves to MLflow during the block, never waiting for it. The export fills any gaps."""
     process = subprocess.Popen(
         PROGRAM,
         stdin=subprocess.PIPE,

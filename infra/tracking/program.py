@@ -126,7 +126,7 @@ def _parameters(sections: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _key(name: str) -> str:
-    """In the characters that MLflow allows, and never a path that it would refuse."""
+    """Turn a name into a key that MLflow accepts."""
     return re.sub(r"[^\w ./-]|^[./]|[./]$|(?<=[./])[./]", "_", name[:_LONGEST_KEY])
 
 

@@ -62,7 +62,7 @@ class WorkspaceStack:
         self._stack = Stack(self._store, name, self._state_key, scope=scope)
 
     def exists(self) -> bool:
-        """Raises if it was created from another description, which would be silently ignored."""
+        """Return whether the workspace exists. Raise if it was made from another description."""
         if (data := self._store.read(self._key)) is None:
             return False
         stored = load_versioned(data, _FORMAT, self._store.url(self._key))
@@ -75,7 +75,7 @@ class WorkspaceStack:
         return True
 
     def create(self) -> dict[str, Any]:
-        """Whatever of it is missing. Returns a job's `target`."""
+        """Create whatever part of the workspace is missing. Return a job's `target` for it."""
         with self._alone():
             require_writable(self._store)
             self.exists()
@@ -130,7 +130,7 @@ class WorkspaceStack:
         return self._workspace.model_dump(mode="json", exclude={"store"})
 
     def _look_up(self) -> dict[str, str]:
-        """It also proves both sign-ins, before anything is created."""
+        """Look up the ids that the program needs, which also proves both sign-ins."""
         workspace, cloud = self._workspace, _CLOUDS[self._workspace.cloud]
         require_sdk(databricks.PLATFORM)
         place = {"kind": cloud.kind, "region": workspace.region, "project": workspace.project or ""}

@@ -1,4 +1,4 @@
-"""The Pulumi program for a workspace, its storage, and a Unity Catalog volume."""
+"""Builds the Pulumi program for a workspace, its storage, and a Unity Catalog volume."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ SCHEMA, VOLUME = "gpuflow", "work"
 
 
 def catalog_of(workspace: Workspace) -> str:
-    """Not the workspace's bare name, which Databricks gives to a catalog of its own."""
+    """Return our catalog's name. Databricks takes the workspace's bare name for its own."""
     return f"{workspace.name.replace('-', '_')}_ml"
 
 
 def sign_in_of(workspace: Workspace) -> dict[str, str]:
-    """The kinds that reach both the account and a workspace that did not exist before."""
+    """Return a kind of sign-in that works for both the account and a new workspace."""
     if workspace.service_account:
         return {"auth_type": "google-id", "google_service_account": workspace.service_account}
     return {"auth_type": "oauth-m2m"}
@@ -32,7 +32,7 @@ def sign_in_of(workspace: Workspace) -> dict[str, str]:
 
 class Program:
     def __init__(self, workspace: Workspace, known: Mapping[str, str]) -> None:
-        """`known` has the `aws account`, and the region's `metastore` if there is one."""
+        """Build the resources. `known` has the `aws account`, and any regional `metastore`."""
         self._workspace, self._known = workspace, known
         # Buckets' names are shared by all of a cloud's customers.
         self._prefix = f"{workspace.name}-{digest_of(workspace.account_id)[:8]}"
@@ -74,7 +74,7 @@ class Program:
         self.resources.append(Resource(token, name, inputs, after, provider="inside"))
 
     def _policy(self, kind: str, **inputs: Any) -> Ref:
-        """Databricks' provider writes the IAM policies, and so keeps them current."""
+        """Have Databricks' provider write an IAM policy, so that it stays current."""
         token, name = f"databricks:index:get_aws_{kind}_output", kind.replace("_", "-")
         self.resources.append(Resource(token, name, inputs, provider="account"))
         return Ref(name, "json")
@@ -93,7 +93,7 @@ class Program:
         )
 
     def _bucket(self, name: str) -> str:
-        """On AWS a new bucket is private and encrypted as it is."""
+        """Add an S3 bucket and return its name. AWS makes it private and encrypted by default."""
         bucket = f"{self._prefix}-{name}"
         self._in_cloud(
             "s3.Bucket", f"{name}-bucket", bucket=bucket, force_destroy=True, tags=self._tags
@@ -156,7 +156,7 @@ class Program:
         )
 
     def _aws_storage(self) -> tuple[str, list[str]]:
-        """The bucket's URL, and what gives Databricks access to it."""
+        """Add the data bucket. Return its URL, and the resources that let Databricks use it."""
         bucket, role = self._bucket("data"), f"{self._prefix}-data"
         about = {"aws_account_id": self._known["aws account"], "role_name": role}
         # The role comes second, since it has to name the external id that this is given.

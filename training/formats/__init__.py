@@ -1,1 +1,1 @@
-"""The files that the controller and the nodes exchange. Nothing here imports torch."""
+"""Defines the files that the controller and the nodes exchange. Nothing here imports torch."""

@@ -61,7 +61,7 @@ def read_labelled(
     label: str | None,
     validates: bool = False,
 ) -> Iterator[Chunk]:
-    """From a pair of IDX files, or from one .npz file."""
+    """Read samples and labels from a pair of IDX files, or from one .npz file."""
     if is_idx(paths[0]):
         return read_idx(open_file, *paths)
     return read_npz(open_file, paths[0], features[0] if features else None, label, validates)
@@ -94,7 +94,7 @@ def read_npz(
 
 
 def read_samples(open_file: Opener, path: str) -> Iterator[Array]:
-    """The samples of an IDX, .npy or .npz file that need not have labels."""
+    """Read the samples of an IDX, .npy or .npz file, which need not have labels."""
     with _reading(path), open_file(path) as raw:
         if is_idx(path):
             stream = _unzipped(raw)

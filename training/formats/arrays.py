@@ -1,4 +1,4 @@
-"""NumPy's view of a safetensors file."""
+"""Reads and writes safetensors files as NumPy arrays."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def as_raw(array: Array) -> RawTensor:
 
 
 def map_arrays(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    """The file's arrays, read-only and paged in on use, and its metadata."""
+    """Memory-map a file's arrays read-only, and return them with its metadata."""
     header = read_header(path)
     with path.open("rb") as file:
         content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)

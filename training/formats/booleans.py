@@ -1,4 +1,4 @@
-"""True and false, which every file format spells in its own way."""
+"""Recognises true and false, which every file format spells in its own way."""
 
 from __future__ import annotations
 

@@ -54,7 +54,7 @@ def rank_file(rank: int) -> str:
 
 
 def pattern_of(name: str) -> str:
-    """The name that a file shares with its counterparts in other saves."""
+    """Return a file's name with its numbers masked, to match it with those of other saves."""
     return re.sub(r"\d+(\.\d+)?", "#", name)
 
 
@@ -63,7 +63,7 @@ def save_folder(attempt: Path, number: int) -> Path:
 
 
 def saves_of(attempt: Path) -> list[Path]:
-    """Newest first."""
+    """Return the folders of an attempt's saves, newest first."""
     return sorted((attempt / "saves").glob("*"), reverse=True)
 
 
@@ -78,7 +78,7 @@ def bytes_in(save: Path) -> int:
 
 
 def prune_saves(attempt: Path, but: Path) -> None:
-    """Beside that save, keep the one that is being uploaded or else the newest, and small ones."""
+    """Delete old saves. Keep `but`, the one being uploaded or else the newest, and small ones."""
     others, total = [each for each in saves_of(attempt) if each != but], 0
     kept = [*filter(is_claimed, others)] or others[:1]
     for number, save in enumerate(others):
@@ -137,11 +137,11 @@ class CheckpointStore:
         self._spared: set[str] = set()
 
     def spare(self, stored: StoredCheckpoint) -> None:
-        """Keep it for good, although later checkpoints do not build on it."""
+        """Keep a checkpoint for good, although later checkpoints do not build on it."""
         self._spared.add(stored.number)
 
     def newest(self) -> StoredCheckpoint | None:
-        """The newest that was committed. Its files are not checked."""
+        """Return the newest committed checkpoint, without checking its files."""
         return next(iter(self.committed()), None)
 
     def newest_sound(
@@ -149,7 +149,7 @@ class CheckpointStore:
         find_damage: Callable[[StoredCheckpoint], str | None],
         among: Iterable[StoredCheckpoint] | None = None,
     ) -> StoredCheckpoint | None:
-        """`find_damage` reads a checkpoint, and returns the key of a damaged file if it has one."""
+        """Return the newest checkpoint for which `find_damage` returns no damaged file's key."""
         for stored in self.committed() if among is None else among:
             if (damaged := find_damage(stored)) is None:
                 return stored
@@ -159,7 +159,7 @@ class CheckpointStore:
     def begin(
         self, checkpoint: Checkpoint, previous: StoredCheckpoint | None = None
     ) -> StoredCheckpoint:
-        """The files that `previous` has too stay where they are, and need no upload."""
+        """Start a new checkpoint. Files that `previous` has too are reused, with no upload."""
         last, reused = max(map(int, self._numbers()), default=0), {}
         if previous:
             sizes, wanted = self._store.sizes(self._folder), {f.sha256 for f in checkpoint.files}
@@ -211,7 +211,7 @@ class CheckpointStore:
         return found
 
     def _pass_over(self, number: str, damaged_key: str) -> None:
-        """It stays, as the damage may be in the reading, and no longer counts among those kept."""
+        """Skip a damaged checkpoint from now on, but keep it, as the reading may be at fault."""
         if number not in self._spared:
             damaged = self._store.url(damaged_key)
             self._note(f"The checkpoint file {damaged} is damaged, and is passed over")

@@ -96,7 +96,7 @@ class ScriptSaves:
 
 
 def superseded(before: Checkpoint, after: Checkpoint) -> list[str]:
-    """The numbered saves, as folders or files, that the first node has deleted for later ones.
+    """List the numbered saves that the first node has deleted in favour of later ones.
 
     A script that does so counts on a shared disk, on which the other nodes' parts go too.
     """
@@ -112,7 +112,7 @@ def superseded(before: Checkpoint, after: Checkpoint) -> list[str]:
 
 
 def heir_of(file: SavedFile, nodes: int) -> int:
-    """Node 0 takes over a script's files from nodes that no longer exist."""
+    """Return the node that holds a script's file: its owner, or node 0 if that no longer exists."""
     return file.owner if file.owner < nodes else 0
 
 
@@ -122,6 +122,6 @@ def files_for_ranks(checkpoint: Checkpoint, own: range, world_size: int) -> list
 
 
 def files_for_script(files: list[SavedFile], node: int) -> list[SavedFile]:
-    """Every node gets every node's files, as on a shared disk. Where names clash, its own wins."""
+    """Return all nodes' files for one node, as on a shared disk. If names clash, its own wins."""
     ranked = sorted(files, key=lambda file: (file.owner == node, -file.owner))
     return list({file.path: file for file in ranked}.values())

@@ -1,4 +1,4 @@
-"""A curve: one metric's values by step, kept small."""
+"""Keeps a curve, which is one metric's values by step, small."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ MOST_POINTS = 600
 
 
 def continued(curve: Curve, points: Curve) -> Curve:
-    """After a resume, steps are taken again from the checkpoint on, and replace the old ones."""
+    """Add points to a curve. They replace the steps that a resume has taken again."""
     return thinned([*(point for point in curve if point[0] < points[0][0]), *points])
 
 
 def thinned(points: Curve) -> Curve:
-    """Neighbours make way for their mean. The last point stays as it is."""
+    """Shorten a long curve by averaging neighbours. The last point stays as it is."""
     if len(points) <= MOST_POINTS:
         return points
     # A power of two, so that the stretches of a later thinning hold whole earlier ones.

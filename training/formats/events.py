@@ -1,4 +1,4 @@
-"""The journal of an attempt on one node: JSON lines that its processes append.
+"""Writes and reads an attempt's journal on one node: JSON lines that its processes append.
 
 The controller reads on from an offset, so a lost connection loses nothing.
 """
@@ -72,7 +72,7 @@ class Journal:
             os.close(descriptor)
 
     def tell(self, kind: EventKind, **fields: Any) -> None:
-        """For the runner, which has to go on storing checkpoints when the disk is full."""
+        """Write an event if possible. The runner must go on storing checkpoints on a full disk."""
         with suppress(OSError):
             self.write(kind, **fields)
 
@@ -109,7 +109,7 @@ class JournalTail:
 
     @property
     def offset(self) -> int:
-        """Where the next event begins."""
+        """Return the position in the file where the next event begins."""
         return self._parser.offset - len(self._parser.unfinished)
 
     def new_events(self, most_bytes: int = -1) -> list[Event]:
@@ -124,7 +124,7 @@ def json_line(message: dict[str, Any]) -> bytes:
 
 
 def redactor(secrets: Iterable[str], shortest: int = _SHORTEST) -> Callable[[str], str]:
-    """Output is handled line by line, so each line of a secret is hidden by itself."""
+    """Return a function that hides secrets in a line. Each line of a secret is hidden alone."""
     lines = {line.strip() for secret in secrets for line in secret.splitlines()}
     forms = {form for line in lines if len(line) >= shortest for form in (line, quote(line, ""))}
     if not forms:

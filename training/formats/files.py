@@ -1,4 +1,4 @@
-"""Atomic writes, checksums and format versions, which every stored thing shares."""
+"""Provides atomic writes, checksums and format versions, which every stored thing shares."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def has_checksum(path: Path, sha256: str) -> bool:
 
 
 def digest_of(*values: Any) -> str:
-    """A short, stable name for JSON values."""
+    """Return a short, stable hash of JSON values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 

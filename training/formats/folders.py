@@ -1,4 +1,4 @@
-"""What the names in a data folder mean."""
+"""Interprets the names in a data folder: classes, splits and clutter."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ _FILLERS = {
 
 
 def is_system_file(path: str) -> bool:
-    """What file managers, archivers and version control leave behind."""
+    """Return whether a file manager, an archiver or version control has left this file behind."""
     return "/._" in f"/{path}" or not _SYSTEM_FILES.isdisjoint(path.lower().split("/"))
 
 
 def is_clutter(path: str) -> bool:
-    """What is never a sample: system files, hidden files, and a spreadsheet's lock file."""
+    """Return whether this is a system file, a hidden file or a spreadsheet's lock file."""
     return "/." in f"/{path}" or "/~$" in f"/{path}" or is_system_file(path)
 
 
@@ -48,7 +48,7 @@ def is_image(path: str) -> bool:
 
 
 def roles_of_files(paths: Sequence[str], test: Sequence[str] | None = None) -> list[str | None]:
-    """train, val or test, if a folder or the file has such a word in its name.
+    """Return train, val or test for each file that has such a word in its path, else None.
 
     `test` has the patterns of those that are held out, in place of that.
     """
@@ -81,7 +81,7 @@ def _words(name: str) -> list[str]:
 
 
 def _stem(name: str) -> frozenset[str]:
-    """What a name says beside a part's role and its number."""
+    """Return the words of a name, without its role and its number."""
     words = _words(name.partition(".")[0])
     return frozenset(w for w in words if w not in _ROLES and w not in _FILLERS and not w.isdigit())
 
@@ -94,7 +94,7 @@ def _matches(path: str, patterns: Sequence[str]) -> bool:
 def splits_by_role(
     roles: Collection[str | None], validates: bool = False
 ) -> dict[str | None, Split | None]:
-    """Each usable role's split, or None where samples are to be split by hash.
+    """Return each usable role's split, or None where samples are to be split by hash.
 
     A role that is absent from the result is left unused.
     """
@@ -117,7 +117,7 @@ class ImageLabel(NamedTuple):
 
 
 def label_of_image(path: str, test: tuple[str, ...] | None = None) -> ImageLabel | None:
-    """None for anything but an image in a class's folder. `test` is as for other files."""
+    """Return the class and role of an image in a class's folder, or None for any other file."""
     folder, _, name = path.rpartition("/")
     return _label_of_folder(folder, test) if is_image(name) and not name.startswith(".") else None
 
@@ -140,7 +140,7 @@ def _label_of_folder(folder: str, test: tuple[str, ...] | None) -> ImageLabel | 
 
 
 def role_of_folder(path: str, test: Sequence[str] | None) -> str | None:
-    """Of a file whose label does not come from its folder."""
+    """Return the role that its top folder gives to a file whose label comes from elsewhere."""
     if test is not None:
         return "test" if _matches(path, test) else None
     top = path.rpartition("/")[0].partition("/")[0]

@@ -1,4 +1,4 @@
-"""What lets a node use a few keys of a bucket for a while, in place of the user's credentials."""
+"""Defines the grant with which a node uses part of a bucket, in place of the user's credentials."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class Grant:
-    """It never allows a listing, which GCS could not limit to a run's keys."""
+    """A node's limited access to a bucket. It allows no listing, which GCS could not limit."""
 
     api: Literal["s3", "gcs", "oci"]
     # In seconds since 1970.

@@ -1,4 +1,4 @@
-"""Which samples are held out. A sample's split depends only on the sample itself."""
+"""Decides which samples are held out. A sample's split depends only on the sample itself."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def hash_rows(rows: Iterable[Array]) -> Array:
 
 
 def scramble(values: Array) -> Array:
-    """SplitMix64's finalizer: a one-to-one map under which near values land far apart."""
+    """Mix bits with SplitMix64's finalizer, a one-to-one map that sends near values far apart."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return np.asarray(values ^ (values >> np.uint64(31)))
@@ -47,15 +47,18 @@ class Holdout:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """As release 210f0af has it where it can be, so that data keeps its version."""
+        """Return the settings that go into a data version.
+
+        An unused validation share is left out, as in format 1, so that old data keeps its version.
+        """
         return {key: value for key, value in vars(self).items() if value or key != "validation"}
 
     def beside(self, given: Collection[Split | None]) -> Holdout:
-        """A source that has a validation part of its own needs no second one."""
+        """Return the holdout with no validation share if the source has a validation part."""
         return replace(self, validation=0) if "validation" in given else self
 
     def decides(self, given: Split | None) -> bool:
-        """Whether the hash has a say, for samples that the source puts in this split."""
+        """Return whether the hash may move samples that the source puts in this split."""
         return given is None or (given == "train" and self.validation > 0)
 
     def sides(self, count: int, given: Split | None, hashes: Callable[[], Array]) -> Sides:

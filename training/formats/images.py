@@ -15,7 +15,7 @@ _OVERSHOOT, _DARKEST = 0.02, 16
 
 
 def decode_image(content: bytes, at_least: int) -> Image.Image:
-    """Upright RGB. A large JPEG is decoded at a reduced size, no side below `at_least`."""
+    """Decode an image as upright RGB. A large JPEG is reduced, to no side below `at_least`."""
     try:
         opened = Image.open(io.BytesIO(content))
         opened.draft(None, (at_least, at_least))
@@ -39,7 +39,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _as_bytes(pixels: Array) -> Array:
-    """The scale has to follow from the image alone, and must not leave it black."""
+    """Scale deep pixels to 8 bits. Raise if the image alone does not show their range."""
     low, high = pixels.min().item(), pixels.max().item()
     if pixels.dtype.kind != "f":
         if low >= 0 and (not high or 255 < high < 2**16):

@@ -1,4 +1,4 @@
-"""The launch document: all that the runners of one attempt are told."""
+"""Defines the launch document, which holds all that the runners of one attempt are told."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ Purpose = Literal["prefetch", "check", "train", "score"]
 
 @dataclass(frozen=True)
 class StoreKeys:
-    """All that the runners may touch in the store."""
+    """The keys in the store that an attempt's runners may use."""
 
     attempt: str
     checkpoints: str
@@ -41,12 +41,12 @@ class StoreKeys:
 
     @property
     def current(self) -> str:
-        """Holds the key of the attempt that may write, so that one that was given up stops."""
+        """Return the key that names the attempt which may write. Any other attempt must stop."""
         return f"{self.attempt.rpartition('/')[0]}/current"
 
     @property
     def scope(self) -> Scope:
-        """The same for all of a run's attempts. It leaves out the launch, which we trust."""
+        """Return what all of a run's runners may read and write. They cannot change a launch."""
         folders = [f"{each}/" for each in (self.shards, self.champion) if each]
         files = self.current, self.dataset, self.code, self.requirements, self.pretrained, self.uv
         writable = _reports(self.attempt), self.checkpoints, self.model
@@ -55,7 +55,7 @@ class StoreKeys:
 
 @dataclass(frozen=True)
 class NodeShare:
-    """One node's part of the work."""
+    """A node's part of the work."""
 
     name: str
     gpus: int
@@ -119,7 +119,7 @@ class Launch:
     builds_environment: bool = False
 
     def waits_until(self, now: float) -> float:
-        """When to give up on a store that has been away since now."""
+        """Return when to give up on a store outage that begins now."""
         return self.stop_at if self.stop_at < math.inf else now + LONGEST_OUTAGE_SECONDS
 
     def ranks(self, node: int) -> range:
@@ -148,7 +148,7 @@ def attempt_folder(node_folder: str, number: int) -> str:
 
 
 def report_key(attempt: str, name: str) -> str:
-    """Where a node may write about that attempt."""
+    """Return the key under which a node reports on that attempt."""
     return f"{_reports(attempt)}/{attempt.rpartition('/')[2]}/{name}"
 
 

@@ -1,4 +1,4 @@
-"""The model folder, which holds all that is needed to use a model."""
+"""Defines the model folder, which holds all that is needed to use a model."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _NO_MODEL = re.compile(
 
 
 def has_weights(sizes: Mapping[str, int]) -> bool:
-    """For certain, going by the files' names."""
+    """Return whether the files' names show that they hold weights."""
     return any(size and is_weights(name) for name, size in sizes.items())
 
 
@@ -55,7 +55,7 @@ def is_weights(name: str) -> bool:
 
 
 def may_be_model(sizes: Mapping[str, int]) -> bool:
-    """Weights come in any format, so this is false only for logs, scores, settings and plots."""
+    """Return False only if all files are logs, scores, settings or plots. Weights take any form."""
     others = (size and not _NO_MODEL.search(name.lower()) for name, size in sizes.items())
     return has_weights(sizes) or any(others)
 
@@ -63,7 +63,7 @@ def may_be_model(sizes: Mapping[str, int]) -> bool:
 def join_outputs(
     listings: dict[str, dict[str, str]], note: Callable[[str], None]
 ) -> dict[str, tuple[str, str]]:
-    """From each node's files and checksums: the model's files, each with its node and path."""
+    """Merge the nodes' output listings. Return the model's files, each with its node and path."""
     files: dict[str, tuple[str, str]] = {}
     for node, listing in listings.items():
         for name, sha256 in listing.items():
@@ -75,7 +75,7 @@ def join_outputs(
 
 
 def written_since(archive: bytes, listing: dict[str, str]) -> dict[str, str]:
-    """A script that knows nothing of us saves beside itself, in the folder that was sent."""
+    """Return the files in the working folder that differ from the archive that was sent."""
     with zipfile.ZipFile(io.BytesIO(archive)) as code:
         sent = {name: hashlib.sha256(code.read(name)).hexdigest() for name in code.namelist()}
     changed = {name: sha256 for name, sha256 in listing.items() if sent.get(name) != sha256}

@@ -1,4 +1,4 @@
-"""A part is the shards made from one source file, with the statistics to join it to others."""
+"""Builds and joins parts. A part is the shards made from one source file, with their statistics."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ def is_constant(moments: Sequence[float]) -> bool:
 
 
 def standard_layout(x: Array, where: str) -> Array:
-    """Vectors as float32; images as channels, height, width, in uint8 or float32."""
+    """Convert vectors to float32, and images to channels, height, width in uint8 or float32."""
     if x.dtype.kind not in "buif" or not 1 <= x.ndim <= 4:
         raise FormatError(
             f"{where}: samples must be vectors or images of numbers, "
@@ -175,7 +175,7 @@ def join_parts(
 
 
 def target_of(moments: Sequence[float]) -> dict[str, Any]:
-    """What a dataset's features say of the labels of a regression."""
+    """Return the mean and deviation of a regression's labels, for a dataset's features."""
     if moments[0] > 1 and not moments[2]:
         raise FormatError(
             f"every label to train on is {moments[1]:g}, so there is nothing to learn"

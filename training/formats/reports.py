@@ -1,4 +1,4 @@
-"""The copy of a node's journal in the store, and its heartbeat, for when nobody can ask the node.
+"""Copies a node's journal and heartbeat through the store, for when nobody can ask the node.
 
 Buckets and volumes cannot append, so the journal is cut into pages, and the last one is rewritten
 as it grows. Reading needs no listing, which a node's grant does not allow.

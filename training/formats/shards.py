@@ -1,4 +1,4 @@
-"""A dataset's manifest, and how its samples are divided among ranks.
+"""Defines a dataset's manifest, and how its samples are divided among ranks.
 
 Samples are numbered through the shards of a split, in manifest order. Each rank owns one range
 of those numbers, so ranks differ by at most one sample however the shards are sized.
@@ -80,7 +80,7 @@ class Dataset:
 
     @property
     def layout(self) -> str:
-        """Equal for two datasets only if they number their training samples alike."""
+        """Return a hash that two datasets share only if they number their samples alike."""
         return digest_of([(shard.sha256, shard.omitted) for shard in self.train])
 
     def dump(self) -> bytes:
@@ -122,7 +122,7 @@ def even_bounds(samples: int, ranks: int) -> list[int]:
 
 
 def overlapping(shards: Sequence[Shard], start: int, stop: int) -> list[tuple[Shard, int]]:
-    """The shards that hold samples start..stop, each with the number of its first sample."""
+    """Return the shards that hold samples start..stop, each with its first sample's number."""
     found = []
     first = 0
     for shard in shards:

@@ -1,4 +1,4 @@
-"""What the runner tells the built-in trainer."""
+"""Defines what the runner tells the built-in trainer."""
 
 from __future__ import annotations
 
@@ -93,5 +93,5 @@ def input_shape(preprocessing: dict[str, Any]) -> list[int]:
 
 
 def column_width(column: dict[str, Any]) -> int:
-    """A category is one-hot. A number may be followed by a flag that says it was missing."""
+    """Return a column's number of model inputs: one per category, or a number and maybe a flag."""
     return len(column["categories"]) if "categories" in column else 1 + column["flag_missing"]

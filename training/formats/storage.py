@@ -1,4 +1,4 @@
-"""The store as a runner uses it, and its simplest form: a folder."""
+"""Defines a runner's interface to the store, and implements it for a folder."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ class Storage(Protocol):
     def upload(self, path: Path, key: str) -> None: ...
 
     def download(self, key: str, path: Path) -> None:
-        """Raises FileNotFoundError if the key is absent."""
+        """Copy a key to a file. Raise FileNotFoundError if the key is absent."""
 
     def children(self, prefix: str) -> list[str]:
-        """The sorted names directly below `prefix`."""
+        """Return the sorted names directly below `prefix`."""
 
     def sizes(self, prefix: str) -> dict[str, int]:
-        """All files below `prefix`, by their paths from there."""
+        """Return the sizes of all files below `prefix`, by their paths from there."""
 
     def delete(self, key: str) -> None:
         """Delete a file, or all below a prefix. Deleting what is absent succeeds."""
@@ -49,7 +49,7 @@ class Storage(Protocol):
 
 
 def download_all(store: Storage, prefix: str, folder: Path) -> None:
-    """Those of the files below `prefix` that the folder lacks."""
+    """Download those of the files below `prefix` that the folder lacks."""
     names = [name for name in store.sizes(prefix) if not (folder / name).exists()]
     in_parallel(lambda name: store.download(f"{prefix}/{name}", folder / name), names)
 

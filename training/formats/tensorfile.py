@@ -1,4 +1,4 @@
-"""The safetensors layout, with the standard library alone, which is all that a node may have.
+"""Reads and writes the safetensors layout with the standard library, which any node has.
 
 To write a 1 GB shard, the safetensors library took 1 GB of memory, and this takes 2 MB.
 """
@@ -32,7 +32,7 @@ class RawTensor:
 
 @dataclass(frozen=True)
 class Extent:
-    """Where a tensor lies, in bytes from the start of its file."""
+    """A tensor's type, shape and place, in bytes from the start of its file."""
 
     dtype: str
     shape: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""The files through which a scheduler's job and its runners speak, beside the launch."""
+"""Defines the files, beside the launch, that a scheduler's job and its runners exchange."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ TOO_SHORT = "No new checkpoint was stored within the time limit. Raise target.ti
 
 @dataclass(frozen=True)
 class Ticket:
-    """What a pod needs to reach the store and its peers."""
+    """The facts that a pod needs to reach the store and its peers."""
 
     attempt: str
     # A bucket's URL, or where the pod sees the folder.

@@ -1,4 +1,4 @@
-"""The store, for a node that has been granted access to its bucket."""
+"""Implements the store for a node that has been granted access to its bucket."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class BucketStorage(Unlisted):
         super().__init__(sizes)
 
     def try_out(self, key: str) -> None:
-        """Raises a Failure soon, unless this node can write that key and read it."""
+        """Write and read a key, to fail early if this node cannot use the bucket."""
         objects, usual = self._objects, self._objects.timeout
         is_bound = objects.grant.api == "gcs" and not objects.grant.credentials
         objects.timeout, deadline = _TRIAL_TIMEOUT_SECONDS, time.monotonic() + _BINDING_SECONDS
@@ -51,7 +51,7 @@ class BucketStorage(Unlisted):
         objects.timeout = usual
 
     def keep_renewing(self, ask_controller: Callable[[], Grant]) -> None:
-        """For a grant that ends before the run may. The controller answers when it is there."""
+        """Keep asking the controller for a new grant, while the grant ends before the run may."""
         while self._objects.grant.expires_at < self._launch.stop_at:
             time.sleep(
                 max(_RENEW_SECONDS, (self._objects.grant.expires_at - self._host.now()) / 10)

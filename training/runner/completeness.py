@@ -1,4 +1,4 @@
-"""Evidence on whether a script has finished writing a save.
+"""Gathers evidence on whether a script has finished writing a save.
 
 A script never says so. What can be seen is which files are open, whether a file's own format
 closes properly, and whether the save resembles the one before it.
@@ -31,19 +31,19 @@ _MINOR_SHARE = 0.01
 
 
 def is_scratch(name: str, patterns: list[str] | None) -> bool:
-    """A pattern may match the whole path, or the name of the file or of a folder above it."""
+    """Return whether a scratch pattern matches the path, the file's name or a folder's above it."""
     if patterns is None:
         return _SCRATCH.search(name) is not None
     return any(fnmatchcase(part, each) for part in (name, *name.split("/")) for each in patterns)
 
 
 def is_log(name: str) -> bool:
-    """Logs stay open and keep growing. They are copied along, but never make or delay a save."""
+    """Return whether this is a log. Logs are stored with a save, but never cause or delay one."""
     return _LOG.search(name) is not None
 
 
 def open_for_writing(folder: Path) -> set[str]:
-    """Empty where there is no /proc."""
+    """Return the files below a folder that a process is writing, or none if there is no /proc."""
     found = set()
     prefix = f"{folder.resolve()}/"
     for process in Path("/proc").glob("[0-9]*"):
@@ -58,7 +58,7 @@ def open_for_writing(folder: Path) -> set[str]:
 
 
 def closes_properly(path: Path) -> bool | None:
-    """Whether the file is complete by its own format; None if its format cannot tell."""
+    """Return whether the file is complete by its own format, or None if that cannot tell."""
     with path.open("rb") as file:
         start = file.read(4)
         try:
@@ -82,7 +82,7 @@ def closes_properly(path: Path) -> bool | None:
 
 
 def expected_parts(sizes: Mapping[str, int]) -> dict[str, int]:
-    """Of one save's files, the patterns that the next should have too, with their sizes."""
+    """Return the name patterns of a save that the next one should have too, with their sizes."""
     total = sum(sizes.values())
     parts: dict[str, int] = {}
     for name, size in sizes.items():
@@ -93,7 +93,7 @@ def expected_parts(sizes: Mapping[str, int]) -> dict[str, int]:
 
 
 def resembles(sizes: Mapping[str, int], proven: set[str], expected: Mapping[str, int]) -> bool:
-    """Whether a save has all the parts of the one before, none of unknown format any smaller."""
+    """Return whether a save has all parts of the last one, and no unchecked part is smaller."""
     patterns = {pattern_of(name) for name in sizes}
     if patterns & expected.keys() and not patterns >= expected.keys():
         return False

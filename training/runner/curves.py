@@ -34,7 +34,7 @@ Rows = Iterator[tuple[Any, dict[str, Any]]]
 
 @dataclass
 class _Position:
-    """How far a file has been read."""
+    """The place up to which a file has been read."""
 
     offset: int = 0
     # The bytes before the offset, which show whether the file has been written anew.
@@ -44,7 +44,7 @@ class _Position:
 
 class CurveWatcher:
     def __init__(self, attempt: Path, folders: list[Path], secrets: Iterable[str] = ()) -> None:
-        """What the folders hold by now is from an earlier attempt, or came with the code."""
+        """Start watching. Skip what the folders hold now, which is not this attempt's."""
         self._journal, self._own, self._folders = Journal(attempt), attempt / METRICS_FILE, folders
         self._positions: dict[Path, _Position] = defaultdict(_Position)
         self._last_steps: dict[str, int] = {}
@@ -139,7 +139,7 @@ def _events(file: BinaryIO) -> Rows:
 
 
 def _trainer_state(file: BinaryIO) -> Rows:
-    """Hugging Face's Trainer writes its whole history with each save."""
+    """Read the history that Hugging Face's Trainer writes whole with each save."""
     file.seek(0)
     try:
         history = dict(json.load(file)).get("log_history", ())
@@ -153,7 +153,7 @@ def _trainer_state(file: BinaryIO) -> Rows:
 
 
 def _metrics_csv(file: BinaryIO) -> Rows:
-    """Lightning's has a column for each metric, and empty cells for those that a row lacks."""
+    """Read Lightning's metrics.csv, in which a row's absent metrics are empty cells."""
     offset, _, header = file.tell(), file.seek(0), next(_whole_lines(file), b"")
     file.seek(max(offset, len(header)))
     names = next(csv.reader([header.decode("utf-8-sig")]), [])

@@ -1,4 +1,4 @@
-"""Why an attempt ends early, and how the first cause is found across all nodes.
+"""Finds the first cause, across all nodes, of an attempt's early end.
 
 When one rank fails its peers fail too, and they often report it first. So a signal from outside
 outranks any exception, and a rank's own exception outranks a peer's connection error.
@@ -38,7 +38,7 @@ class ProgramError(Failure):
 
 
 def as_failure(error: BaseException, node: str) -> Failure:
-    """Any error on a node, with the node's name."""
+    """Convert any error on a node into a Failure that names the node."""
     if isinstance(error, Failure):
         return Failure(f"{node}: {error}", error.cause, error.shards)
     if isinstance(error, OSError) and is_out_of_space(str(error)):
@@ -96,7 +96,7 @@ class Diagnosis:
 
 @dataclass
 class NodeJournal:
-    """What a node has reported. The launcher of its ranks, or the user's command, is rank None."""
+    """The events of one node. The launcher of its ranks, or the user's command, is rank None."""
 
     started: set[int | None] = field(default_factory=set)
     stopping: set[int | None] = field(default_factory=set)
@@ -106,7 +106,7 @@ class NodeJournal:
     is_halted: bool = False
 
     def hear(self, event: Event | None) -> None:
-        """None says that the runner is gone."""
+        """Take in a node's event. None means that its runner is gone."""
         if event is None or self.is_halted:
             self.vanished |= event is None
             return

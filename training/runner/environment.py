@@ -109,7 +109,7 @@ def _working_uv(sent: Path, folder: Path, env: dict[str, str]) -> str:
 
 
 def check_node(launch: Launch, runner: list[str], wanted: int) -> list[dict[str, str]]:
-    """Returns the GPUs to use, each of which has multiplied matrices if there is a torch."""
+    """Check the node's packages and GPUs, and return the GPUs to use."""
     python, request = runner[0], json.dumps({"folder": ".", "modules": ["torch", *launch.modules]})
     missing = json.loads(_run([*runner, "describe"], "Its Python fails", input=request))["missing"]
     if lacks := [name for name in launch.modules if name in missing]:
@@ -134,7 +134,7 @@ def check_node(launch: Launch, runner: list[str], wanted: int) -> list[dict[str,
 
 
 def check_gpus(runner: list[str], gpus: list[str]) -> None:
-    """Each has to multiply matrices."""
+    """Raise unless each GPU can multiply matrices."""
     problem, visible = "nvidia-smi lists its GPUs, but CUDA fails", ",".join(gpus)
     try:
         said = _run(
@@ -153,7 +153,7 @@ def check_gpus(runner: list[str], gpus: list[str]) -> None:
 
 
 def _run(argv: list[str], problem: str, env: dict[str, str] | None = None, **options: Any) -> str:
-    """Returns the last line that it prints."""
+    """Run a program, and return the last line that it prints."""
     variables, options = {**os.environ, **(env or {})}, {"input": "", **options}
     try:
         done = subprocess.run(argv, env=variables, capture_output=True, text=True, **options)

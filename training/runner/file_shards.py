@@ -1,4 +1,4 @@
-"""A script's data on a node, which takes the disk only once.
+"""Unpacks a script's data on a node, so that it takes up the disk only once.
 
 A shard is cached as a folder with a file for each row. The script gets hard links to those, so one
 that it changes is changed in the cache too, and is then fetched anew.
@@ -22,7 +22,7 @@ _INDEX = "index.json"
 
 
 def size_if_unchanged(shard: Path) -> int | None:
-    """The size that the shard had, if its rows are in the cache as they were unpacked."""
+    """Return a shard's size if its unpacked rows in the cache are unchanged, else None."""
     folder = _rows_of(shard)
     with suppress(OSError, ValueError):
         index = json.loads((folder / _INDEX).read_bytes())
@@ -35,7 +35,7 @@ def size_if_unchanged(shard: Path) -> int | None:
 
 
 def unpack(copy: Path, shard: Path) -> None:
-    """Turns a checked copy of the shard into its folder of rows."""
+    """Unpack a verified copy of the shard into its folder of rows."""
     extents, size = read_header(copy).extents, copy.stat().st_size
     (scratch := partial_path(shard)).mkdir()
     with copy.open("r+b") as packed:
@@ -65,7 +65,7 @@ def unpack(copy: Path, shard: Path) -> None:
 
 
 def data_folder(cache: Path, usual: Path) -> Path:
-    """In a container the cache is a mount of its own, and a hard link cannot leave one."""
+    """Return a folder to which the cache's files can be hard-linked, even in a container."""
     cache.mkdir(parents=True, exist_ok=True)
     (probe := partial_path(cache / "probe")).touch()
     try:

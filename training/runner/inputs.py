@@ -20,7 +20,7 @@ from .workdir import note_as_sent
 
 
 def fetch_code(store: Storage, key: str, folder: Path) -> None:
-    """Code that is there stays, with whatever an earlier attempt has left beside it."""
+    """Unpack the code, unless it is there. What an earlier attempt has left beside it stays."""
     if not folder.exists():
         archive, scratch = partial_path(folder), partial_path(folder)
         store.download(key, archive)
@@ -33,7 +33,7 @@ def fetch_code(store: Storage, key: str, folder: Path) -> None:
 def fetch_shards(
     store: Storage, keys: StoreKeys, share: NodeShare, folder: Path, journal: Journal, room: int
 ) -> dict[str, int]:
-    """Those that the node lacks, if its disk has `room` times their size."""
+    """Fetch the shards that the node lacks, if its disk has `room` times their size."""
     folder.mkdir(parents=True, exist_ok=True)
     are_files = share.parts is not None
     size_in_cache = file_shards.size_if_unchanged if are_files else _keep_if_sound
@@ -66,7 +66,7 @@ def fetch_shards(
 
 
 def _keep_if_sound(shard: Path, name: str = "") -> int | None:
-    """Its size, or None if it is absent or damaged. A shard is named by its checksum."""
+    """Return a shard's size, or None if it is absent or its checksum is not its name."""
     if not has_checksum(shard, Path(name or shard).stem):
         return None
     # The cache drops first what has gone unused for longest.
@@ -82,7 +82,7 @@ def unpack_code(archive: str, folder: str) -> None:
 
 
 def list_files(folder: str, note: Callable[[str], None]) -> dict[str, str]:
-    """Each file's checksum, by its path below `folder`. Links within that are followed."""
+    """Return each file's checksum by its path below `folder`, following links within that."""
     top, checksum, found = Path(folder).resolve(), cache(sha256_of), {}
 
     def walk(path: Path, above: list[Path]) -> None:

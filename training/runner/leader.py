@@ -45,7 +45,7 @@ class Leader:
         self._is_evicted = False
 
     def lead(self, addresses: list[str]) -> None:
-        """Raises a Failure, after which `save` stores what training has left."""
+        """Carry out the attempt on all nodes. After a Failure, `save` stores what is left."""
         purpose = self._launch.purpose
         if not self._host.is_verified:
             nodes = self._wait(self._peers.call_all("set_up", addresses=addresses))
@@ -70,7 +70,7 @@ class Leader:
             self._store.upload(scores, report_key(self._launch.keys.attempt, CHAMPION_SCORES))
 
     def salvage(self) -> None:
-        """For an attempt whose runners have died. Its journals say what it had done."""
+        """Store the work of an attempt whose runners have died, going by its journals."""
         for uploader in self._uploaders:
             uploader.stored = uploader.store.newest()
         self._wait_for_survivors("sync")
@@ -101,7 +101,7 @@ class Leader:
         self.is_saved = True
 
     def _check(self) -> None:
-        """Each rank tries its GPU, and then all-reduces. After a failure, each node tries alone."""
+        """Have each rank try its GPU and all-reduce. After a failure, each node tries alone."""
         deadline = time.monotonic() + _CHECK_SECONDS
         try:
             if self._run(self._peers.ranks, until=lambda: time.monotonic() > deadline):
@@ -175,7 +175,7 @@ class Leader:
         return self._wait(self._peers.call_all(method, **arguments))
 
     def _evaluate(self) -> None:
-        """What the script writes or changes in the output folder joins the stored model."""
+        """Run the evaluation script, and add what it writes to the output folder to the model."""
         if not self._launch.evaluation:
             return
         self._wait([self._peers.call(0, "restore_model")])
@@ -241,7 +241,7 @@ class Leader:
             time.sleep(_POLL_SECONDS)
 
     def _wait(self, calls: list[Future[Any]]) -> list[Any]:
-        """The calls' results. The first failure is raised at once."""
+        """Wait for the calls and return their results. The first failure is raised at once."""
         while True:
             done, pending = futures.wait(calls, 1, futures.FIRST_EXCEPTION)
             results = [call.result() for call in calls if call in done]
@@ -252,7 +252,7 @@ class Leader:
     def _wait_for_survivors(
         self, method: str, seconds: float = _HALT_SECONDS, **arguments: Any
     ) -> None:
-        """A node that fails here must not keep the others' saves out of the store."""
+        """Call all nodes and tolerate failures, so that one node keeps no other's save unstored."""
         for call in futures.wait(self._peers.call_all(method, **arguments), seconds).done:
             if isinstance(error := call.exception(), Failure) and error.cause == "permanent":
                 self._journal.note(str(error))

@@ -41,7 +41,7 @@ def describe(folder: str, modules: list[str], compiles: bool = False) -> dict[st
 
 
 def recheck(modules: list[str], gpus: list[str]) -> bool:
-    """Whether a warm node still has what its last run has found."""
+    """Return whether a warm node still has the modules and GPUs that its last run found."""
     visible = {gpu["uuid"] for gpu in visible_gpus()["gpus"]} if gpus else set()
     return all(map(find_spec, modules)) and visible >= set(gpus)
 
@@ -62,7 +62,7 @@ def interface_with(address: str) -> str | None:
 
 
 def visible_gpus() -> dict[str, Any]:
-    """The GPUs that nvidia-smi lists and CUDA_VISIBLE_DEVICES allows, or why there are none."""
+    """Return the GPUs that nvidia-smi lists and CUDA_VISIBLE_DEVICES allows, or why none."""
     query = ["nvidia-smi", "--query-gpu=index,uuid,driver_version,name", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, timeout=120)
@@ -83,7 +83,7 @@ def visible_gpus() -> dict[str, Any]:
 
 
 def link_cuda_runtime(folder: Path) -> bool:
-    """AWS's NCCL plugin opens libcudart.so, which pip's CUDA has only with a version after it."""
+    """Link pip's CUDA runtime as libcudart.so, the name by which AWS's NCCL plugin opens it."""
     found = [each for top in sys.path for each in Path(top).glob("nvidia/*/lib/libcudart.so.*")]
     folder.mkdir(exist_ok=True)
     with suppress(FileExistsError, ValueError):
@@ -164,7 +164,7 @@ class NodeInfo:
     is_evicted: bool = False
 
     def now(self) -> float:
-        """By the controller's clock."""
+        """Return the time by the controller's clock."""
         return time.time() - self.clock_offset
 
     def path(self, name: str) -> Path:
@@ -175,5 +175,5 @@ class NodeInfo:
 
     @property
     def runner(self) -> list[str]:
-        """The command that starts this archive."""
+        """Return the command that starts this runner's archive."""
         return [self.python, f"{self.folder}/{ARCHIVE}"]

@@ -1,4 +1,4 @@
-"""Entry point of the archive that nodes are given: `python runner.pyz COMMAND [ARGUMENT...]`."""
+"""Runs a command of the nodes' archive: `python runner.pyz COMMAND [ARGUMENT...]`."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def main() -> None:
 
 
 def _function(command: str) -> Callable[..., Any]:
-    """Each command imports only what it needs, so that the short ones start fast."""
+    """Import a command's function, and nothing else, so that short commands start fast."""
     function: Callable[..., Any]
     match command:
         case "start":

@@ -45,7 +45,7 @@ class Refused(Failure):
 
 @dataclass(frozen=True)
 class _Part:
-    """Of an open file. It can be sent again."""
+    """A range of an open file, as a request body that can be sent again."""
 
     descriptor: int
     start: int
@@ -131,7 +131,7 @@ class Objects:
                 raise
 
     def _begin(self, url: str) -> tuple[str, Callable[[int], str]]:
-        """The URL of a new multipart upload, and that of each of its parts."""
+        """Begin a multipart upload. Return its URL, and a function for the URL of each part."""
         if self.grant.api == "oci":
             begun = self._request("PUT", url, b"", {"opc-multipart": "true"}, json.load)
             upload = urljoin(url, quote(begun["accessUri"], "/%"))

@@ -1,4 +1,7 @@
-"""The leader's part in storing checkpoints and the model. Each node uploads its own files."""
+"""Directs, on the leader, the storing of checkpoints and the model.
+
+Nodes upload their own files.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,7 @@ class _Uploader:
         self._journal = Journal(host.attempt(launch.number))
 
     def _patiently(self, work: Callable[[], _Result]) -> _Result:
-        """The nodes hold the only copy, so an outage of the store is waited out."""
+        """Do the work, waiting out a store outage, since the nodes hold the only copy."""
 
         def is_hopeless() -> bool:
             # Whoever has asked for a salvage waits for it, and decides.
@@ -55,7 +58,7 @@ class _Uploader:
         return patiently(work, self._launch, self._host, self._journal, is_hopeless)
 
     def _send(self, files: dict[int, list[list[str]]]) -> None:
-        """By the node's rank, each file's path, checksum and key."""
+        """Have the nodes upload files, given by rank as a path, a checksum and a key each."""
         calls = [self._peers.call(rank, "upload", files=own) for rank, own in files.items()]
         # All have ended before a failure is raised, so that no upload overlaps the next try.
         futures.wait(calls)
@@ -69,7 +72,7 @@ class CheckpointUploader(_Uploader):
     def __init__(
         self, launch: Launch, host: NodeInfo, store: Storage, peers: Peers, place: str = ""
     ) -> None:
-        """`place` is one of OTHER_PLACES for the saves that a script makes there."""
+        """Prepare to store saves from the checkpoint folder, or from one of OTHER_PLACES."""
         super().__init__(launch, host, store, peers)
         folder = f"{launch.keys.checkpoints}/{place}".rstrip("/")
         self.place, self.store = place, CheckpointStore(store, folder, self._journal.note)
@@ -100,7 +103,7 @@ class CheckpointUploader(_Uploader):
             self._upload = in_thread(self._try_to_store, commit)
 
     def store_last(self, succeeded: bool) -> None:
-        """Once training has ended. Raises if a checkpoint is left on the nodes."""
+        """Store the last save after training. Raise if a checkpoint is left on the nodes."""
         self.wait_for_upload()
         if commit := self._new(ended=True, succeeded=succeeded):
             try:
@@ -117,7 +120,7 @@ class CheckpointUploader(_Uploader):
         return commit if commit and commit.checkpoint != before else None
 
     def _try_to_store(self, commit: Commit) -> None:
-        """A failure is reported, and does not end training."""
+        """Store a save during training. A failure is reported, and does not end training."""
         try:
             self._store_claimed(commit)
         except (Failure, FormatError, OSError) as error:
@@ -128,7 +131,7 @@ class CheckpointUploader(_Uploader):
             self._said = ""
 
     def _store_claimed(self, commit: Commit) -> None:
-        """A save that has made way for a newer one is passed over."""
+        """Claim a save on its nodes and store it, unless a newer one has replaced it."""
         held = set(commit.sources.values())
         claims = [self._peers.call(at, "claim", folder=f, is_held=True) for at, f in held]
         try:
@@ -207,7 +210,7 @@ class ModelUploader(_Uploader):
         return uploads, broken
 
     def _from_elsewhere(self, outputs: list[_Listing]) -> dict[str, _Source]:
-        """A model has to hold its weights, wherever the program has left them."""
+        """Find the weights of a program that has left none in the output folder."""
         is_empty = not any(each["files"] for each in outputs)
         call = partial(self._peers.call, 0, "list_workdir", only_saves=not is_empty)
         files = self._joined([self._patiently(lambda: call().result())])
@@ -236,7 +239,7 @@ class ModelUploader(_Uploader):
         return files
 
     def add(self, folder: str, files: dict[str, str]) -> None:
-        """Further files of the first node, by their paths in the folder and their checksums."""
+        """Add files of the first node to the model, given by their paths and checksums."""
         uploads, _ = self._vetted({n: (0, f"{folder}/{n}", sha256) for n, sha256 in files.items()})
         self._patiently(lambda: self._send(uploads))
 

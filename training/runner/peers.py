@@ -1,4 +1,4 @@
-"""The connections from the leader to each node's runner, over which it calls their methods.
+"""Connects the leader to each node's runner, so that it can call their methods.
 
 torch's own rendezvous cannot serve here, since a node may have no torch.
 """
@@ -29,7 +29,7 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 12}
 
 
 class Channel:
-    """JSON lines over a socket. Any thread may send."""
+    """A socket that carries JSON lines. Any thread may send."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -119,7 +119,7 @@ class Peers:
 def accept_workers(
     server: socket.socket, awaited: dict[int, str], token: str, seconds: float
 ) -> dict[int, Channel]:
-    """`awaited` has the nodes' names by their ranks."""
+    """Accept a connection from each awaited node. `awaited` has their names by rank."""
     channels: dict[int, Channel] = {}
     deadline = time.monotonic() + seconds
     while absent := [name for rank, name in awaited.items() if rank not in channels]:
@@ -161,7 +161,7 @@ def connect_to_leader(address: str, port: int, rank: int, token: str, seconds: f
 
 
 def reachable(addresses: list[str], called_at: list[str]) -> list[str]:
-    """Nodes on the leader's machine connect by loopback, which is of no use to the others."""
+    """Replace loopback addresses with the leader's own, which other machines can reach."""
     own = next((each for each in called_at if not each.startswith("127.")), "127.0.0.1")
     return [own if each.startswith("127.") else each for each in addresses]
 

@@ -27,7 +27,7 @@ _CHAINED = ("During handling of the above exception", "The above exception was t
 
 
 class Process:
-    """`rank` is None for a node's launcher, which is ours, torchrun or the user's command."""
+    """A program whose output goes to the journal. `rank` is None for a node's launcher."""
 
     def __init__(
         self,
@@ -56,13 +56,13 @@ class Process:
             journal.tell("started", rank=rank, pid=self._process.pid)
 
     def wait(self) -> int:
-        """Returns the exit code, or minus the signal that ended the program."""
+        """Wait for the program. Return its exit code, or minus the signal that ended it."""
         if self._process and self._process.stdout:
             return self._output.follow(self._process.stdout.fileno(), self._process.wait)
         return self._output.end(127)
 
     def kill_after(self, seconds: float) -> None:
-        """For a launcher that `end_marked` cannot find: one with no /proc, or with no marker."""
+        """Kill the program's group unless it ends in time, in case `end_marked` has missed it."""
         if self._process:
             try:
                 self._process.wait(seconds)
@@ -71,7 +71,7 @@ class Process:
 
 
 def run_rank(attempt: Path, cwd: str, *argv: str) -> None:
-    """Stands between torchrun and one rank's program, to see exactly how that ends."""
+    """Run one rank's program under torchrun, and record exactly how it ends."""
     journal, rank = Journal(attempt), int(os.environ["RANK"])
     # Whoever stops us signals the program too, so all that is left to do is to note it.
     signal.signal(signal.SIGTERM, lambda *_: journal.tell("stopping", rank=rank))
@@ -124,7 +124,7 @@ class Output:
             self.take(pending.rstrip())
 
     def last_words(self) -> tuple[str, float]:
-        """The last traceback with its causes, else the last lines; and when that began."""
+        """Return the last traceback with its causes, else the last lines, and when that began."""
         tail = list(self._tail)
         starts = [index for index, (_, text) in enumerate(tail) if _TRACEBACK in text]
         if not starts:

@@ -1,4 +1,4 @@
-"""The command and the variables with which a node starts each kind of program."""
+"""Builds the command and the variables with which a node starts each kind of program."""
 
 from __future__ import annotations
 
@@ -36,13 +36,13 @@ class Command:
 
 class Programs:
     def __init__(self, launch: Launch, host: NodeInfo, port: int, node_ports: list[int]) -> None:
-        """`port` is a free one on the first node, and `node_ports` has another on each."""
+        """Prepare a node's commands. `port` is free on the first node, `node_ports` on each."""
         self._launch, self._host, self._port, self._node_ports = launch, host, port, node_ports
         self._share, self._attempt = launch.nodes[host.rank], host.attempt(launch.number)
         self._code = str(host.path(CODE))
 
     def main(self, restored_ranks: int, has_saves: bool = False) -> Command:
-        """What the launch is for, on all nodes."""
+        """Return the command that every node runs for this launch's purpose."""
         launch, env = self._launch, self._variables(self._host.addresses)
         if launch.purpose == "train" and launch.program:
             return self._users(launch.program, env, launch.resume_args if has_saves else [])
@@ -129,14 +129,14 @@ class Programs:
             f"--log-dir={host.folder}/torchrun",
             "--max-restarts=0",
             "--no-python",
-            # Or it would take the script's `--m` for one of its own options, cut short.
+            # Otherwise it would take the script's `--m` for one of its own options, cut short.
             "--",
             *(*host.runner, "rank", attempt, each_rank.cwd, *each_rank.argv),
         ]
         return Command(argv, attempt, self._defaults() | each_rank.env)
 
     def _defaults(self) -> dict[str, str]:
-        """The job's own variables override these."""
+        """Return the default variables, which the job's own override."""
         host, address = self._host, self._host.addresses[self._host.rank]
         cores = host.cores or usable_cores() // host.addresses.count(address)
         env = {
@@ -180,7 +180,7 @@ class Programs:
         }
 
     def _tf_config(self) -> dict[str, str]:
-        """A TensorFlow worker for each node, unless the job or the platform has its own idea."""
+        """Return a TF_CONFIG with a worker for each node, unless the job or platform sets one."""
         addresses = (f"[{each}]" if ":" in each else each for each in self._host.addresses)
         workers = [f"{at}:{port}" for at, port in zip(addresses, self._node_ports, strict=True)]
         config = {
@@ -190,7 +190,10 @@ class Programs:
         return {"TF_CONFIG": (os.environ | self._launch.env).get("TF_CONFIG", json.dumps(config))}
 
     def _expanded(self, args: list[str], variables: dict[str, str]) -> list[str]:
-        """Secrets are not among the variables, since anyone on a node can read a command line."""
+        """Expand variables in arguments.
+
+        Secrets are left out, as anyone can read a command line.
+        """
         known = self._launch.env | variables
         return [_VARIABLE.sub(lambda at: known.get(at[1] or at[2], at[0]), arg) for arg in args]
 

@@ -1,4 +1,4 @@
-"""The store, for a node that cannot reach it: each call is carried out by the controller.
+"""Implements the store for a node that cannot reach it, by relaying calls to the controller.
 
 A call waits for as long as no controller is connected, and training goes on meanwhile.
 """
@@ -103,7 +103,7 @@ class RelayStorage(Unlisted):
         return reply["result"]
 
     def _accept(self, server: socket.socket) -> None:
-        """The newest connection gets all that is unanswered. Every call is safe to repeat."""
+        """Accept connections, and resend pending requests on each. Every call is safe to repeat."""
         while True:
             channel = Channel(server.accept()[0])
             with self._lock:
@@ -126,7 +126,7 @@ class RelayStorage(Unlisted):
 
 
 def bridge(attempt: Path, offset: str) -> None:
-    """Joins a controller, on standard input and output, to the runner and to its journal.
+    """Connect a controller, on standard input and output, to the runner and its journal.
 
     It prints the runner's requests, and batches of events. The last batch says `is_over`.
     """

@@ -1,4 +1,4 @@
-"""What only a rented machine does: watch for a spot notice, and end itself."""
+"""Watches a rented machine for a spot notice, and ends the machine when its work is stored."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def watch_for_notice(journal: Journal, line: str, is_halted: threading.Event) ->
 
 
 def start_ending(host: NodeInfo, seconds: float) -> None:
-    """In another process. A controller that has further use for the machine ends that first."""
+    """Start a process that ends the machine, unless a controller ends that process first."""
     nothing, request = subprocess.DEVNULL, {"seconds": seconds, "release": host.release}
     ender = subprocess.Popen([*host.runner, "end"], stdin=subprocess.PIPE, stdout=nothing)
     assert ender.stdin

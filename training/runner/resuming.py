@@ -29,7 +29,7 @@ class Resumer:
         uploaders: list[CheckpointUploader],
         ask_all: Callable[..., list[Any]],
     ) -> None:
-        """`ask_all` calls a method on every node, and returns the results."""
+        """Prepare to restore. `ask_all` calls a method on every node, and returns the results."""
         self._launch, self._journal, self._ask_all = launch, journal, ask_all
         self._untried = {each: iter(each.store.committed()) for each in uploaders}
         self._restored: dict[CheckpointUploader, StoredCheckpoint] = {}
@@ -42,7 +42,7 @@ class Resumer:
 
     @property
     def is_on_trial(self) -> bool:
-        """Whether a start from older saves has yet to show that it does better.
+        """Return whether a start from older saves has yet to show that it does better.
 
         Until then nothing is stored, or a fault that has nothing to do with the saves could put a
         file of settings in front of the good ones.

@@ -1,4 +1,4 @@
-"""One node's runner, from the rendezvous to its last event."""
+"""Runs one node's part of an attempt, from the rendezvous to its last event."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _LEADER_SECONDS = 30
 
 class Runner:
     def __init__(self, launch: Launch, host: NodeInfo) -> None:
-        """The leader listens from here on, at `host.port`."""
+        """Set up a node's runner. The leader starts listening at `host.port`."""
         self._launch, self._host, self._name = launch, host, launch.nodes[host.rank].name
         self._journal = Journal(host.attempt(launch.number))
         self._cause: Cause | None = None
@@ -46,7 +46,7 @@ class Runner:
             self._server = socket.create_server((host.leader if is_local else "", host.port))
 
     def run(self, store: Storage, flush: Callable[[Heartbeat], None]) -> Heartbeat:
-        """Returns how the attempt has ended.
+        """Run the attempt on this node, and return how it has ended.
 
         The end of one node may end all others, so `flush` is called before any has ended.
         """
@@ -121,10 +121,11 @@ class Runner:
 def start_detached(
     launch: str, host: dict[str, Any], store: dict[str, Any], now: float
 ) -> dict[str, Any]:
-    """For a controller. Returns the leader's port, and where its events begin in the journal.
+    """Start a runner in the background.
 
-    `store` has its `location`, whether the node `sees` that as a folder, and else maybe a `grant`
-    with the `sizes` of the run's files. If that is of no use here, the answer has the `problem`.
+    Return the leader's port, and its journal offset. `store` has its `location`, whether the node
+    `sees` that as a folder, and else maybe a `grant` with the `sizes` of the run's files. If that
+    is of no use here, the answer has the `problem`.
     """
     document, node = Launch.load(launch.encode()), NodeInfo(**host, clock_offset=time.time() - now)
     attempt = node.attempt(document.number)
@@ -173,7 +174,7 @@ def _direct(launch: Launch, host: NodeInfo, store: dict[str, Any]) -> Storage | 
 
 
 def _run_unattended(runner: Runner, launch: Launch, host: NodeInfo, store: Storage) -> None:
-    """The store gets all that a controller would have heard, so that the machine can end."""
+    """Run the attempt, report to the store, and end the machine once all is stored."""
     last = runner.run(store, Reporter(launch, host, store, MACHINE_SECONDS).finish)
     # A worker alone holds no whole checkpoint.
     if host.ends_after is not None and (last.is_saved or runner.has_lost_leader):

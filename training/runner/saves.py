@@ -102,7 +102,7 @@ def settle(attempt: str, folder: str, succeeded: bool, place: str = "") -> None:
 
 class SaveWatcher:
     def __init__(self, attempt: Path, folder: Path, place: str = "") -> None:
-        """`place` is empty for the checkpoint folder, and else one of OTHER_PLACES."""
+        """Watch a folder. `place` is "" for the checkpoint folder, or one of OTHER_PLACES."""
         self._attempt, self._folder, self._journal = attempt / place, folder, Journal(attempt)
         self._place = place
         self._sent = _sent(folder, place)
@@ -182,7 +182,7 @@ class SaveWatcher:
             self._remember(unread={}, has_read=None)
 
     def _name(self, scratch: Iterable[str]) -> None:
-        """Once for all files whose names differ only in their numbers."""
+        """Name the scratch files in the log, once for all that differ only in their numbers."""
         new = {pattern_of(name): name for name in scratch if pattern_of(name) not in self._named}
         if new:
             self._named |= new.keys()
@@ -195,12 +195,12 @@ class SaveWatcher:
             )
 
     def _written(self, stamps: Stamps) -> dict[str, int]:
-        """The sizes of the files that were written since the last snapshot."""
+        """Return the sizes of the files that were written since the last snapshot."""
         known = self._state["stamps"]
         return {name: at[0] for name, at in _without_logs(stamps).items() if known.get(name) != at}
 
     def _judge(self, stamps: Stamps) -> tuple[list[str], bool]:
-        """The files that are incomplete, and whether the save resembles the one before."""
+        """Return the incomplete files, and whether the save resembles the one before."""
         sizes = self._written(stamps)
         verdicts = {
             name: name.endswith(_LINK) or completeness.closes_properly(self._folder / name)
@@ -273,7 +273,7 @@ class SaveWatcher:
         return True
 
     def _has_room(self, size: int) -> bool:
-        """For a copy, and beside it for the script's next save."""
+        """Return whether the disk holds both a copy of this save and the script's next one."""
         has_room = 2 * size <= (free := shutil.disk_usage(self._attempt).free)
         if not has_room and not self._has_warned:
             self._has_warned = True

@@ -1,4 +1,4 @@
-"""The entry point for each scheduler. It finds the node's rank, its leader, store and secrets."""
+"""Finds a node's rank, leader, store and secrets inside each scheduler's job."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A runner's own folder on a node that outlives its job, and the removal of those that are left."""
+"""Gives a runner a folder on a node that outlives its job, and removes those left behind."""
 
 from __future__ import annotations
 
@@ -41,5 +41,5 @@ def _top(scratch: str) -> str:
 
 
 def _prefix() -> str:
-    """Nodes may share the disk, and not see each other's locks."""
+    """Return a prefix for this user and node, as nodes may share a disk but not its locks."""
     return f"gpuflow-{os.getuid()}@{os.uname().nodename}@"

@@ -19,7 +19,7 @@ _TOKEN_SECONDS = 120
 def aws_headers(
     method: str, url: str, credentials: Mapping[str, str], service: str = "s3"
 ) -> dict[str, str]:
-    """By Signature Version 4. The query must be sorted and encoded already."""
+    """Sign a request by Signature Version 4. Its query must be sorted and encoded already."""
     parts, moment = urlsplit(url), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
     # Only S3 takes an unsigned body. Our requests to other services have none.
     payload = "UNSIGNED-PAYLOAD" if service == "s3" else hashlib.sha256().hexdigest()

@@ -94,7 +94,7 @@ def _images(
     holdout: Holdout,
     skip_unreadable: bool,
 ) -> tuple[Part, list[str]]:
-    """One shard per split, whose rows are the files' paths and not their contents."""
+    """Index images as one shard per split, whose rows hold their paths and not their contents."""
     from ..formats.images import decode_image
 
     splits = folders.splits_by_role(

@@ -23,7 +23,7 @@ _FLOATS = {1: (struct.Struct("<f"), 5), 2: (struct.Struct("<d"), 6)}
 
 
 def scalars(file: BinaryIO) -> Iterator[tuple[int, dict[str, float]]]:
-    """From where the file stands. It is left at the end of its last whole record."""
+    """Yield the scalars from the file's position on, leaving it after the last whole record."""
     size = os.fstat(file.fileno()).st_size
     while (start := file.tell()) + _HEAD.size <= size:
         length = _HEAD.unpack(file.read(_HEAD.size))[0]
@@ -52,7 +52,7 @@ def _number(value: dict[int, list[Any]]) -> Iterator[tuple[str, float]]:
 
 
 def _fields(message: bytes) -> dict[int, list[Any]]:
-    """By their numbers: whole numbers as such, and all else as bytes."""
+    """Parse a protobuf message into its fields by number, as integers or bytes."""
     fields, at = defaultdict[int, list[Any]](list), 0
     while at < len(message):
         key, at = _varint(message, at)

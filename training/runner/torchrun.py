@@ -1,4 +1,4 @@
-"""torchrun, started on the other nodes as soon as the first node's listens.
+"""Starts torchrun on the other nodes as soon as the first node's is listening.
 
 One that is refused backs off for up to a second, which half of all starts would lose.
 """

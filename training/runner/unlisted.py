@@ -1,4 +1,4 @@
-"""The part of a node's store that stands in for listings, which a node may not make."""
+"""Answers listings from memory for a node, which may not list the bucket."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ..formats.storage import Storage
 
 
 class Unlisted(Storage):
-    """Is told what the run's folders hold, and keeps count, as only this attempt writes to them."""
+    """Lists the run's keys from memory, which is exact, as only this attempt writes to them."""
 
     def __init__(self, sizes: dict[str, int]) -> None:
         self._sizes, self._counting = sizes, threading.Lock()

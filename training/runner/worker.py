@@ -72,7 +72,7 @@ class Worker:
         }
 
     def serve(self) -> dict[str, Any]:
-        """Returns what the leader has said at the end. If the leader is lost, that is nothing."""
+        """Answer the leader's calls. Return its last message, which is empty if it was lost."""
         is_over = threading.Event()
         in_thread(self._keep_forwarding, is_over)
         try:
@@ -107,7 +107,7 @@ class Worker:
         )
 
     def fetch_inputs(self) -> None:
-        """All else that the program reads."""
+        """Fetch all that the program reads, apart from its shards."""
         launch, share, path, keys = self._launch, self._share, self._host.path, self._launch.keys
         if share.data_dir and not os.access(share.data_dir, os.R_OK):
             raise Failure(f"data.on_nodes, {share.data_dir}, is absent or unreadable there")
@@ -162,7 +162,7 @@ class Worker:
         return None
 
     def restore_model(self) -> None:
-        """For the evaluation script. The training script's scores must not pass for its own."""
+        """Fetch the model for the evaluation script, without the training script's scores."""
         output = self._host.path(OUTPUT)
         for name in saves.copies_from_others(self._attempt, output, OUTPUT_DIR):
             (output / name).unlink()
@@ -257,7 +257,7 @@ class Worker:
             saves.settle(str(self._attempt), str(self._host.path(name)), succeeded, place)
 
     def list_output(self) -> dict[str, Any]:
-        """The folder, and each file's checksum and size by its path there."""
+        """Return the output folder, and each file's checksum and size by its path there."""
         folder = self._host.path(OUTPUT)
         files = list_files(str(folder), self._journal.note).items()
         copies = saves.copies_from_others(self._attempt, folder, OUTPUT_DIR)
@@ -285,12 +285,12 @@ class Worker:
         return _listing(folder, files)
 
     def find_scores(self) -> list[str] | None:
-        """The path and checksum of the last that Hugging Face's Trainer has written, if any."""
+        """Return the path and checksum of the last scores of Hugging Face's Trainer, if any."""
         new = () if self._old_scores is None else self._trainers_scores() - self._old_scores
         return [str(path := max(new)[1]), sha256_of(path)] if new else None
 
     def claim(self, folder: str, is_held: bool) -> bool:
-        """A claimed save is not pruned. False if it has made way for a newer one already."""
+        """Protect a save from pruning, or release it. Return False if it is pruned already."""
         # On a full disk it is uploaded without a claim.
         with saves.PRUNING, suppress(OSError):
             Path(folder, CLAIM).touch() if is_held else Path(folder, CLAIM).unlink()
@@ -302,7 +302,7 @@ class Worker:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def upload(self, files: list[list[str]]) -> None:
-        """Each is a path, its checksum and a key."""
+        """Upload files, each given as a path, a checksum and a key."""
 
         def upload(file: list[str]) -> None:
             path = Path(file[0])
@@ -318,7 +318,7 @@ class Worker:
         in_parallel(upload, files)
 
     def sync(self) -> None:
-        """Like every call, it returns once the leader has all events so far."""
+        """Do nothing. Like every call, this returns once the leader has all events so far."""
 
     def _reset_code(self) -> None:
         code = self._host.path(CODE)

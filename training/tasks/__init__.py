@@ -1,1 +1,1 @@
-"""What a model learns to do. Each task is a folder here, and a line in `registry.py`."""
+"""Defines what a model learns to do. Each task is a folder here, and a line in `registry.py`."""

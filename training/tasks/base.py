@@ -1,4 +1,4 @@
-"""What the job's checks, the gate and the report ask of a task.
+"""Defines what the job's checks, the gate and the report ask of a task.
 
 The controller imports this, so a task imports torch, and numpy, only in the methods that use them.
 """
@@ -21,7 +21,7 @@ Metrics = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Labels:
-    """What is known of the labels of some data."""
+    """The known facts about some data's labels."""
 
     classes: list[str]
     # The model's preprocessing, which has the statistics of labels that are numbers.

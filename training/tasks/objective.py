@@ -1,4 +1,4 @@
-"""What the training loop, scoring and `predict` ask of a task."""
+"""Defines what the training loop, scoring and `predict` ask of a task."""
 
 from __future__ import annotations
 

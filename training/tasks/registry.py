@@ -1,4 +1,4 @@
-"""The one place that maps `train.task` to its code."""
+"""Maps each `train.task` to its code."""
 
 from .base import Task
 from .classification import Classification

@@ -1,1 +1,1 @@
-"""The built-in trainer: one process per rank."""
+"""Implements the built-in trainer, which runs as one process per rank."""

@@ -1,4 +1,4 @@
-"""The process group, and sums over it. Between CPU ranks on one machine gloo would use TCP."""
+"""Sets up the process group and sums over it, by shared memory for CPU ranks on one machine."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class AllReduce:
 
 
 def _shared_slots() -> Tensor | None:
-    """Anonymous shared memory, so a crash leaves no file. None unless every rank has it."""
+    """Map memory that all ranks share, or return None. It is anonymous, so a crash leaves none."""
     shape = 2, dist.get_world_size(), _SLOT_BYTES
     size, name, offer = shape[0] * shape[1] * shape[2], uuid.uuid4().hex, ""
     if dist.get_rank() == 0 and hasattr(os, "memfd_create"):

@@ -57,7 +57,7 @@ def _rotate(x: Tensor) -> Tensor:
 
 
 def _jitter(x: Tensor) -> Tensor:
-    """Brightness, contrast and saturation, on the scale of 8-bit images."""
+    """Vary the brightness, contrast and saturation of images on the 8-bit scale."""
 
     def blended(x: Tensor, other: Tensor | float) -> Tensor:
         return ((x - other) * _uniform(x, 1 - _JITTER, 1 + _JITTER) + other).clamp_(0, 255)
@@ -89,7 +89,7 @@ def _uniform(x: Tensor, low: float, high: float) -> Tensor:
 
 
 def _places(x: Tensor, axis: int) -> Tensor:
-    """The rows' or the columns' numbers, shaped to broadcast along that axis."""
+    """Return the row or column numbers, shaped to broadcast along that axis."""
     places = torch.arange(x.shape[axis], device=x.device)
     return places[:, None] if axis == 2 else places
 

@@ -39,7 +39,7 @@ _Request = tuple[Array, int, str]
 def feeder_for(
     spec: TrainerSpec, dataset: shards.Dataset, split: shards.Split, device: torch.device
 ) -> Feeder:
-    """Of this rank's samples."""
+    """Return the feeder of this rank's samples in a split."""
     settings, rank = spec.settings, dist.get_rank()
     start, stop = spec.bounds[split][rank : rank + 2]
     samples = Samples(dataset, split, start, stop, Path(spec.shard_dir))
@@ -107,7 +107,7 @@ class Feeder:
         self._resident = held[0], held[1]
 
     def fetch(self, batches: Iterable[tuple[Array, str]]) -> Generator[Batch, None, None]:
-        """Takes each batch's samples and seed. It reads ahead in them, across epochs too."""
+        """Yield the batch for each list of samples and seed, reading ahead, across epochs too."""
         requests = ((self._filled(ids), len(ids), seed) for ids, seed in batches)
         are_files = self.samples.are_files
         # The CPU's decoder applies it to each file.
@@ -119,7 +119,7 @@ class Feeder:
             yield augment(x, ["trivial"]) if lacks_trivial else x, y
 
     def preprocess(self, x: Tensor, channels_last: bool) -> Tensor:
-        """Makes a fetched batch into the model's input."""
+        """Turn a fetched batch into the model's input."""
         x = self._finish(x)
         layout = torch.channels_last if channels_last else torch.contiguous_format
         return x.contiguous(memory_format=layout) if x.ndim == 4 else x

@@ -92,7 +92,7 @@ class _Unfit(Exception):
 
 
 def _on_all_ranks(work: Callable[[], _Result], device: torch.device) -> _Result:
-    """If it fails on one rank, all raise, so that none is left to wait for the others."""
+    """Do the work on every rank. If one fails, all raise, so that none waits for the others."""
     problem = None
     try:
         result = work()

@@ -59,7 +59,7 @@ def check_gpus() -> list[str]:
 
 
 def triton_problem(device: torch.device) -> str:
-    """Empty if a kernel has been built and has run."""
+    """Build and run a Triton kernel. Return the error, or "" if it works."""
     try:
         from .triton_check import run_kernel
 
@@ -76,7 +76,7 @@ def _check_product(device: torch.device) -> None:
 
 
 def _product_speed(device: torch.device) -> float:
-    """In operations per second, with the 16-bit numbers that every GPU has."""
+    """Measure matrix multiplication in operations per second, in fp16, which every GPU has."""
     left, right = torch.randn(2, _TIMED_SIDE, _TIMED_SIDE, device=device, dtype=torch.float16)
     best, deadline = 0.0, time.monotonic() + _TIMED_SECONDS
     # The first product sets cuBLAS up, and an idle GPU takes a moment to raise its clock.
@@ -93,9 +93,10 @@ def _product_speed(device: torch.device) -> float:
 
 
 def _link_speed(firsts: list[int]) -> float | None:
-    """This node's TCP speed to the better of two neighbours. Takes each node's first rank.
+    """Measure this node's TCP speed to the better of two neighbours.
 
-    One slow node slows an all-reduce for all. But only it is slow to both of its neighbours.
+    `firsts` has each node's first rank. One slow node slows an all-reduce for all. But only it is
+    slow to both of its neighbours.
     """
     if len(firsts) < 3:
         return None

@@ -38,7 +38,7 @@ class Checkpointer:
         return by_time or (every is not None and step % every == 0)
 
     def save(self) -> None:
-        """Training waits only for a copy in memory, and for the save before if that is slow."""
+        """Save in the background. Training waits for a copy in memory, and for the last save."""
         step, device = self._state.tally.step, self._state.device
         if step == self._saved_step:
             return
@@ -53,7 +53,7 @@ class Checkpointer:
         self._saved_step, self._saved_time = step, time.monotonic()
 
     def wait(self) -> None:
-        """Until the last save is written. Raises what has kept it from that."""
+        """Wait until the last save is written. Raise its error if it has failed."""
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
@@ -85,7 +85,7 @@ class Checkpointer:
         )
 
     def _ask_rank_zero(self, step: int) -> bool:
-        """Clocks differ, so rank 0's decides, and it also names the step at which to ask next."""
+        """Ask rank 0 whether a save is due and at which step to ask next, since clocks differ."""
         now, interval = time.monotonic(), self._settings.checkpoint_seconds
         steps = step - self._asked_step
         pace = steps / max(now - self._asked_time, 1e-6)

@@ -69,7 +69,7 @@ class Fsdp(Strategy):
 
 
 def _gathered(tensor: Any) -> Tensor:
-    """As `full_tensor()`, which crashes over gloo if the tensor is on a GPU."""
+    """Gather a sharded tensor. `full_tensor()` crashes over gloo if the tensor is on a GPU."""
     own, ranks = tensor.to_local(), dist.get_world_size()
     part = own.new_zeros(math.ceil(len(tensor) / ranks), *own.shape[1:])
     part[: len(own)] = own
@@ -79,7 +79,7 @@ def _gathered(tensor: Any) -> Tensor:
 
 
 def shard(model: nn.Module, device: torch.device) -> None:
-    """Only one block at a time is then whole on a device, and what lies in no block."""
+    """Shard the model by blocks, so that only one block at a time is whole on a device."""
     mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
     # FSDP2 divides only contiguous tensors.
     for parameter in model.parameters():
@@ -89,7 +89,7 @@ def shard(model: nn.Module, device: torch.device) -> None:
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The large members of lists of layers, innermost first.
+    """Return the large members of the model's lists of layers, innermost first.
 
     A block's parameters exist only during its own forward pass. Members of lists are called,
     whereas other layers' weights may be read by their parents.

@@ -42,7 +42,7 @@ class CudaGraphs:
         self._is_memory_short = self._has_captured = False
 
     def run(self, function: Callable[..., None], *tensors: Tensor, **options: Hashable) -> None:
-        """Has the effect of that call, which may leave results only in tensors that exist."""
+        """Call the function or replay its graph. It must write results into existing tensors."""
         kind = function, *options.values(), *(each.shape for each in tensors)
         if self.is_on and kind not in self._graphs:
             self._calls[kind] += 1
@@ -62,7 +62,7 @@ class CudaGraphs:
             function(*tensors, **options)
 
     def make_room(self) -> None:
-        """An eager call cannot use the graphs' memory. They are captured again afterwards."""
+        """Release the graphs if memory is short for an eager call. They are captured again."""
         if self._is_memory_short:
             self.release()
 
@@ -135,7 +135,7 @@ def _host_generators() -> bytes:
 
 
 def _python_state(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """What the layers hold, and their classes and those classes' modules, by name."""
+    """Yield by name the attributes of the layers, their classes and those classes' modules."""
     owners: dict[str, Any] = {f"model.{name}".rstrip("."): at for name, at in model.named_modules()}
     for kind in {type(layer) for layer in model.modules()}:
         if not kind.__module__.startswith("torch."):

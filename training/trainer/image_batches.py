@@ -81,7 +81,7 @@ class ImageBatches(Dataset[ImageBatch]):
 
 
 def _plain_jpeg(content: bytes) -> Image.Image | None:
-    """Its header, if nvJPEG decodes it fast and into the picture that Pillow would."""
+    """Return a JPEG's header if nvJPEG decodes it fast and as Pillow would, else None."""
     # Whatever is wrong with a file, the CPU's decoder will name it.
     with suppress(Exception):
         image: Any = JpegImagePlugin.JpegImageFile(io.BytesIO(content))
@@ -145,7 +145,7 @@ class GpuDecoder:
                 yield oldest()
 
     def _decode(self, batch: ImageBatch, steps_so_far: torch.cuda.Event) -> tuple[Tensor, Tensor]:
-        # Or else decoded batches would pile up in front of a slow model.
+        # Otherwise decoded batches would pile up in front of a slow model.
         steps_so_far.synchronize()
         with GPU_LOCK:
             count = len(batch.rows) + len(batch.jpegs)
@@ -174,7 +174,7 @@ class GpuDecoder:
 
 
 def _by_size(jpegs: list[_Jpeg]) -> Iterator[list[_Jpeg]]:
-    """In groups, each of whose images is padded to the size of its first."""
+    """Group JPEGs by size. Each image is padded to the size of its group's first."""
     left = sorted(jpegs, key=lambda each: -each.longer_side)
     while left:
         count = max(1, _PIXELS_AT_ONCE // left[0].longer_side ** 2)

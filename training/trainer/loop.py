@@ -1,4 +1,4 @@
-"""The training loop."""
+"""Runs the training loop."""
 
 from __future__ import annotations
 

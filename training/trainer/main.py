@@ -1,4 +1,4 @@
-"""One rank's work: restore, train, write the model, score it."""
+"""Runs one rank: restores its state, trains, writes the model and scores it."""
 
 from __future__ import annotations
 
@@ -139,7 +139,7 @@ def _starting_state(
 
 
 def _strategy(model: nn.Module, spec: TrainerSpec, device: torch.device) -> Strategy:
-    """It puts the model on the device, with rank 0's weights."""
+    """Return the job's strategy, with the model on the device and holding rank 0's weights."""
     if spec.settings.strategy == "fsdp":
         # Not at the top, since it imports torch's compiler.
         from .fsdp import Fsdp

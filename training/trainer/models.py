@@ -37,7 +37,7 @@ def build_model(architecture: dict[str, Any], code: Path) -> nn.Module:
 
 
 def timm_model(architecture: dict[str, Any], weights: dict[str, Tensor] | None = None) -> nn.Module:
-    """timm itself fits published weights to a model: it renames and resizes some."""
+    """Build a timm model. timm loads the weights itself, as it renames and resizes some."""
     import timm
 
     model: nn.Module = timm.create_model(
@@ -89,7 +89,7 @@ def cnn(
 
 
 def imported_files(code: Path) -> list[Path]:
-    """The user's source files that building and running the model has needed."""
+    """Return the user's source files that were imported to build and run the model."""
     # vars(), because lazy modules import whatever attribute is asked of them.
     names = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
     files = {Path(name) for name in names if isinstance(name, str)}
@@ -133,7 +133,7 @@ _NEVER = -1
 
 
 def place(model: nn.Module, architecture: dict[str, Any], device: torch.device) -> nn.Module:
-    """Convolutions are faster with channels last, but a user's model may not expect that."""
+    """Move the model to the device. Ours use channels last, which a user's may not expect."""
     model.to(device)
     if not is_users_model(architecture["name"]):
         model.to(memory_format=torch.channels_last)
@@ -151,7 +151,7 @@ def is_sharded(value: object) -> bool:
 
 
 def own_part(tensor: Any) -> Any:
-    """What this rank holds of a tensor."""
+    """Return the part of a tensor that this rank holds."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
@@ -160,7 +160,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """glibc gives each large tensor back to the kernel, which must then clear its pages anew."""
+    """Stop glibc from returning large tensors to the kernel, which must then clear them anew."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)

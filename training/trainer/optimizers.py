@@ -1,4 +1,4 @@
-"""The optimizer and the learning-rate schedule."""
+"""Implements the optimizer and the learning-rate schedule."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class LossScale:
         self._good_steps = torch.zeros((), dtype=torch.int64, device=device)
 
     def update(self, has_overflowed: Tensor) -> None:
-        """Halve it after an overflow, and double it after many steps with none."""
+        """Halve the scale after an overflow, and double it after many steps with none."""
         grows = self._good_steps.add_(1).mul_(~has_overflowed) >= _GROWTH_STEPS
         self.value.mul_(1 + grows - has_overflowed / 2)
         self._good_steps.mul_(~grows)
@@ -130,7 +130,7 @@ class Optimizer:
 
 
 def learning_rate(settings: Settings, step: int, epochs_done: float) -> float:
-    """A function of the position alone, so it holds across resumes on any number of ranks."""
+    """Return the rate for this position, which is the same after a resume on any ranks."""
     schedule = settings.lr_schedule
     fraction = fraction_done(settings, step, epochs_done)
     if schedule["name"] == "cosine":

@@ -1,4 +1,4 @@
-"""Which samples each rank trains on, and when.
+"""Decides which samples each rank trains on, and when.
 
 The position in an epoch is global, so a run can resume on any number of ranks and still see each
 sample of that epoch once.
@@ -39,7 +39,7 @@ class Step:
 
 
 class EpochPlan:
-    """What is left of an epoch. All ranks take the same number of steps."""
+    """The remaining batches of an epoch. All ranks take the same number of steps."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class EpochPlan:
         batches: int,
         in_lockstep: bool = False,
     ) -> None:
-        """In lockstep, empty batches give all ranks the same number in each step."""
+        """Order a rank's samples. In lockstep, empty batches keep all ranks' counts equal."""
         self.epoch = position.epoch
         self._salt = np.uint64(hash_text(f"{seed}/{position.epoch}"))
         self._left = np.ones(bounds[-1], bool)

@@ -1,4 +1,4 @@
-"""From stored samples to a model's input, as the model folder's `preprocessing` describes."""
+"""Turns stored samples into a model's input, as the model folder's `preprocessing` describes."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ class ImageLoader:
         return self._transform(decode_image(content, self._decode_at))
 
     def draw_box(self, image: Any) -> Box | None:
-        """The part that a call would take, unless it is the central square. Needs only a size."""
+        """Choose the crop from the image's size alone. None stands for the central square."""
         if self._crop:
             return dict(self._crop.make_params([image]))
         if not self._fit:
@@ -118,7 +118,7 @@ def _constant_of(column: dict[str, Any]) -> float:
 
 
 def _table_layout(columns: list[dict[str, Any]]) -> tuple[list[int], list[int]]:
-    """For each model input: its column, and the category that it marks or what else it is."""
+    """Return for each model input its column, and the category, number or flag that it is."""
     sources: list[int] = []
     matches: list[int] = []
     for index, column in enumerate(columns):

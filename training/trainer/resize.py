@@ -19,7 +19,7 @@ _ALIGNMENT = 8
 
 
 def fit_all(images: Sequence[Tensor], boxes: Sequence[Box | None], size: int) -> Tensor:
-    """Each image's box, or else its central square. Takes channels first, and gives them last."""
+    """Resize each image's box, or its central square. Channels go from first to last."""
     plans, offset = [], 0
     for image, box in zip(images, boxes, strict=True):
         _, height, width = image.shape
@@ -54,7 +54,7 @@ def fit_all(images: Sequence[Tensor], boxes: Sequence[Box | None], size: int) ->
 
 
 def _filters(lengths: Tensor, resized: Tensor, size: int, shrink: float) -> tuple[Tensor, Tensor]:
-    """For each axis, image and output pixel: the input pixels that it blends, and their weights."""
+    """Return, by axis, image and output pixel, the input pixels to blend and their weights."""
     scale, device = lengths / resized, lengths.device
     reach = scale.clamp(min=1)
     outputs = torch.arange(size, device=device)[:, None] + ((resized - size) / 2).round()

@@ -1,4 +1,4 @@
-"""Random access to one rank's samples, through mapped shard files."""
+"""Gives random access to one rank's samples, through mapped shard files."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class Samples:
         return contents, y
 
     def name_of(self, sample: int) -> str:
-        """An image's path in its source."""
+        """Return an image's path in its source."""
         shard, _, rows = next(self._by_shard(np.array([sample])))
         return (
             str(json.loads(shard.arrays["names"].tobytes())[rows[0]])

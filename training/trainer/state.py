@@ -1,4 +1,4 @@
-"""A rank's training state, and its file in a checkpoint."""
+"""Holds a rank's training state, and saves it to and restores it from a checkpoint."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .strategies import Strategy
 
 @dataclass
 class Tally:
-    """How far the whole run has come."""
+    """The progress of the whole run, over all its attempts."""
 
     step: int = 0
     samples: int = 0
@@ -46,7 +46,7 @@ class TrainingState:
             self.best_weights = {name: each.to("cpu", copy=True) for name, each in whole.items()}
 
     def snapshot(self) -> dict[str, Any]:
-        """A copy on the host. From a GPU it is whole only once the work queued so far is done."""
+        """Copy the state to the host. From a GPU, the copy is whole once queued work is done."""
         state: dict[str, Any] = {"format": FORMAT, "cpu_rng": torch.get_rng_state()}
         if self.device.type == "cuda":
             state["cuda_rng"] = torch.cuda.get_rng_state(self.device)
@@ -63,7 +63,7 @@ class TrainingState:
         return state
 
     def shards(self) -> dict[str, torch.Tensor]:
-        """The tensors that are divided among the ranks. A snapshot has None in their places."""
+        """Return the tensors that are divided among the ranks. A snapshot has None for them."""
         if not self.strategy.is_sharded:
             return {}
         tensors = {f"model.{name}": each for name, each in self.strategy.model.state_dict().items()}

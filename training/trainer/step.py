@@ -1,4 +1,4 @@
-"""One optimizer step: its batches' forward and backward passes, the exchange and the update."""
+"""Takes one optimizer step: the forward and backward passes, the exchange and the update."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def automatic_precision(device: torch.device) -> str:
-    """What `precision: auto` stands for. All ranks get the same answer."""
+    """Return the precision that `auto` stands for. All ranks get the same answer."""
     if device.type != "cuda":
         return "fp32"
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -68,7 +68,7 @@ class Stepper:
             self._run(self._update)
 
     def make_room(self) -> None:
-        """For other work on the GPU, between two steps."""
+        """Free GPU memory for other work between two steps."""
         if self._graphs:
             self._graphs.make_room()
 

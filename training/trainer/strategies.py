@@ -1,4 +1,4 @@
-"""How ranks keep their models together."""
+"""Implements the strategies by which ranks keep their models together."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Strategy:
         broadcast(self.model.buffers())
 
     def whole_state(self) -> dict[str, Tensor]:
-        """The model's tensors, on rank 0 at least."""
+        """Return the model's whole tensors, on rank 0 at least."""
         return self.model.state_dict()
 
     def load_whole(self, state: dict[str, Tensor]) -> None:
@@ -64,7 +64,7 @@ class Strategy:
         broadcast([*self.model.parameters(), *self.model.buffers()])
 
     def write_shards(self, tensors: dict[str, Tensor], folder: Path) -> list[Path]:
-        """Returns this rank's files."""
+        """Write this rank's parts of the sharded tensors, and return the files."""
         return []
 
     def read_shards(self, tensors: dict[str, Tensor], folder: Path) -> None:
@@ -72,7 +72,7 @@ class Strategy:
 
 
 class FlatDdp(Strategy):
-    """DDP by one all-reduce over gradients that live in one buffer.
+    """Runs DDP by one all-reduce over gradients that live in one buffer.
 
     On the CPU there is no idle link to overlap with, and a small model has too little to send. A
     fixed layout also keeps the order of summation, and so every bit, the same after a resume;
@@ -102,7 +102,7 @@ class FlatDdp(Strategy):
 
 
 class OverlappedDdp(Strategy):
-    """torch's DDP, which sends gradients while the backward pass still runs."""
+    """Runs torch's DDP, which sends gradients while the backward pass still runs."""
 
     why_no_graphs = "this model's gradients are exchanged during the backward pass"
 
@@ -151,7 +151,7 @@ class Averaging(Strategy):
 
 
 class Diloco(Averaging):
-    """Averaging, in which the ranks' mean change is the gradient of an outer Nesterov step."""
+    """Takes the ranks' mean change as the gradient of an outer Nesterov step."""
 
     def __init__(self, model: nn.Module, sync_every: int, outer: dict[str, float]) -> None:
         super().__init__(model, sync_every)

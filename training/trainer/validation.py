@@ -17,7 +17,7 @@ from .state import TrainingState
 
 
 class Validator:
-    """All that it decides follows from the training state, so a resume decides the same."""
+    """Validates after each epoch. It decides from the training state alone, so a resume agrees."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Validator:
 
     @property
     def best_epoch(self) -> int | None:
-        """Counted from 1. Of equals, the first."""
+        """Return the first of the best epochs, counted from 1."""
         if not self._early_stop or not self._state.tally.validations:
             return None
         metric = self._early_stop["metric"]

@@ -84,7 +84,7 @@ def load_pretrained(model: nn.Module, architecture: dict[str, Any], path: Path) 
 
 
 def head_of(model: nn.Module) -> list[str]:
-    """The names of the last layer's tensors."""
+    """Return the names of the last layer's tensors."""
     layer = [name for name, _ in model.named_parameters()][-1].rpartition(".")[0]
     return [name for name in model.state_dict() if name.rpartition(".")[0] == layer]
 

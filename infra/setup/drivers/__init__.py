@@ -1,1 +1,1 @@
-"""NVIDIA drivers: read a node's facts, plan from them, act, and read them again."""
+"""Installs NVIDIA drivers: reads a node's facts, plans from them, acts, and reads them again."""

@@ -1,4 +1,4 @@
-"""What a node says about its system, its GPUs and its driver."""
+"""Reads what a node says about its system, its GPUs and its driver."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Facts:
 
     @property
     def driver(self) -> str:
-        """The version that works now, else the one on disk, if any."""
+        """Return the driver version that works now, else the one on disk, if any."""
         return self.smi_output if self.smi_exit == 0 else self.installed
 
 

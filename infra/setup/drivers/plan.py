@@ -1,4 +1,4 @@
-"""From a node's facts to what it needs next. Nothing here touches a node."""
+"""Decides from a node's facts what it needs next. Nothing here touches a node."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ Step = tuple[str, ...]
 
 @dataclass(frozen=True)
 class DriverPlan:
-    """Either steps, after which the facts are read again, or a reboot, or nothing."""
+    """The next move: steps, after which the facts are read again, or a reboot, or nothing."""
 
     reason: str
     steps: tuple[Step, ...] = ()
@@ -38,7 +38,7 @@ class DriverPlan:
 
 
 def plan_for(facts: Facts) -> DriverPlan:
-    """Raises if no step could help."""
+    """Decide what the node needs next for a working driver. Raise if no step could help."""
     if facts.smi_exit in _SMI_BROKEN_GPU:
         raise GpuflowError(f"nvidia-smi reports {_SMI_BROKEN_GPU[facts.smi_exit]}. Replace it.")
     if not facts.gpus and facts.smi_exit:
@@ -65,7 +65,7 @@ def package_manager(facts: Facts) -> str:
 
 
 def torch_backend(facts: Facts) -> str | None:
-    """The build of torch for the GPU and the driver that it will have, if PyPI's does not fit."""
+    """Return the CUDA build of torch for this GPU and its driver, or None if PyPI's fits."""
     if not facts.gpus and facts.smi_exit:
         return None
     if GpuGeneration.MAXWELL_TO_VOLTA in facts.generations:
@@ -109,7 +109,7 @@ def _build_plan(facts: Facts, unfit: str | None) -> DriverPlan:
 
 
 def _fabric_plan(facts: Facts) -> DriverPlan:
-    """Without Fabric Manager, a machine with NVSwitch lists its GPUs and cannot use them."""
+    """Plan for Fabric Manager, without which a machine with NVSwitch cannot use its GPUs."""
     sxm = [device for device in facts.gpus if any(device in ids for ids in _BLACKWELL_SXM)]
     needs_subnet_manager = len(sxm) >= _SXM_BOARD_GPUS
     if (

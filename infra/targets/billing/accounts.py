@@ -77,7 +77,7 @@ class Session:
 
 
 def remember_place(store: Store, place: Place) -> None:
-    """So that the reaper looks there, even if a run's record is lost."""
+    """Record a place where we rent, so that the reaper looks there even if a record is lost."""
     name = f"{place['kind']}-{digest_of(json.dumps(place, sort_keys=True))}.json"
     store.write(keys.place(name), dump_versioned({"place": place}, _PLACE_FORMAT))
 

@@ -1,4 +1,4 @@
-"""EC2's GPU machines and images, and what they cost."""
+"""Lists EC2's GPU machines and images, and what they cost."""
 
 from __future__ import annotations
 
@@ -142,13 +142,13 @@ def image_of(group: NodeGroup) -> str:
 
 
 def volume_gb(group: NodeGroup) -> int:
-    """`disk_gb` leaves as much room on the larger image as on a bare one."""
+    """Return the root volume's size: `disk_gb`, plus what an image with a driver takes."""
     has_driver = image_of(group) == _WITH_DRIVER
     return max(group.disk_gb + _IMAGE_GB, _SMALLEST_GB) if has_driver else group.disk_gb
 
 
 def efa_cards(target: AwsTarget, group: NodeGroup) -> int:
-    """Unless the job says, EFA is used if there are several nodes and all can have it."""
+    """Return a node's number of EFA cards. By default, several nodes use EFA if all can have it."""
 
     def cards(each: NodeGroup) -> int:
         known = _TYPES.get(each.machine)
@@ -161,7 +161,7 @@ def efa_cards(target: AwsTarget, group: NodeGroup) -> int:
 
 
 def has_placement_group(target: AwsTarget) -> bool:
-    """By default only with EFA, since a placement group makes a lack of capacity likelier."""
+    """Return whether to use a placement group. By default only EFA does, as it risks capacity."""
     groups = target.node_groups()
     # An existing reservation lies outside a group that is made later.
     is_reserved = any(isinstance(group.reservation, str) for group in groups)

@@ -1,4 +1,4 @@
-"""The checks and the parts of a plan that are the same for every vendor that bills."""
+"""Provides the checks and the parts of a plan that are the same for every vendor that bills."""
 
 from __future__ import annotations
 

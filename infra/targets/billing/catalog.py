@@ -1,4 +1,4 @@
-"""What the vendors' catalogs of machines and prices have in common."""
+"""Provides the types and checks that the vendors' catalogs of machines and prices share."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ HOURS_A_MONTH = 730
 
 
 def built_in_gpus(group: NodeGroup, own: tuple[str, int] | None, remedy: str) -> int:
-    """For a machine whose GPUs are fixed. A job may name them, or leave them unused."""
+    """Return the GPUs to use of a machine whose GPUs are fixed. Refuse a job that names others."""
     model, gpus = own or (None, 0)
     has = f"{gpus} x {model}" if gpus else "no GPU"
     wrong_model = group.gpu is not None and short_name(group.gpu) != short_name(model or "")
@@ -31,7 +31,7 @@ def short_name(gpu: str) -> str:
 
 @dataclass(frozen=True)
 class Offer:
-    """One node of a group, as the catalog knows it."""
+    """A node of a group, as the catalog knows it."""
 
     # None for a machine that it does not know.
     gpus: int | None

@@ -20,7 +20,7 @@ class Denied(GpuflowError):
 
 @dataclass(frozen=True)
 class ErrorTable:
-    """Regular expressions. Each matches whole codes, since one code may contain another."""
+    """A vendor's errors by kind, as patterns that match whole codes, as one may contain another."""
 
     denied: str
     no_capacity: str
@@ -51,7 +51,7 @@ class ErrorTable:
 
 
 def diagnostics(output: str) -> str:
-    """Of all that Pulumi has printed, the errors, each once."""
+    """Extract the errors from Pulumi's output, each once."""
     section = output.partition("\nDiagnostics:\n")[2].partition("\nResources:")[0]
     lines = [line.strip() for line in (section or output).splitlines()]
     if not section:

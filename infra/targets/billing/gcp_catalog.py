@@ -1,4 +1,4 @@
-"""Compute Engine's GPU machines and images, and what they cost."""
+"""Lists Compute Engine's GPU machines and images, and what they cost."""
 
 from __future__ import annotations
 
@@ -129,7 +129,7 @@ def needs_gvnic(group: NodeGroup) -> bool:
 
 
 def is_only_bound(group: NodeGroup) -> bool:
-    """Whether every reservation of this machine is one that its instances are bound to."""
+    """Return whether this machine type only has reservations that instances are bound to."""
     return group.machine.startswith(("a4-", "a3-ultragpu-"))
 
 

@@ -1,4 +1,4 @@
-"""What Compute Engine's errors mean for a run."""
+"""Classifies Compute Engine's errors by what a run should do next."""
 
 from gpuflow.infra.targets.billing.errors import ErrorTable
 

@@ -25,13 +25,16 @@ _IF_EXPIRED = (
 
 class Preflight:
     def __init__(self, vendor: Vendor, config: RentedTarget, is_thorough: bool) -> None:
-        """Unless it is thorough, it stops at the first zone that will do."""
+        """Prepare the checks.
+
+        Unless they are thorough, they stop at the first zone that will do.
+        """
         self._vendor, self._config, self._is_thorough = vendor, config, is_thorough
         self._sessions = {z: Session(vendor, vendor.place(config, z)) for z in config.zones_to_try}
         self._first = next(iter(self._sessions.values()))
 
     def results(self, providers: list[str], seconds: float) -> Iterator[CheckResult]:
-        """For a run that needs these Pulumi providers, and may last so long."""
+        """Yield the checks' results, for a run of `seconds` that needs these Pulumi providers."""
         steps: dict[str, Callable[[], str | CheckResult]] = {
             "tools": partial(self._tools, providers),
             "credentials": partial(self._credentials, seconds),
@@ -110,7 +113,7 @@ class Preflight:
 def check_quota(
     session: Session, config: RentedTarget, zone: str, known: dict[str, str]
 ) -> list[CheckResult]:
-    """Raises NoCapacity if a limit is too low. What is in use may be free again in a moment."""
+    """Raise NoCapacity if a quota's limit is too low. Quota that is in use may soon be free."""
     try:
         quotas: list[Quota] = session.call_now(lambda each: each.quotas(config, zone, known))
     except GpuflowError as error:

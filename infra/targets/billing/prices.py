@@ -1,4 +1,4 @@
-"""Today's prices of GPU machines, by region, from the catalog that gpuhunt publishes.
+"""Fetches today's prices of GPU machines, by region, from the catalog that gpuhunt publishes.
 
 Arguments, as a program: the file to write. gpuhunt's downloads have no deadline, and a process has.
 """
@@ -25,7 +25,7 @@ _FETCH_SECONDS = 60
 
 @dataclass(frozen=True)
 class PriceList:
-    """One cloud's, on demand."""
+    """A cloud's on-demand prices."""
 
     # As in 2026-12-28.
     date: str
@@ -38,14 +38,14 @@ class PriceList:
 
 
 def known_prices() -> dict[str, PriceList]:
-    """By each cloud's kind, as they were last fetched. It needs no network."""
+    """Return each cloud's price list as it was last fetched. This needs no network."""
     with suppress(FileNotFoundError, ValueError, TypeError):
         return {kind: PriceList(**each) for kind, each in json.loads(_file().read_bytes()).items()}
     return {}
 
 
 def refresh_prices(insists: bool) -> str | None:
-    """Fetch them unless they are fresh. Returns why that has failed, if it has."""
+    """Fetch the prices unless they are fresh. Return the reason if that fails."""
     failure = _file().with_suffix(".failure")
     if _age(_file()) < _FRESH_SECONDS and known_prices():
         return None

@@ -32,7 +32,7 @@ _STORED_AS = "site"
 
 
 class RentedResources:
-    """All that one cluster rents in one zone. A cloud's target and a platform's each hold one."""
+    """The resources that one cluster rents in one zone, on a cloud or a managed platform."""
 
     # These two are set if `has_begun` is.
     state: ZoneState

@@ -39,7 +39,7 @@ async def sweep(
     not_before: float = 0,
     only: Callable[[CloudResource], bool] = lambda _: True,
 ) -> None:
-    """Returns once a listing that began after `not_before` is empty. Else names what is left."""
+    """Delete tagged resources until a listing begun after `not_before` is empty, or raise."""
     began = gained_at = clock.monotonic()
     left: list[CloudResource] | None = None
     announced: set[str] = set()

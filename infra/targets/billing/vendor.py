@@ -1,4 +1,4 @@
-"""What gpuflow needs of a vendor that bills, and what a cluster's record holds of it."""
+"""Defines what gpuflow needs of a vendor that bills, and what a cluster's record holds of it."""
 
 from __future__ import annotations
 
@@ -66,18 +66,18 @@ class Account(Protocol):
     place: Place
 
     def sign_in(self) -> SignIn:
-        """Raises unless the vendor accepts the credentials."""
+        """Return who is signed in. Raise unless the vendor accepts the credentials."""
 
     def look_up(self, target: Any, zone: str) -> dict[str, str]:
-        """The ids of images and existing networks, which the program reads as `StackSpec.known`."""
+        """Return the ids of images and existing networks, for `StackSpec.known`."""
 
     def permissions(self, target: Any, zone: str, known: Mapping[str, str]) -> dict[str, bool]:
-        """Of those that the run needs and that can be asked about, whether the user has each."""
+        """Return whether the user has each right that the run needs and the vendor can check."""
 
     def quotas(self, target: Any, zone: str, known: Mapping[str, str]) -> list[Quota]: ...
 
     def find(self, tag: str, value: str, only_instances: bool = False) -> list[CloudResource]:
-        """In an order in which they can be deleted. A machine's kind is `instance`."""
+        """List the tagged resources in an order for deleting. A machine's kind is `instance`."""
 
     def delete(self, found: CloudResource) -> None:
         """Begin to delete it. Only a later listing shows that it is gone."""
@@ -85,7 +85,7 @@ class Account(Protocol):
 
 @dataclass(frozen=True)
 class Vendor:
-    """What a cloud and a managed platform both supply."""
+    """The parts that a cloud and a managed platform both supply."""
 
     kind: str
     errors: ErrorTable

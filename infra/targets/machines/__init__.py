@@ -1,1 +1,1 @@
-"""The targets whose machines gpuflow logs in to, sets up and reboots."""
+"""Implements the targets whose machines gpuflow logs in to, sets up and reboots."""

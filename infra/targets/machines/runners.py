@@ -1,4 +1,4 @@
-"""One attempt's runners on machines that the controller reaches."""
+"""Starts and follows one attempt's runners on machines that the controller reaches."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _RENDEZVOUS_SECONDS = 120
 
 @dataclass(frozen=True)
 class Provider:
-    """What whoever supplies the machines adds to their runners."""
+    """The hooks through which the machines' provider takes part in following their runners."""
 
     new_grant: Callable[[], Grant]
     # Takes a silent node's name, and whether its peers have lost it too. It returns False for as
@@ -66,7 +66,7 @@ class Runners:
 
     @property
     def is_saved(self) -> bool:
-        """Whether the leader has said that the store has all that the attempt has made."""
+        """Return whether the leader has said that the store has all of the attempt's work."""
         return any(event["is_saved"] for event in self._finished.values())
 
     async def start(
@@ -78,7 +78,11 @@ class Runners:
         salvage: bool = False,
         **rented: Any,
     ) -> None:
-        """To salvage, `nodes` are those that remain of the launch's. `rented` is for their Host."""
+        """Start a runner on each node.
+
+        To salvage, pass those of the launch's nodes that remain. `rented` tells the runners how
+        their machines end themselves.
+        """
         self._links = {node.name: self._links[node.name] for node in nodes}
 
         async def start(node: Node, port: int) -> int:
@@ -118,9 +122,10 @@ class Runners:
         await on_all(nodes[1:], lambda node: start(node, port))
 
     async def status(self, nodes: list[Node]) -> Status:
-        """Raises NodeLost if one stays out of reach, which may be the cause of any failure.
+        """Return the attempt's status.
 
-        With no nodes, it goes by what they write to the store.
+        Raise NodeLost if a node stays out of reach. A lost node may be the cause of any other
+        failure. With no nodes, it goes by what they write to the store.
         """
         self._tasks = self._tasks or self._connect(nodes)
         while True:
@@ -145,7 +150,7 @@ class Runners:
         return Status("failed" if self._has_failed else "succeeded", events=self.take_events())
 
     async def follow(self, nodes: list[Node], until: Callable[[], bool] = lambda: False) -> Status:
-        """To their end, or to `until`. The status has all their events."""
+        """Follow the runners to their end, or until `until`. The status has all their events."""
         events: Events = []
         try:
             while not (status := await self.status(nodes)).has_ended and not until():
@@ -160,7 +165,7 @@ class Runners:
         return events
 
     def disconnect(self) -> None:
-        """The next `status` reads on from where this has left off."""
+        """Close the links. The next `status` reads on from where they left off."""
         for task in self._tasks:
             task.cancel()
         self._tasks = []
@@ -202,5 +207,5 @@ class Runners:
 
 
 def shard_dir(node: Node, data_dir: str | None) -> str:
-    """Data that lies on a node is indexed in the run's folder, and not in the shared cache."""
+    """Return where a node keeps shards: the shared cache, or for data.on_nodes the run's folder."""
     return f"{node.folder}/own-shards" if data_dir else node.shard_cache

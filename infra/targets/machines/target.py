@@ -1,4 +1,4 @@
-"""What all targets with machines share: the controller starts a runner on each, and follows it."""
+"""Implements what all targets with machines share: starting a runner on each, and following it."""
 
 from __future__ import annotations
 
@@ -138,7 +138,7 @@ class Machines(Target):
 
     @property
     def _lingers(self) -> float:
-        """For how long the machines bill once their work is stored."""
+        """Return how long the machines go on billing once their work is stored."""
         return 0
 
     def _grant(self, scope: Scope) -> Grant:
@@ -198,7 +198,7 @@ class Machines(Target):
         return False
 
     def _try_to_save(self) -> None:
-        """For what teardown notes, which must not depend on the store."""
+        """Save the cluster's record if possible. Teardown must not depend on the store."""
         try:
             self._owner.save()
         except Superseded:
@@ -207,11 +207,11 @@ class Machines(Target):
             return
 
     async def _ending(self) -> dict[str, Any]:
-        """For the runners' Host: how a machine ends itself."""
+        """Return the settings with which a runner ends its own machine."""
         return {}
 
     def _require_no_controller(self, problem: str) -> None:
-        """For what makes the run depend on this process."""
+        """Report a problem that ties the run to this process. For a detached run, raise."""
         if self._cluster.detaches:
             raise MustEnd(cannot_detach(problem))
         note(problem)
@@ -244,7 +244,7 @@ class Machines(Target):
         return attempt_folder(node.folder, self._attempt.number)
 
     async def _salvage(self, runners: Runners, nodes: list[Node]) -> Events:
-        """New runners store what the old ones have left on disk, even after a reboot."""
+        """Start new runners to store what the old ones have left on disk, even after a reboot."""
         ranked = [n for share in runners.launch.nodes for n in nodes if n.name == share.name]
         tests = await on_all(ranked, lambda n: n.run(["ls", f"{self._folder_on(n)}/{JOURNAL}"]))
         if not (holders := [n for n, test in zip(ranked, tests, strict=True) if not test.code]):

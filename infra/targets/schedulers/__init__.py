@@ -1,1 +1,1 @@
-"""The targets to which gpuflow hands a job, and which find the machines themselves."""
+"""Implements the targets to which gpuflow hands a job, and which find the machines themselves."""

@@ -1,4 +1,4 @@
-"""What a scheduler's own folder supplies: the driver that a `ScheduledJob` works with."""
+"""Defines the driver that each scheduler supplies to `ScheduledJob`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A job that a scheduler runs. The scheduler finds the machines, and starts the runners itself."""
+"""Submits and follows a scheduler's job. The scheduler finds machines and starts the runners."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _ASKED_AT = "asked_at"
 
 
 class ScheduledJob(Target):
-    """One cluster is one job. After a failure, another cluster takes its place."""
+    """A target whose cluster is one job. After a failure, a new cluster takes its place."""
 
     # Set by `provision`.
     _job: Job

@@ -37,7 +37,8 @@ def answer_for_buckets(root, request):
 
 
 def _upload(folder, request):
-    assert request.query["uploadType"] == "multipart", "only small files are stood in for"
+    if request.query["uploadType"] == "resumable":
+        return _upload_in_chunks(folder, request)
     boundary = b"--" + re.search(r'boundary="?([^"]+)', request.headers["content-type"])[1].encode()
     _, about, rest = request.body.split(boundary, 2)
     name = json.loads(about.partition(b"\n\n")[2])["name"]
@@ -46,6 +47,21 @@ def _upload(folder, request):
         return 200, _write(folder, name, content, request.query.get("ifGenerationMatch") == "0")
     except FileExistsError:
         return 412, {"error": {"code": 412, "message": "Precondition Failed"}}
+
+
+def _upload_in_chunks(folder, request):
+    if "upload_id" not in request.query:
+        session = f"https://{request.host}{request.target}&upload_id={uuid.uuid4().hex}"
+        return 200, "", {"Location": session}
+    so_far = folder.parent / request.query["upload_id"]
+    with so_far.open("ab") as file:
+        file.write(request.body)
+    size = so_far.stat().st_size
+    if request.headers["content-range"].rpartition("/")[2] != str(size):
+        return 308, "", {"Range": f"bytes=0-{size - 1}"}
+    described = _write(folder, request.query["name"], so_far.read_bytes())
+    so_far.unlink()
+    return 200, described
 
 
 def _write(folder, name, content, is_exclusive=False):

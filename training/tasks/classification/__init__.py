@@ -1,4 +1,4 @@
-"""Classification: the model picks one of a few classes.
+"""Implements classification, in which the model picks one of a few classes.
 
 The scores go by scikit-learn's definitions. It is not on the nodes, and its import takes seconds.
 """
@@ -22,7 +22,7 @@ _WIDEST_MARGIN, _ENOUGH_SAMPLES = 0.09, 50
 
 
 class Classification(Task):
-    """Its totals have `counts` or a `confusion` matrix, and maybe the scores of the `ranking`."""
+    """The task whose totals are `counts` or a `confusion` matrix, and maybe `ranking` scores."""
 
     metrics = "accuracy", "precision", "recall", "f1", "auc", "average_precision"
     main_metric, has_classes, sgd_lr = "f1", True, 0.05

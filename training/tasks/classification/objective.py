@@ -1,4 +1,4 @@
-"""The loss and the answers of a classifier."""
+"""Computes the loss and the answers of a classifier."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class CrossEntropy(Objective):
     def __init__(
         self, labels: Labels, learnt: list[str], positive: int | None, device: torch.device
     ) -> None:
-        """`learnt` has the class of each output. The `positive` class has its ranking scored."""
+        """Set up scoring. `learnt` has each output's class, and `positive` is the one to rank."""
         # Samples keep their numbers, and the classes that only the model knows come after them.
         places = zip(learnt, positions_in(labels.classes, learnt), strict=True)
         self.classes = [*labels.classes, *(name for name, at in places if at < 0)]

@@ -1,4 +1,4 @@
-"""Regression: the model predicts a number."""
+"""Implements regression, in which the model predicts a number."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The loss and the answers of a regression."""
+"""Computes the loss and the answers of a regression."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Amazon EC2."""
+"""Implements the `aws` target, on Amazon EC2."""
 
 from gpuflow.core.run.cluster import Place
 from gpuflow.infra.targets.billing import aws_catalog as catalog

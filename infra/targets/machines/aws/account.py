@@ -1,4 +1,4 @@
-"""An AWS account's region, through boto3."""
+"""Looks up, lists and deletes resources in an AWS region, through boto3."""
 
 from __future__ import annotations
 
@@ -167,7 +167,7 @@ class CloudAccount(MachineAccount):
     def allow_ending(
         self, who: str | None, found: list[CloudResource], until: float
     ) -> dict[str, Any] | None:
-        """A machine needs no right to power off, but does to cancel a reservation."""
+        """Let the machines cancel the run's reservations. Powering off needs no right."""
         if not (own := [each for each in found if each.kind == "reservation"]):
             return None
         arns = [each.detail["CapacityReservationArn"] for each in own]
@@ -232,7 +232,7 @@ class CloudAccount(MachineAccount):
 
 
 def _is_spot(instance: CloudResource) -> bool:
-    """A one-time spot instance cannot be stopped, so only its volume can be kept."""
+    """Return whether this is a spot instance, which cannot be stopped to keep its disk."""
     return bool(instance.detail.get("InstanceLifecycle") == "spot")
 
 

@@ -1,4 +1,4 @@
-"""What EC2's errors mean for a run."""
+"""Classifies EC2's errors by what a run should do next."""
 
 from gpuflow.infra.targets.billing.errors import ErrorTable
 

@@ -1,4 +1,4 @@
-"""What an AWS identity may create, by dry runs, and its quotas of vCPUs."""
+"""Checks what an AWS identity may create, by dry runs, and its quotas of vCPUs."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _QUOTAS = {
 
 
 def dry_runs(ec2: Any, target: AwsTarget, known: Mapping[str, str]) -> dict[str, bool]:
-    """With the run's tags, machine and subnet, since a policy may depend on them."""
+    """Try EC2's calls as dry runs, with the real tags, machine and subnet, which policies check."""
     pairs = {"Name": "gpuflow", **target.tags, **own_tags("check", "check", 0)}
     tags, group = [{"Key": k, "Value": v} for k, v in pairs.items()], target.node_groups()[0]
 

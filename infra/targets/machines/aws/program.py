@@ -1,4 +1,4 @@
-"""The Pulumi program for EC2."""
+"""Builds the Pulumi program for EC2."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ class Program:
         return {"market_type": "capacity-block"} if is_block else None
 
     def _template(self, group: NodeGroup) -> None:
-        """All is set here, at launch. The provider applies some of an Instance's inputs later."""
+        """Add a launch template, since the provider applies some Instance inputs too late."""
         target, spec = self._target, self._spec
         scratch = [with_variables("guest_instance_store.sh", MOUNT=SCRATCH)] * target.instance_store
         boot = spec.boot_script(script("guest_poweroff.sh").decode(), *scratch)
@@ -147,7 +147,7 @@ class Program:
         return self._spec.known[f"{what} of {group.name}"]
 
     def _efa_cards(self, group: NodeGroup) -> range:
-        """The numbers of its network cards that have EFA. EC2's own count goes before ours."""
+        """Return the numbers of the network cards with EFA. EC2's count overrides our table's."""
         count = catalog.efa_cards(self._target, group)
         count = count and (int(self._spec.known.get(f"efa {group.machine}", 0)) or count)
         first = catalog.FIRST_EFA_CARD.get(group.machine, 0) if count else 0

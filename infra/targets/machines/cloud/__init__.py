@@ -1,1 +1,1 @@
-"""What all clouds share. Each adds its program, catalog, error table and account."""
+"""Implements what all clouds share. Each adds its program, catalog, error table and account."""

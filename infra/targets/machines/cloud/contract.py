@@ -1,4 +1,4 @@
-"""What a cloud's own folder supplies, and what a cluster's record holds of it."""
+"""Defines what a cloud's own folder supplies, and what a cluster's record holds of it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _Target = TypeVar("_Target", bound=CloudTarget)
 
 @dataclass(frozen=True)
 class StackSpec:
-    """One try at a cluster, in one zone."""
+    """The inputs of one try at a cluster, in one zone."""
 
     # The names of its resources begin with this.
     prefix: str
@@ -54,7 +54,7 @@ class StackSpec:
 
 class MachineAccount(Account, Protocol):
     def addresses(self, instance: CloudResource) -> tuple[str | None, str | None]:
-        """Private and public, as far as it has them yet."""
+        """Return an instance's private and public addresses, or None for one it lacks so far."""
 
     def keep_disk(self, instance: CloudResource, keeps: bool) -> None:
         """Have the cloud keep the machine's disk when the machine ends itself, or not."""
@@ -66,7 +66,10 @@ class MachineAccount(Account, Protocol):
         """Start a stopped machine. A cloud that keeps the deadline itself gets this one."""
 
     def make_identity(self, target: Any, tags: Mapping[str, str]) -> str | None:
-        """Who the machines are to the cloud's API, if that has to be made first. `find` has it."""
+        """Create the identity with which the machines call the cloud's API, if they need one.
+
+        `find` lists it among the run's resources.
+        """
         return None
 
     def allow_ending(

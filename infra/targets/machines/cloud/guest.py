@@ -1,4 +1,4 @@
-"""The script with which a rented machine boots, and the proof that its timer will end it."""
+"""Builds a rented machine's boot script, and proves that its timer will end it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _CHECK_SECONDS = 300
 def boot_script(
     login_public: str, host_private: str, deadline: int, ender: str, *extras: str
 ) -> str:
-    """The login is set up last, so a machine that lets us in has finished the other parts."""
+    """Return a machine's boot script. The login comes last, so a login proves the rest is done."""
     parts = [
         with_variables("guest_timer.sh", DEADLINE=str(deadline), ENDER=ender),
         with_variables("guest_no_upgrades.sh"),
@@ -49,7 +49,7 @@ async def prove_timer(node: Node) -> None:
 
 
 async def move_timer(node: Node) -> None:
-    """To the time that its role has."""
+    """Set the machine's shutdown timer to the time in its role."""
     argv, stdin = ["sh", "-s", "--", str(node.role.timer)], script("guest_timer_move.sh")
     result = await run_as_root(node, argv, "move its timer", stdin=stdin)
     if result.code:
@@ -65,7 +65,7 @@ async def keep_disk(node: Node, seconds_early: float | None) -> None:
 
 
 async def end_now(node: Node) -> None:
-    """Its timer does the rest, with the machine's own rights."""
+    """Tell the machine's timer to end the machine now, with the machine's own rights."""
     result = await run_as_root(node, ["touch", "/etc/gpuflow/signals/done"], "end the machine")
     if result.code:
         raise failure_of(node, "ending the machine", result)

@@ -1,4 +1,4 @@
-"""A run's SSH keys. They are stored nowhere: the passphrase and the run's salt give them again."""
+"""Derives a run's SSH keys from the passphrase and the run's salt, so that none is stored."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a job asks of a cloud, and at what price. It needs no credentials and no network."""
+"""Works out what a job asks of a cloud and at what price, with no credentials or network."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def resources_for(
     host_private: str,
     timer: int,
 ) -> list[Resource]:
-    """`ids` are the store's and the cluster's. `timer` is when a new machine ends itself."""
+    """Return the resources of a cluster.
+
+    `ids` are the store's and the cluster's. `timer` is when a new machine ends itself.
+    """
     prefix, groups = f"gpuflow-{ids[1][-_ID_CHARACTERS:]}-{state.number}", nodes_of(config)
     tags, nodes = own_tags(*ids, state.deadline), {name: groups[name] for name in state.nodes}
     boot = partial(boot_script, state.login_public, host_private, timer)

@@ -1,4 +1,4 @@
-"""A cluster's machines on a cloud: creates them, and replaces lost ones."""
+"""Creates a cluster's machines on a cloud, and replaces lost ones."""
 
 from __future__ import annotations
 
@@ -171,7 +171,7 @@ class CloudMachines(Machines):
 
     @property
     def _timer(self) -> int:
-        """A warm cluster's is that of its run, and comes before the one that the cloud knows."""
+        """Return when the machines end themselves: by the run's deadline or else the cluster's."""
         return min(self._state.deadline, int(self._cluster.deadline or self._state.deadline))
 
     async def _set_timer(self, node: Node) -> None:
@@ -180,13 +180,16 @@ class CloudMachines(Machines):
         await prove_timer(node)
 
     async def _wake(self) -> None:
-        """First of all, as the machines of an idle cluster may be about to end."""
+        """Move an idle cluster's timers. This comes first, as its machines may be about to end."""
         nodes = [self._node(name, each) for name, each in self._state.nodes.items() if each]
         if errors := await try_on_all(nodes, _reach_and_move_timer):
             raise Unusable(f"The warm machines cannot be used: {next(iter(errors.values()))}")
 
     async def _make_identity(self) -> None:
-        """Only idle nodes, and those that use the store themselves, know when they are done."""
+        """Give the machines an identity with which to end themselves, if they could use it.
+
+        Only idle nodes, and those that use the store themselves, know when they are done.
+        """
         if self._store.is_folder and not self._cluster.warmth:
             return
         tags = own_tags(*self._rented.ids, self._state.deadline)
@@ -228,7 +231,7 @@ class CloudMachines(Machines):
 
     @contextmanager
     def _optional(self, consequence: str) -> Iterator[None]:
-        """For what takes rights that a run which is followed can do without."""
+        """Tolerate a missing right in the block, unless the run is to be detached."""
         try:
             yield
         except TryAgain:
@@ -332,7 +335,7 @@ class CloudMachines(Machines):
         return await self._not_gone([name for name in lost if name in self._attempt.addresses])
 
     async def _create(self) -> None:
-        """Whatever of the cluster does not exist."""
+        """Create whatever part of the cluster does not exist."""
         state, host_private = self._state, self._keys.host_private
         resources = resources_for(
             self._vendor, self._config, state, self._rented.ids, host_private, self._timer
@@ -344,7 +347,7 @@ class CloudMachines(Machines):
         self._rented.save()
 
     async def _wait_for_nodes(self, replacements: int) -> list[SshNode]:
-        """Until all answer. Those that are lost are replaced, so many times at most."""
+        """Wait until all nodes answer, replacing lost ones up to `replacements` times."""
         while True:
             health = HealthCheck(
                 self._config, self._state, self._rented.session, self._instances, self._node

@@ -1,4 +1,4 @@
-"""Google Compute Engine."""
+"""Implements the `gcp` target, on Google Compute Engine."""
 
 from gpuflow.core.run.cluster import Place
 from gpuflow.infra.targets.billing import gcp_catalog as catalog

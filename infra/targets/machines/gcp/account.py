@@ -1,4 +1,4 @@
-"""A GCP project, through google-cloud-compute."""
+"""Looks up, lists and deletes resources in a GCP project, through google-cloud-compute."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ class CloudAccount(MachineAccount):
         return interface.network_i_p or None, public or None
 
     def keep_disk(self, instance: CloudResource, keeps: bool) -> None:
-        """GCP needs no telling: a machine that has powered off keeps its disk."""
+        """Do nothing, since on GCP a machine that has powered off keeps its disk."""
 
     def stop(self, instance: CloudResource) -> None:
         # A machine with local SSDs has to be told to drop them. The run's files are not there.
@@ -141,7 +141,7 @@ class CloudAccount(MachineAccount):
         return target.service_account or identity.create(self._project, tags)
 
     def allow_ending(self, who: str | None, found: list[CloudResource], until: float) -> None:
-        """Each policy is that of one resource, and goes with it."""
+        """Let the identity delete each resource, by a policy that is deleted with the resource."""
         for each in found if who else ():
             if role := _ENDING_ROLES.get(each.kind):
                 binding = {"role": role, "members": [f"serviceAccount:{who}"]}

@@ -1,4 +1,4 @@
-"""The service account that a run makes for its machines. It has no role in the project."""
+"""Manages the service account of a run's machines, which has no role in the project."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _TRIES, _PAUSE_SECONDS = 20, 4
 
 
 def create(project: str, tags: Mapping[str, str]) -> str:
-    """Returns its address."""
+    """Create a service account for the machines, and return its email address."""
     about = {"displayName": "gpuflow", "description": json.dumps(dict(tags))}
     request = {"accountId": OWN_TAG_PREFIX + secrets.token_hex(8), "serviceAccount": about}
     email = str(google_call("POST", f"{_API}/{project}/serviceAccounts", request)["email"])
@@ -37,7 +37,7 @@ def create(project: str, tags: Mapping[str, str]) -> str:
 
 
 def listed(project: str) -> Iterator[CloudResource]:
-    """None for those who may not list them. They cost nothing, and their rights expire."""
+    """Yield our service accounts, or none if listing is denied. They are free, and expire."""
     token: str | None = ""
     while token is not None:
         try:

@@ -1,4 +1,4 @@
-"""Who the user is to Google, what they may do in a project, and its quotas of GPUs."""
+"""Checks who the user is to Google, what they may do in a project, and its quotas of GPUs."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def needed_permissions(target: GcpTarget) -> list[str]:
 
 
 def gpu_quotas(target: GcpTarget, region: Any, project: Any) -> list[Quota]:
-    """From Compute Engine's own descriptions of the two."""
+    """Return the GPU quotas that the target needs, from the region's and the project's."""
     needed, page = Counter[tuple[str, bool]](), quota_page(target.project)
     for group in target.node_groups():
         gpus = catalog.attached_gpus(group) or catalog.own_gpus(group.machine)

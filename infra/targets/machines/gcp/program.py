@@ -1,4 +1,4 @@
-"""The Pulumi program for Compute Engine."""
+"""Builds the Pulumi program for Compute Engine."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def program(target: GcpTarget, spec: contract.StackSpec) -> list[Resource]:
 
 
 def _described(kind: str, spec: contract.StackSpec, name: str, **inputs: Any) -> Resource:
-    """These take no labels, so our tags go into the description."""
+    """Return a resource that takes no labels, with our tags in its description."""
     named = {"name": spec.name(name), "description": json.dumps(spec.tags)}
     return Resource(f"gcp:compute/{kind.lower()}:{kind}", name, named | inputs)
 
@@ -151,7 +151,7 @@ def _scheduling(target: GcpTarget, spec: contract.StackSpec, group: NodeGroup) -
 
 
 def _affinity(group: NodeGroup) -> dict[str, Any] | None:
-    """Unless it names its reservation, an instance does not use it, and both bill."""
+    """Tie an instance to its reservation. Otherwise it would not use that, and both would bill."""
     if not group.reservation:
         return None
     name = Ref(f"{group.name}-reserved", "name") if group.reservation is True else group.reservation

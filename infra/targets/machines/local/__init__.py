@@ -1,4 +1,4 @@
-"""The `local` target: nodes are folders and processes on this machine."""
+"""Implements the `local` target, whose nodes are folders and processes on this machine."""
 
 from typing import Any
 

@@ -50,7 +50,7 @@ class LocalMachine(Machines):
                 await to_thread_shielded(_remove, folder)
 
     async def _not_gone(self, names: Collection[str]) -> dict[str, str]:
-        """A local node that cannot be asked has no folder."""
+        """Return nothing, since a local node that cannot be asked has lost its folder."""
         return {}
 
     def _folder(self) -> Path:

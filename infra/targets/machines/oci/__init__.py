@@ -1,4 +1,4 @@
-"""Oracle Cloud Infrastructure."""
+"""Implements the `oci` target, on Oracle Cloud Infrastructure."""
 
 import os
 from contextlib import suppress
@@ -26,7 +26,7 @@ def _account(place: Place) -> Account:
 
 
 def _provider_env() -> dict[str, str]:
-    """The provider reads only .oci/config, in a home folder that it lets us name."""
+    """Point the provider at OCI_CONFIG_FILE by a home folder, as it reads only .oci/config."""
     if not (named := os.environ.get("OCI_CONFIG_FILE")):
         return {}
     file = Path(named).expanduser().absolute()

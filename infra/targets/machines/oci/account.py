@@ -1,4 +1,4 @@
-"""An OCI compartment's region, through the oci SDK."""
+"""Looks up, lists and deletes resources in an OCI compartment, through the oci SDK."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class CloudAccount(MachineAccount):
     def permissions(
         self, target: OciTarget, zone: str, known: Mapping[str, str]
     ) -> dict[str, bool]:
-        """OCI has no dry run, and no call that says what a user may do."""
+        """Return nothing, since OCI has no dry run and no call that lists a user's rights."""
         return {}
 
     def quotas(self, target: OciTarget, zone: str, known: Mapping[str, str]) -> list[Quota]:

@@ -1,4 +1,4 @@
-"""OCI's GPU shapes and images, and what they cost."""
+"""Lists OCI's GPU shapes and images, and what they cost."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ def gpu_machines() -> list[GpuMachine]:
 
 
 def gpus_by_limit(target: OciTarget) -> Counter[str]:
-    """VM.GPU3.1 counts against gpu3-count, and VM.GPU.A10.1 against gpu-a10-count."""
+    """Count the GPUs by service limit: gpu3-count for VM.GPU3.1, gpu-a10-count for VM.GPU.A10.1."""
     needed = Counter[str]()
     for group in target.node_groups():
         if named := re.fullmatch(r"[BV]M\.(GPU.*)\.(\d+)", group.machine):

@@ -1,4 +1,4 @@
-"""What OCI's errors mean for a run."""
+"""Classifies OCI's errors by what a run should do next."""
 
 from gpuflow.infra.targets.billing.errors import ErrorTable
 

@@ -1,4 +1,4 @@
-"""The Pulumi program for OCI."""
+"""Builds the Pulumi program for OCI."""
 
 from __future__ import annotations
 

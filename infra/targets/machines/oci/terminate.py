@@ -57,7 +57,7 @@ def main(mode: str, cluster: str = "") -> None:
 
 
 def sign_in(domain: str) -> "tuple[str, bytes]":
-    """Trades the machine's certificate for a token. Returns a key's id, and the key."""
+    """Trade the machine's certificate for a token. Return a key's id, and the key."""
     certificate, key = metadata("identity/cert.pem"), openssl("genrsa", "2048")
     subject = openssl("x509", "-noout", "-subject", given=certificate).decode()
     tenancy = re.findall(r"opc-(?:tenant|identity):([\w.-]+)", subject)[0]

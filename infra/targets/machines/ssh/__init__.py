@@ -1,4 +1,4 @@
-"""The `ssh` target: hosts that the user owns."""
+"""Implements the `ssh` target, on hosts that the user owns."""
 
 import asyncio
 from collections.abc import Iterator

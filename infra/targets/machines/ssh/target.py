@@ -75,7 +75,7 @@ class SshHosts(Machines):
         return _nodes_of(cluster.settings, cluster.id, cluster.state.get("touched", {}))
 
     async def _choose(self, config: SshTarget, before: list[str]) -> list[str]:
-        """The hosts that were in use, else spares, else after a wait fewer."""
+        """Choose the hosts: those in use before, else spares, else after a wait fewer of them."""
         wanted = config.node_count
         slots = before or list(self._hosts)[:wanted]
         spares = [name for name in self._hosts if name not in slots]
@@ -125,13 +125,13 @@ class SshHosts(Machines):
         del self._cluster.state["touched"][name]
 
     def _cleaning(self, node: SshNode) -> list[str]:
-        """The arguments of clean_host.sh."""
+        """Return the arguments of clean_host.sh."""
         kilobytes = int(self._cluster.settings["cache_gb"] * 1e9 / 1024)
         return [node.root, self._cluster.id, str(kilobytes)]
 
 
 async def reach_all(config: SshTarget) -> dict[str, GpuflowError]:
-    """Returns what is wrong with each host that cannot be used."""
+    """Connect to all hosts, and return the error of each that cannot be used."""
     nodes = _nodes_of(config.model_dump(mode="json"), "check", {})
     try:
         return await try_on_all(list(nodes), lambda name: nodes[name].reach())

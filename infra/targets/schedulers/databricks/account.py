@@ -1,4 +1,4 @@
-"""A workspace's runs and clusters, through databricks-sdk."""
+"""Submits, lists and ends a workspace's runs and clusters, through databricks-sdk."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class CloudAccount:
     def permissions(
         self, target: DatabricksTarget, zone: str, known: Mapping[str, str]
     ) -> dict[str, bool]:
-        """Whether you may create clusters follows from groups that only admins may read."""
+        """Try writing to the volume. Only admins can look up who may create clusters."""
         probe = f"{target.volume.rstrip('/')}/gpuflow-probe-{uuid.uuid4().hex}"
         try:
             self._client.files.upload(probe, io.BytesIO(), overwrite=True)
@@ -50,7 +50,7 @@ class CloudAccount:
         return {f"WRITE VOLUME on {target.volume}": True}
 
     def quotas(self, target: DatabricksTarget, zone: str, known: Mapping[str, str]) -> list[Quota]:
-        """They are those of the workspace's cloud account, which Databricks does not show."""
+        """Return nothing, since Databricks does not show its cloud account's quotas."""
         return []
 
     def look_up(self, target: DatabricksTarget, zone: str) -> dict[str, str]:
@@ -101,7 +101,7 @@ class CloudAccount:
         return PlatformJob(Status("failed", result or state), self._reason(run), links)
 
     def store_secret(self, name: str, content: str, target: Any, until: float) -> None:
-        """A new scope can be read only by its creator, as whom the job runs, and by admins."""
+        """Store the secret in a new scope, which only admins and the job's user can read."""
         self._client.secrets.create_scope(name)
         self._client.secrets.put_secret(name, SECRETS, string_value=content)
 

@@ -59,7 +59,7 @@ def check(job: Job, target: DatabricksTarget) -> None:
 
 
 def replicas(target: DatabricksTarget) -> dict[str, int]:
-    """TorchDistributor starts a task for each GPU, and each of those is a node to us."""
+    """Return each node's GPU count. TorchDistributor starts a task per GPU, each a node to us."""
     gpus = gpus_per_machine(target)
     if target.single_node:
         return {"driver": gpus}
@@ -92,7 +92,7 @@ def _cloud_of(machine: str) -> str:
 
 
 def _gpus_of(machine: str) -> int | None:
-    """None for a machine with GPUs of an unknown number."""
+    """Return a machine type's number of GPUs, or None if it has an unknown number."""
     if _cloud_of(machine) == "azure":
         size = machine.removeprefix("Standard_")
         return _AZURE_GPUS.get(size) if size.startswith("N") else 0

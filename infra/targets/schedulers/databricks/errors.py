@@ -1,4 +1,4 @@
-"""What Databricks' errors mean for a run."""
+"""Classifies Databricks' errors by what a run should do next."""
 
 from gpuflow.infra.targets.billing.errors import ErrorTable
 

@@ -1,4 +1,4 @@
-"""The cluster and the run that a target comes to."""
+"""Builds the Databricks cluster and run that a target describes."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def submit_run(target: DatabricksTarget, submission: Submission) -> dict[str, An
 
 
 def run_name(tags: Mapping[str, str]) -> str:
-    """A run that is submitted takes no tags, so its name holds ours."""
+    """Return a name that holds our tags, since a submitted run takes no tags."""
     return " ".join(f"{key}={value}" for key, value in tags.items())
 
 
@@ -95,7 +95,7 @@ def _cluster(target: DatabricksTarget, submission: Submission) -> dict[str, Any]
         settings = {TASK_GPUS: "1"}
     image, login = submission.job.environment.image, submission.login
     if image:
-        # Or the container could not see the volume.
+        # Otherwise the container could not see the volume.
         settings = settings | {"spark.databricks.unityCatalog.volumes.enabled": "true"}
     auth = login and {"username": login[0], "password": login[1]}
     return {
@@ -117,7 +117,7 @@ def _cluster(target: DatabricksTarget, submission: Submission) -> dict[str, Any]
 
 
 def _attributes(target: DatabricksTarget) -> dict[str, Any]:
-    """A policy has defaults of its own, and may refuse ours."""
+    """Return the cluster's cloud attributes, without our defaults if a policy has its own."""
     ours: dict[str, Any] = {} if target.policy else {"first_on_demand": 1}
     if target.cloud == "aws" and not target.policy:
         # Only here is the API's default spot, for the driver too.

@@ -1,4 +1,4 @@
-"""One namespace, through the official client. Objects are plain data, so they go as planned."""
+"""Calls the Kubernetes API for one namespace, with objects as plain data, as `plan` shows them."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Namespace:
     """Calls block."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        """With no kubeconfig, a pod uses its service account."""
+        """Connect by the kubeconfig or, in a pod that has none, by its service account."""
         file = settings["kubeconfig"] or os.environ.get("KUBECONFIG", "~/.kube/config")
         has_file = any(Path(each).expanduser().is_file() for each in file.split(os.pathsep))
         self.context, own = settings["context"], client.Configuration()
@@ -61,7 +61,7 @@ class Namespace:
         return self.call("POST", path, made, fieldValidation="Strict", **query)
 
     def ensure(self, made: Object) -> None:
-        """Its name is ours alone, so one that is there is from a call whose reply was lost."""
+        """Create an object. If it exists, an earlier call of ours made it and lost the reply."""
         try:
             self.create(made)
         except Refused as refusal:
@@ -106,7 +106,7 @@ class Namespace:
         raise Refused(f"Kubernetes refuses: {said}\n{remedy}", response.status)
 
     def _load(self, file: str, own: Any) -> str:
-        """Returns the context's namespace."""
+        """Load the kubeconfig, and return its context's namespace."""
         merged = config.kube_config.KubeConfigMerger(file)
         if merged.config is None:
             raise config.ConfigException("It is absent or empty.")

@@ -1,4 +1,4 @@
-"""How pods are let into a bucket. They have no relay through the controller to fall back on."""
+"""Gives pods access to a bucket. They have no relay through the controller to fall back on."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The objects of one job, as plain data."""
+"""Builds the Kubernetes objects of one job, as plain data."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ class Manifest:
             "serviceAccountName": config.service_account,
             "imagePullSecrets": [{"name": name} for name in pull_secrets],
         }
-        # Or an autoscaler would end a running job to pack its nodes.
+        # Otherwise an autoscaler would end a running job to pack its nodes.
         annotations = {
             "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
             "karpenter.sh/do-not-disrupt": "true",
@@ -115,7 +115,7 @@ class Manifest:
         return {"metadata": metadata, "spec": _given(spec)}
 
     def _volumes(self) -> dict[str, tuple[str, Object]]:
-        """Each with its path in the pod."""
+        """Return the pod's volumes by name, each with its mount path."""
         config = self.config
         memory = _given({"medium": "Memory", "sizeLimit": config.shared_memory})
         volumes: dict[str, tuple[str, Object]] = {
@@ -131,7 +131,7 @@ class Manifest:
 
 
 def service(name: str, run_id: str, owner_uid: str) -> Object:
-    """It gives the first pod the name by which the others find it."""
+    """Return the Service that gives the first pod a name by which the others find it."""
     selector = {"batch.kubernetes.io/job-name": name}
     spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
     metadata = _metadata(name, run_id) | owned_by(name, owner_uid)
@@ -145,7 +145,7 @@ def owned_by(name: str, uid: str) -> Object:
 
 
 def planned(job: Job, config: KubernetesTarget, seconds: float) -> list[Object]:
-    """With placeholders for what a run draws."""
+    """Return the objects for `gpuflow plan`, with placeholders for ids and secrets."""
     manifest = Manifest(job, config, "run", name := job_name("run", 1), seconds)
     files = [ARCHIVE, ticket.TICKET, *[ticket.GRANT] * is_bucket(job.store)]
     files += [LOGIN] * (manifest.secret({})["type"] != "Opaque")
@@ -155,7 +155,10 @@ def planned(job: Job, config: KubernetesTarget, seconds: float) -> list[Object]:
 
 
 def patched(ours: Any, theirs: Any) -> Any:
-    """Maps merge, and a null removes a key. Lists grow, but entries of the same name merge."""
+    """Apply the user's patch to an object.
+
+    Maps merge, and a null removes a key. Lists grow, but entries of the same name merge.
+    """
     if isinstance(ours, dict) and isinstance(theirs, dict):
         merged = ours | {key: patched(ours.get(key), value) for key, value in theirs.items()}
         return {key: value for key, value in merged.items() if value is not None}

@@ -1,4 +1,4 @@
-"""What a Job's pods and events say of it, and whether waiting can help."""
+"""Reads a Job's state from its pods and events, and decides whether waiting can help."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def rank_of(pod: Object) -> int:
 
 
 def ended(job: Object, pods: list[Object], with_runners: set[str]) -> Status | None:
-    """`with_runners` names the nodes whose runners have started."""
+    """Return how the Job has ended, if it has. `with_runners` are the nodes that got started."""
     conditions = {
         c["type"]: c for c in job["status"].get("conditions", ()) if c["status"] == "True"
     }
@@ -53,14 +53,14 @@ def ended(job: Object, pods: list[Object], with_runners: set[str]) -> Status | N
 
 
 def is_running(job: Object, pods: list[Object]) -> bool:
-    """Also while it comes to its end."""
+    """Return whether all of the Job's pods have started, or one has ended already."""
     phases = [pod["status"]["phase"] for pod in pods if "deletionTimestamp" not in pod["metadata"]]
     has_all = len(phases) >= job["spec"]["parallelism"] and "Pending" not in phases
     return has_all or bool(job["status"].get("failed") or job["status"].get("succeeded"))
 
 
 def why_waiting(job: Object, pods: list[Object], events: list[Object]) -> str:
-    """`events` are those of the Job and its pods, oldest first."""
+    """Explain why the Job waits. `events` are those of the Job and its pods, oldest first."""
     if job["spec"].get("suspend"):
         return "it is suspended, as by Kueue until its queue admits it"
     warnings = [
@@ -78,7 +78,7 @@ def why_waiting(job: Object, pods: list[Object], events: list[Object]) -> str:
 def hopeless(
     reason: str, events: list[Object], has_lasted: bool, may_wait: bool
 ) -> GpuflowError | None:
-    """`may_wait` says that the job has its own idea of how long nodes may take to be added."""
+    """Return an error if waiting cannot help. With `may_wait`, new nodes may yet be added."""
     for pattern, remedy in (_CERTAIN | (_LASTING if has_lasted else {})).items():
         if re.search(pattern, reason):
             return PermanentError(f"The job cannot start: {reason}\n{remedy}")

@@ -1,1 +1,1 @@
-"""What managed platforms share. Each adds its request, its checks and its account."""
+"""Implements what managed platforms share. Each adds its request, its checks and its account."""

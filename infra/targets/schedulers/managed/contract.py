@@ -1,4 +1,4 @@
-"""What a platform's own folder supplies."""
+"""Defines what a platform's own folder supplies."""
 
 from __future__ import annotations
 
@@ -54,13 +54,13 @@ class PlatformJob:
 
 
 class PlatformAccount(Account, Protocol):
-    """It finds a `job` for as long as that may run, and deletes one by cancelling it."""
+    """An account on a managed platform. `find` lists live jobs, and deleting one cancels it."""
 
     def submit(self, request: dict[str, Any]) -> str:
-        """Returns the job's id."""
+        """Submit a job, and return its id."""
 
     def submitted(self, tags: Mapping[str, str]) -> str | None:
-        """The job with just these tags of ours, even if it has ended."""
+        """Return the id of the job with exactly these tags, even if it has ended."""
 
     def status(self, job_id: str) -> PlatformJob: ...
 
@@ -73,7 +73,7 @@ class PlatformAccount(Account, Protocol):
 
 @dataclass(frozen=True)
 class Platform(Vendor, Generic[_Target]):
-    """None of these needs the SDK or a network."""
+    """The parts of a managed platform that need neither its SDK nor a network."""
 
     # Raises Unsupported.
     check: Callable[[Job, _Target], None]

@@ -1,4 +1,4 @@
-"""The driver for a managed platform, whose jobs bill and are found by their tags."""
+"""Implements the driver for a managed platform, whose jobs bill and are found by their tags."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Slurm: a batch job, submitted on a login node, whose nodes share a folder with that."""
+"""Implements the `slurm` target: a batch job whose nodes share a folder with the login node."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class SlurmBackend(SchedulerBackend):
         return iter(results(job, config))
 
     def check_detaching(self, job: Job, config: SlurmTarget, store: Store, seconds: float) -> None:
-        """The shared folder has all that the job needs, and takes all that it makes."""
+        """Allow any run to detach, since its job uses only the shared folder."""
 
     def store_terms(self, job: Job) -> str:
         return (

@@ -1,4 +1,4 @@
-"""A folder on the login node, as a store. Only threads may use it, never the event loop."""
+"""Uses a folder on the login node as a store. Call it from threads, never from the event loop."""
 
 from __future__ import annotations
 

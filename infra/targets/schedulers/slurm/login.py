@@ -1,4 +1,4 @@
-"""Slurm's commands on the login node, which is this machine or is reached over SSH."""
+"""Runs Slurm's commands on the login node, which is this machine or is reached over SSH."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Listed:
 
 
 class _RoundRobin(SshNode):
-    """One name often stands for several login nodes, and any of them will do."""
+    """A node whose name may stand for several login nodes, any of which will do."""
 
     def _require_same(self) -> None:
         return
@@ -75,7 +75,7 @@ class Login:
             self.node = _RoundRobin(name, Role(), route, settings["folder"], run_id)
 
     async def reach(self) -> Node:
-        """From here on, `root` is our folder there."""
+        """Connect to the login node, and set `root` to our folder there."""
         node = self.node
         async with self._reaching:
             if self.root:
@@ -105,12 +105,12 @@ class Login:
         )
 
     def wrapped(self, argv: Sequence[str], marker: str = "") -> list[str]:
-        """Over SSH, only a login shell may have Slurm on its path."""
+        """Wrap a command in a shell: over SSH a login shell, as only that may find Slurm."""
         shell = ["sh", "-c"] if self.is_here else ["bash", "-lc"]
         return [*shell, f'printf %s "$1"; printf %s "$1" >&2; shift{_CLEAN}', "sh", marker, *argv]
 
     async def ask(self, *argv: str, stdin: bytes = b"") -> str:
-        """Raises what a failure means for the run."""
+        """Run a Slurm command and return its output. A failure raises the error of its kind."""
         if not (done := await self.run(argv, stdin)).code:
             return done.stdout or done.stderr
         where = self._settings["login"] or "this machine"
@@ -124,13 +124,13 @@ class Login:
         raise GpuflowError(said)
 
     async def who(self) -> str:
-        """The user and the cluster, since another's queue says nothing about our job."""
+        """Return the user and the cluster, since another's queue says nothing about our job."""
         settings = await self.ask("scontrol", "show", "config")
         cluster = re.search(r"(?m)^ClusterName\s*= (.*)", settings)
         return f"{(await self.ask('id', '-un')).strip()} on {cluster and cluster[1]}"
 
     async def jobs(self, name: str) -> list[Listed]:
-        """The user's of that name, oldest first, with those that have only just ended."""
+        """List the user's jobs of that name, oldest first, including those that just ended."""
         options = "--noheader", "--all", "--me", "--states=all", f"--name={name}"
         lines = (await self.ask("squeue", *options, "--format=%i|%j|%T|%r")).splitlines()
         found = [Listed(*line.split("|", 3)) for line in lines if f"|{name}|" in line]

@@ -1,4 +1,4 @@
-"""The batch script."""
+"""Builds the script that is given to sbatch."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ exit "$code"
 def batch_script(
     config: SlurmTarget, name: str, folder: str, python: str, key: str, seconds: float
 ) -> str:
-    """`folder` is the attempt's, and `seconds` what is left of the job's limits."""
+    """Return the sbatch script. `folder` is the attempt's, and `seconds` the run's time left."""
     # A longer one would only wait longer in the queue. With none, the partition's default holds.
     limit = config.time_seconds and max(120, min(config.time_seconds, seconds))
     lead = min(max(limit / 10, _SHORTEST_LEAD), _LONGEST_LEAD) if limit else _USUAL_LEAD
@@ -83,7 +83,7 @@ def batch_script(
 
 
 def planned(job: Job, config: SlurmTarget, seconds: float) -> str:
-    """With placeholders for what a run looks up or draws."""
+    """Return the script for `gpuflow plan`, with placeholders for paths and secrets."""
     folder, key = (
         f"/<shared folder>/{keys.attempt('run', 1)}",
         "<key>" * bool(job.environment.secrets),

@@ -1,4 +1,4 @@
-"""What a job's state and reason mean for the run."""
+"""Translates a Slurm job's state and reason into the attempt's status."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def live(job: Listed) -> Status:
 
 
 def ended(job: Listed, log: str, has_runners: bool) -> Status:
-    """`log` is the end of its output."""
+    """Return the status of a job that has ended. `log` is the end of its output."""
     text = job.state.lower()
     error: GpuflowError
     said = f"Slurm's job {job.id} is {job.state}" + f":\n{log}" * bool(log)

@@ -1,4 +1,4 @@
-"""Vertex AI's custom jobs."""
+"""Implements the `vertex` target, on Vertex AI's custom jobs."""
 
 from gpuflow.core.run.cluster import Place
 from gpuflow.infra.targets.billing.vendor import Account

@@ -1,4 +1,4 @@
-"""A project's custom jobs in one region, through google-cloud-aiplatform."""
+"""Submits, lists and cancels custom jobs in one region, through google-cloud-aiplatform."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class CloudAccount:
             return PlatformJob(Status("cancelled", "deleted"))
 
     def store_secret(self, name: str, content: str, target: Any, until: float) -> None:
-        """The secret expires at the job's deadline, even if no teardown deletes it."""
+        """Store the secret in Secret Manager. It expires at `until`, even with no teardown."""
         secret = {
             "replication": {"userManaged": {"replicas": [{"location": self.place["region"]}]}},
             "expireTime": f"{datetime.fromtimestamp(until, UTC):%Y-%m-%dT%H:%M:%SZ}",

@@ -1,4 +1,4 @@
-"""What Vertex AI's errors mean for a run."""
+"""Classifies Vertex AI's errors by what a run should do next."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""A project's quotas of GPUs for custom training."""
+"""Checks a project's quotas of GPUs for custom training."""
 
 from __future__ import annotations
 

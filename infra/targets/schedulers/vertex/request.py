@@ -1,4 +1,4 @@
-"""The CustomJob that a target comes to, and what it costs."""
+"""Builds the CustomJob that a target describes, and works out its price."""
 
 from __future__ import annotations
 
