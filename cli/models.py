@@ -46,7 +46,7 @@ def _list_jobs(store: Store, as_json: bool) -> None:
         last = versions.last_promotion()
         metrics = versions.get(last.version).metrics if last else {}
         listed.append({"name": name, **_champion(last), "versions": newest, "metrics": metrics})
-        champion = f"{name}@{last.version}{', pinned' * last.pinned}" if last else "none"
+        champion = f"{name}@{last.version}{', pinned' if last.pinned else ''}" if last else "none"
         score = next((f"{key} {value:.4f}" for key, value in metrics.items()), "")
         rows.append([name, champion, _when(last.at) if last else "", score, newest])
     if as_json:
@@ -89,7 +89,7 @@ def _list_versions(store: Store, versions: Versions, as_json: bool) -> None:
     if promotions:
         steps = (
             [
-                f"to {p.version}{', pinned' * p.pinned}",
+                f"to {p.version}{', pinned' if p.pinned else ''}",
                 _when(p.at),
                 p.who or f"by {p.by}",
                 p.why or "",
@@ -133,7 +133,7 @@ def promote(
         if versions.promote(version.version, last, "hand", who, why or usual, pin):
             break
     before = f", in place of version {last.version}" if last and not is_champion else ""
-    pinning = ". It is pinned" if pin else ". It is no longer pinned" * is_champion
+    pinning = ". It is pinned" if pin else (". It is no longer pinned" if is_champion else "")
     print(text := f"{reference} is the champion{before}{pinning}", flush=True)
     if last and last.version > version.version and not pin:
         tell("The next run that passes the gate will replace it. --pin prevents that.")
@@ -156,11 +156,9 @@ def _version_of_run(store: Store, name: str) -> str:
             f"Warning: {name} has not met the gate. `gpuflow resume {record.sweep}` judges the best"
         )
         run = Run.take(store, name, "promote")
-        try:
+        with run.lease:
             run.record.version = Versions(store, record.name).add(draft_version(run)).version
             run.save()
-        finally:
-            run.lease.release()
         record = run.record
     return f"{record.name}@{record.version}"
 

@@ -51,7 +51,7 @@ def _print_target(target: TargetPlan, title: str) -> None:
         header = "group", "machine", "nodes", "GPUs each", "disk GB", "an hour"
         rows = (
             (
-                *(group.name, group.machine + " (spot)" * group.spot, group.nodes),
+                *(group.name, group.machine + (" (spot)" if group.spot else ""), group.nodes),
                 *("?" if group.gpus is None else group.gpus, group.disk_gb),
                 dollars(group.hourly_cost) if group.hourly_cost else "?",
             )

@@ -82,7 +82,7 @@ def _inert(value: Any) -> Any:
         return value
     text = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", value)
     is_formula = text.lstrip().startswith(tuple("=+-@")) and not _HARMLESS.fullmatch(text)
-    return "'" * is_formula + text
+    return ("'" if is_formula else "") + text
 
 
 def _tell_notes(update: Update) -> None:

@@ -19,7 +19,7 @@ _LISTED = 10
 def print_result(result: RunResult, status: str | None = None) -> None:
     out = console(sys.stdout)
     facts = {
-        "run": result.run_id + " (a rehearsal)" * result.rehearsal,
+        "run": result.run_id + (" (a rehearsal)" if result.rehearsal else ""),
         "status": status or result.status,
         "zone": result.zone and f"{result.target} {result.zone}",
         "job id": result.job_id,
@@ -54,7 +54,7 @@ def print_runs(rows: Iterable[tuple[RunResult, str]]) -> None:
     cells = (
         (
             result.run_id,
-            status + " (rehearsal)" * result.rehearsal,
+            status + (" (rehearsal)" if result.rehearsal else ""),
             f"{result.started_at.astimezone():%Y-%m-%d %H:%M}",
             result.target,
             next((f"{name} {value:.4f}" for name, value in result.metrics.items()), ""),

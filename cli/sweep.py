@@ -11,13 +11,13 @@ from typing import Annotated, Any, cast
 import typer
 
 from gpuflow.cli import terminal
-from gpuflow.cli.importing import import_flows
+from gpuflow.cli.starting import run_flow
 from gpuflow.core.errors import BadInput, GpuflowError, MayBeRunning, Rejected
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.grid import check_metric, combinations, parse_grid, spelled
 from gpuflow.core.job.metrics import Better, direction_of
 from gpuflow.core.job.schema import Job
-from gpuflow.core.progress import SweepEnded, Update, listening
+from gpuflow.core.progress import SweepEnded
 from gpuflow.core.result import SweepResult
 from gpuflow.core.run.record import RunRecord, find_record, load_record
 from gpuflow.core.run.sweeps import SweepRecord
@@ -79,24 +79,10 @@ def finish_sweep(
 
 
 def _carry_out(start: Callable[[], None], store: str | None, as_json: bool) -> None:
-    from gpuflow.cli.live import showing_progress
-
-    terminal.silence_prefect()
-    ended, error = list[SweepEnded](), None
-
-    def catch(update: Update) -> None:
-        if isinstance(update, SweepEnded):
-            ended.append(update)
-
-    try:
-        with showing_progress(), listening(catch):
-            import_flows()
-            start()
-    except BaseException as caught:
-        error = caught if isinstance(caught, Exception) else GpuflowError("Interrupted")
-    if not ended or not ended[0].result.runs:
+    ended, error = run_flow(start, SweepEnded)
+    if not ended or not ended.result.runs:
         raise error or GpuflowError("No trial was started")
-    result, doubts = ended[0].result, ended[0].doubts
+    result, doubts = ended.result, ended.doubts
     if as_json:
         terminal.print_json(result.model_dump(mode="json"))
     else:

@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from gpuflow.cli import terminal
-from gpuflow.cli.importing import import_flows
+from gpuflow.cli.starting import run_flow
 from gpuflow.core.errors import (
     BadInput,
     GpuflowError,
@@ -24,7 +24,7 @@ from gpuflow.core.errors import (
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.rehearsal import rehearsal_job
 from gpuflow.core.job.schema import Job, job_from, with_new_limits
-from gpuflow.core.progress import RunBegan, Update, listening
+from gpuflow.core.progress import RunBegan
 from gpuflow.core.result import RunResult
 from gpuflow.core.run.lease import LeaseHeld, has_live_owner, is_being_worked_on
 from gpuflow.core.run.log import LogReader
@@ -156,26 +156,11 @@ def resume(
 
 
 def _carry_out(start: Callable[[], None], as_json: bool, store: str | None) -> None:
-    from gpuflow.cli.live import showing_progress
-
-    terminal.silence_prefect()
-    began, error = list[RunBegan](), None
-
-    # A signal ends the flow with no result, but the record has the outcome all the same.
-    def catch_run(update: Update) -> None:
-        if isinstance(update, RunBegan):
-            began.append(update)
-
-    try:
-        with showing_progress(), listening(catch_run):
-            import_flows()
-            start()
-    except BaseException as caught:
-        error = caught if isinstance(caught, Exception) else GpuflowError("Interrupted")
+    began, error = run_flow(start, RunBegan)
     if not began:
         assert error is not None
         raise error
-    _exit_with(began[0].result(), error, as_json, store)
+    _exit_with(began.result(), error, as_json, store)
 
 
 def _exit_with(

@@ -40,7 +40,7 @@ def plan(file: _File, as_json: JsonOption = False) -> None:
     print(f"Workspace: {workspace.name}, on {workspace.cloud} in {workspace.region}\n")
     rows = ((each.name, each.type) for each in resources if not each.is_function)
     console(sys.stdout).print(table(["resource", "type"], rows, 2), "")
-    print(_LASTING.format(", about $35 a month even when idle" * (workspace.cloud == "aws")))
+    print(_LASTING.format(", about $35 a month even when idle" if workspace.cloud == "aws" else ""))
 
 
 @app.command()

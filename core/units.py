@@ -50,4 +50,4 @@ def dollars(amount: float | None) -> str:
 
 def listed(names: Sequence[str], most: int = 10) -> str:
     more = len(names) - most
-    return ", ".join(names[:most]) + f" and {more:,} more" * (more > 0)
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")

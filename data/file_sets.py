@@ -45,7 +45,7 @@ def shard_files(source: Source, catalog: Catalog, shard_store: ShardStore) -> Da
 def _holds_credentials(path: str) -> bool:
     """Return whether a top-level or hidden name is a credential's. `a/001.key` may be a sample."""
     top, *below = path.split("/")
-    names = [name for name in (top, *below) if name.startswith(".")] + [top] * (not below)
+    names = [name for name in (top, *below) if name.startswith(".")] + ([top] if not below else [])
     return any(map(is_named_as_credential, names))
 
 

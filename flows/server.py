@@ -13,7 +13,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -21,6 +20,7 @@ from typing import Literal
 
 from prefect.settings import get_current_settings
 
+from gpuflow.core.clock import Polls
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.run.process import ProcessId
 
@@ -58,11 +58,11 @@ class LocalServer:
         return self._process.poll() is None
 
     def wait_until_healthy(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while self.is_running and time.monotonic() < deadline:
+        for _ in Polls(0.05, _START_SECONDS):
+            if not self.is_running:
+                break
             if _answers(self.url):
                 return
-            time.sleep(0.05)
         self._output.seek(0)
         said = self._output.read().decode(errors="replace")[-2000:]
         raise GpuflowError(f"The Prefect server did not start:\n{said}")

@@ -70,17 +70,19 @@ def judge(store: Store, record: RunRecord) -> RunRecord:
     if record.verdict:
         return record
     run, log = Run.take(store, record.run_id, "sweep"), RunLog()
-    try:
-        with closing(RunContext(run)) as context, listening(log.hear), log.storing(store, run.id):
-            run_as_task(
-                "gate", lambda: pass_gate(run, context.score_champion), run.job.limits.retries, {}
-            )
-            run.record.finished_at = record.finished_at
-            run.save()
-            store_report(run)
-            publish(run, None)
-    finally:
-        run.lease.release()
+    with (
+        run.lease,
+        closing(RunContext(run)) as context,
+        listening(log.hear),
+        log.storing(store, run.id),
+    ):
+        run_as_task(
+            "gate", lambda: pass_gate(run, context.score_champion), run.job.limits.retries, {}
+        )
+        run.record.finished_at = record.finished_at
+        run.save()
+        store_report(run)
+        publish(run, None)
     return run.record
 
 

@@ -177,6 +177,6 @@ def _note_unused_settings(job: Job) -> None:
     changed = {name for name, value in given.items() if value != {}} - _FOR_OWN_PROGRAMS
     unused = [f"train.{name}" for name in Train.model_fields if name in changed]
     unused += [f"model.{name}" for name in job.model.model_dump(exclude_defaults=True)]
-    unused += ["data.labels"] * bool(job.data.labels)
+    unused += ["data.labels"] if job.data.labels else []
     if unused:
         note(f"Only the built-in trainer reads {', '.join(unused)}. Use train.args for your code.")

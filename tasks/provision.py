@@ -10,7 +10,9 @@ from gpuflow.tasks.stage import stage
 def provision(context: RunContext) -> None:
     # After a failure `resume` tries again, and `attach` reports it. A recovery has been following.
     is_reported = context.run.record.detached or context.has_had_nodes
-    states = ["succeeded", *["failed"] * is_reported, *["running"] * (not context.has_had_nodes)]
+    states = ["succeeded", "failed"] if is_reported else ["succeeded"]
+    if not context.has_had_nodes:
+        states.append("running")
     if context.join_if(*states):
         note("Training has carried on meanwhile, and is left to run")
     else:

@@ -79,10 +79,8 @@ def _published(store: Store, reaped: Reaped) -> Reaped:
 
 def _as_owner(store: Store, run_id: str, work: Callable[[Run], None]) -> None:
     run = Run.take(store, run_id, "reap")
-    try:
+    with run.lease:
         work(run)
-    finally:
-        run.lease.release()
 
 
 def _close_flow_run(record: RunRecord) -> None:

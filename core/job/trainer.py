@@ -10,6 +10,7 @@ from gpuflow.core.errors import BadInput
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job
 from gpuflow.core.progress import note
+from gpuflow.core.units import listed
 from gpuflow.training.formats.shards import Dataset, Split
 from gpuflow.training.formats.spec import Settings, input_shape
 
@@ -160,5 +161,5 @@ def warn_of_test_only_classes(classes: Iterable[tuple[str, Split | None]]) -> No
     pairs = set(classes)
     test_only = sorted({name for name, _ in pairs} - {name for name, at in pairs if at != "test"})
     if test_only:
-        names = ", ".join(map(repr, test_only[:_NAMED])) + ", ..." * (len(test_only) > _NAMED)
+        names = listed([repr(name) for name in test_only], _NAMED)
         note(f"Warning: these classes are only in the held-out data, and cannot be learnt: {names}")

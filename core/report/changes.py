@@ -75,4 +75,4 @@ def _facts(data: DataSummary | None) -> dict[str, str]:
 
 def _shown(value: Any) -> str:
     text = "not set" if value is None else spelled(value)
-    return text[:_LONGEST_VALUE] + "..." * (len(text) > _LONGEST_VALUE)
+    return text[:_LONGEST_VALUE] + ("..." if len(text) > _LONGEST_VALUE else "")

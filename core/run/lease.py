@@ -126,6 +126,14 @@ class Lease:
             if not claim.is_live() or self._store.read(self._stop_marker(claim)) is not None:
                 return
 
+    def __enter__(self) -> Lease:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # A lease that cannot be released lapses by itself.
+        with suppress(GpuflowError, OSError):
+            self.release()
+
     def release(self, keep_seconds: float = 0) -> None:
         """Let the lease expire now, or after `keep_seconds` whether this process lives or not."""
         self._is_released = True

@@ -205,12 +205,14 @@ def join_columns(parts: Sequence[Part]) -> dict[str, Any]:
             )
     columns = [_join_column(name, parts) for name in first.features]
     kinds = list(dict.fromkeys(each["name"] + _kind(each) for each in columns))
-    note(f"Features: {', '.join(kinds[:30])}{', ...' * (len(kinds) > 30)}")
+    note(f"Features: {', '.join(kinds[:30])}{', ...' if len(kinds) > 30 else ''}")
     return {"columns": columns, "profile": join_profiles(profiles).model_dump()}
 
 
 def _kind(column: dict[str, Any]) -> str:
-    return " (categories)" * ("categories" in column) + " (dates)" * ("date_part" in column)
+    if "categories" in column:
+        return " (categories)"
+    return " (dates)" if "date_part" in column else ""
 
 
 def labelled(table: Table, columns: list[str], label: ColumnSurvey) -> Iterator[Batch]:

@@ -109,4 +109,5 @@ def needed_modules(job: Job, dataset: Dataset | None) -> list[str]:
     # What lies on the nodes is not known before their Python has looked at it.
     vision = images or job.data.on_nodes or job.model.takes_rgb
     vision = vision or "trivial" in job.train.augment
-    return ["torch", "numpy", *(["torchvision"] if vision else []), *["timm"] * job.model.is_timm]
+    needed = {"torch": True, "numpy": True, "torchvision": vision, "timm": job.model.is_timm}
+    return [module for module, is_needed in needed.items() if is_needed]

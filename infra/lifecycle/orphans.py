@@ -63,13 +63,11 @@ def _reap_orphan(
     if not record.torn_down:
         return False
     run = Run.take(store, run_id, "reap")
-    try:
+    with run.lease:
         # It may have been resumed since, and its new owner have died.
         if run.record.torn_down:
             clock.current().run(sweep(session, own_id, run_id))
         return run.record.torn_down
-    finally:
-        run.lease.release()
 
 
 def _is_past_deadline(found: CloudResource) -> bool:

@@ -55,7 +55,7 @@ async def provision_cluster(context: RunContext, secrets: dict[str, str]) -> Non
             machine = getattr(configs[choice], "machine", None)
             note(
                 f"Trying {paths[choice]}, on {configs[choice].kind}"
-                + f" ({machine})" * bool(machine)
+                + (f" ({machine})" if machine else "")
             )
         for zone in configs[choice].zones_to_try:
             if context.borrowed:

@@ -31,7 +31,6 @@ from gpuflow.infra.lifecycle.context import RunContext
 from gpuflow.infra.lifecycle.finish import is_left_to_judge, pass_verdict, take_scores
 from gpuflow.infra.lifecycle.orphans import reap_orphans
 from gpuflow.infra.lifecycle.teardown import mark_torn_down, may_be_running, teardown_run
-from gpuflow.infra.lifecycle.warm import leased
 from gpuflow.infra.targets.custody import HoldsOnlyCopy
 from gpuflow.training.formats.files import FormatError, NewerFormatError
 
@@ -175,7 +174,8 @@ def _end_idle(store: Store, seen: ClusterRecord, order: _Order) -> bool:
     if not seen.is_idle:
         return False
     try:
-        with leased(store, seen.id, order.command, force=order.supersedes_owner) as lease:
+        with Lease.take(store, seen.id, order.command, force=order.supersedes_owner) as lease:
+            lease.wait_for_superseded_owner()
             cluster = find_cluster(store, seen.id)
             if not (cluster and cluster.is_idle and cluster.run_id == seen.run_id):
                 return False
@@ -207,8 +207,7 @@ def _needs_ending(record: RunRecord) -> bool:
 
 
 def _end(store: Store, run_id: str, order: _Order) -> None:
-    lease = Lease.take(store, run_id, order.command, force=order.supersedes_owner)
-    try:
+    with Lease.take(store, run_id, order.command, force=order.supersedes_owner) as lease:
         lease.wait_for_superseded_owner()
         # Read only now, because the last owner may have written until a moment ago.
         if record := _readable_record(store, run_id):
@@ -219,8 +218,6 @@ def _end(store: Store, run_id: str, order: _Order) -> None:
             note(f"The cluster of {run_id} is torn down")
             # Raises why the record cannot be read, unless it is simply gone.
             find_record(store, run_id)
-    finally:
-        lease.release()
 
 
 def _end_run(run: Run, order: _Order) -> None:

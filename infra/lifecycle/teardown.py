@@ -46,5 +46,5 @@ def may_be_running(run_id: str, store: str, is_billing: bool, error: BaseExcepti
     )
     return MayBeRunning(
         f"Teardown of {run_id} is not confirmed: {describe(error)}\n"
-        f"Something may still be running{', and billing' * is_billing}. {remedy}."
+        f"Something may still be running{', and billing' if is_billing else ''}. {remedy}."
     )

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -65,7 +65,7 @@ def warm_clusters_for(store: Store, job: Job) -> Iterator[tuple[ClusterRecord, i
 
 def take_warm_cluster(run: Run) -> ClusterRecord | None:
     for seen, _ in () if run.record.rehearsal else warm_clusters_for(run.store, run.job):
-        with suppress(LeaseHeld), leased(run.store, seen.id, "run") as lease:
+        with suppress(LeaseHeld), Lease.take(run.store, seen.id, "run") as lease:
             # Read again, as another run may have taken it meanwhile.
             if found := _fitting(run.store, seen.id, run.job):
                 return _take(run, *found, lease)
@@ -113,24 +113,12 @@ async def leave_idle(run: Run, cluster: Cluster) -> bool:
     record.deadline, record.warmth, cluster.nodes = deadline, idle, []
     rental.ended_at = rental.ended_at or clock.now()
     run.record.warm_until = datetime.fromtimestamp(deadline, UTC)
-    price = f", at {dollars(record.hourly_cost)} an hour" * (record.hourly_cost != 0)
+    price = f", at {dollars(record.hourly_cost)} an hour" if record.hourly_cost != 0 else ""
     note(
         f"{record.id} stays warm for {duration(record.seconds_left)}{price}. The next run with "
         f"this target takes it. `gpuflow down {record.id}` ends it now."
     )
     return True
-
-
-@contextmanager
-def leased(store: Store, cluster_id: str, purpose: str, force: bool = False) -> Iterator[Lease]:
-    lease = Lease.take(store, cluster_id, purpose, force=force)
-    try:
-        lease.wait_for_superseded_owner()
-        yield lease
-    finally:
-        # One that cannot be released lapses by itself.
-        with suppress(GpuflowError, OSError):
-            lease.release()
 
 
 def _fitting(store: Store, name: str, job: Job) -> tuple[ClusterRecord, int] | None:

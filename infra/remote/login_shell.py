@@ -28,7 +28,7 @@ _GET = f'[ -e "$1" ] || exit {_MISSING}; exec cat "$1"'
 
 
 def command_line(argv: Sequence[str], is_marked: bool = True) -> str:
-    mark = f"printf '{_BEGIN.decode()}'; printf '{_BEGIN.decode()}' >&2; " * is_marked
+    mark = f"printf '{_BEGIN.decode()}'; printf '{_BEGIN.decode()}' >&2; " if is_marked else ""
     line = _SPECIAL.sub(lambda found: f"\\{ord(found[0]):03o}", f"{mark}exec {shlex.join(argv)}")
     return f"""exec sh -c 'eval "$(printf "$0")"' '{line}'"""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import posixpath
-import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing, nullcontext, suppress
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import asyncssh
 
+from gpuflow.core.clock import Polls
 from gpuflow.core.errors import GpuflowError, NodeLost, TryAgain, Unreachable
 from gpuflow.core.run.process import own_boot_id
 from gpuflow.core.units import duration
@@ -162,17 +162,18 @@ class SshNode(Node):
             # The shutdown may end the command before it returns.
             if result.code > 0 and result.stderr.strip():
                 raise GpuflowError(f"{self.name}: reboot failed:\n{result.last_lines()}")
-        deadline, problem = time.monotonic() + REBOOT_SECONDS, "it has not gone down"
-        # SSH may answer a few more times before the host goes down, so only a new boot id counts.
-        while self.facts["boot_id"] == before:
-            if time.monotonic() > deadline:
-                waited = duration(REBOOT_SECONDS)
-                raise NodeLost(f"{self.name} is not back {waited} after its reboot: {problem}")
-            await asyncio.sleep(_REBOOT_POLL_SECONDS)
+        problem = "it has not gone down"
+        await asyncio.sleep(_REBOOT_POLL_SECONDS)
+        async for _ in Polls(_REBOOT_POLL_SECONDS, REBOOT_SECONDS):
             try:
                 await self.reach()
             except TryAgain as error:
                 problem = str(error)
+            # SSH may answer a few more times before the host goes down, so the boot id decides.
+            if self.facts["boot_id"] != before:
+                return
+        waited = duration(REBOOT_SECONDS)
+        raise NodeLost(f"{self.name} is not back {waited} after its reboot: {problem}")
 
     def close(self) -> None:
         if self._connection is not None:

@@ -53,15 +53,16 @@ _NETWORK_FAULTS = ("timeout", "connection reset", "unexpected EOF", "toomanyrequ
 async def find_engine(node: Node) -> str:
     """Return the command for Docker or podman. If there is neither, install one where allowed."""
     # On a machine that we may change, root may run what the user may not.
-    engines = ["docker", "podman", *["sudo -n docker", "sudo -n podman"] * node.role.may_install]
+    engines = ["docker", "podman"]
+    if node.role.may_install:
+        engines += ["sudo -n docker", "sudo -n podman"]
     argv = ["sh", "-c", _FIND_ENGINE, "sh", *engines]
     if not (found := (await node.run(argv)).stdout.strip()) and node.role.may_install:
         await run_step(node, await read_facts(node), ("container-engine",))
         found = (await node.run(argv)).stdout.strip()
     if not found:
-        remedy = ", or set target.allow_install" * (
-            not node.is_controller and not node.role.may_install
-        )
+        could_allow = not node.is_controller and not node.role.may_install
+        remedy = ", or set target.allow_install" if could_allow else ""
         raise GpuflowError(
             f"{node.name}: environment.image needs Docker or podman, and neither `docker info` "
             f"nor `podman info` works there. Install one{remedy}."

@@ -108,9 +108,9 @@ def access_terms(location: str | None) -> str:
 def _too_short(grant: Grant, until: float) -> str | None:
     if grant.expires_at + _SLACK_SECONDS >= until:
         return None
+    on_gcp = ", or run on GCP with the right to make a service account"
     return (
         f"The nodes' access to the store lasts {duration(grant.expires_at - clock.now())}, and "
         "this machine has to renew it. To do without that, set limits.max_duration no higher"
-        + ", or run on GCP with the right to make a service account." * (grant.api == "gcs")
-        + "." * (grant.api != "gcs")
+        f"{on_gcp if grant.api == 'gcs' else ''}."
     )

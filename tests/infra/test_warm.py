@@ -11,6 +11,7 @@ import pytest
 from gpuflow.core import GpuflowError
 from gpuflow.core.job.schema import job_from
 from gpuflow.core.run.cluster import cluster_ids, find_cluster
+from gpuflow.core.run.lease import Lease
 from gpuflow.flows import train
 from gpuflow.infra.lifecycle.reaper import down, reap
 from support.cloud.world import KINDS, STORES
@@ -146,7 +147,7 @@ def test_of_two_that_see_the_same_idle_cluster_one_takes_it(run_warm, store, doc
     runs = [made_up_run(store, document({}) | {"data": {}}) for _ in range(2)]
     seen = list(warm.warm_clusters_for(store, runs[0].job))
     monkeypatch.setattr(warm, "warm_clusters_for", lambda *_: seen)
-    with warm.leased(store, name, "run"):
+    with Lease.take(store, name, "run"):
         assert warm.take_warm_cluster(runs[0]) is None
     assert warm.take_warm_cluster(runs[1]).id == name
     assert warm.take_warm_cluster(runs[0]) is None

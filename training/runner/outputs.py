@@ -190,7 +190,7 @@ class ModelUploader(_Uploader):
         self._patiently(lambda: self._send(uploads))
         content = json.dumps(description, indent=1).encode()
         self._patiently(lambda: self._store.write(self._description, content))
-        self._journal.note(f"Stored the model, {len(files):,} file{'s' * (len(files) != 1)}")
+        self._journal.note(f"Stored the model, {len(files):,} file{'' if len(files) == 1 else 's'}")
 
     def _vetted(self, files: dict[str, _Source]) -> tuple[dict[int, list[list[str]]], list[str]]:
         """Return each node's uploads, with secrets masked, and the names of broken weights."""
@@ -216,7 +216,7 @@ class ModelUploader(_Uploader):
         files = self._joined([self._patiently(lambda: call().result())])
         if is_empty or files:
             what = "Nothing was" if is_empty else "No weights were"
-            kept = ", so the model is what it wrote in its working folder" * bool(files)
+            kept = ", so the model is what it wrote in its working folder" if files else ""
             self._journal.note(f"{what} written to $GPUFLOW_OUTPUT_DIR{kept}")
         sizes = _sizes(saves := self._listings("list_checkpoint"))
         if has_weights(sizes) or (may_be_model(sizes) and not may_be_model(_sizes(outputs))):
@@ -248,4 +248,5 @@ class ModelUploader(_Uploader):
         self._patiently(lambda: self._store.write(key, content))
 
     def _key(self, node: str, name: str) -> str:
-        return f"{self._launch.keys.model}/{f'{node}/' * (name == DESCRIPTION)}{name}"
+        path = f"{node}/{name}" if name == DESCRIPTION else name
+        return f"{self._launch.keys.model}/{path}"

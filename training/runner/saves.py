@@ -187,8 +187,8 @@ class SaveWatcher:
         if new:
             self._named |= new.keys()
             self._remember(named=sorted(self._named))
-            shown = ", ".join(sorted(new.values())[:5]) + f" and {len(new) - 5} more" * (
-                len(new) > 5
+            shown = ", ".join(sorted(new.values())[:5]) + (
+                f" and {len(new) - 5} more" if len(new) > 5 else ""
             )
             self._journal.note(
                 f"Not stored, as scratch: {shown}. To change that, set train.checkpoint.scratch"
@@ -329,7 +329,7 @@ def _scan(
                 is_link = file in links
                 leaves = is_link and not path.resolve().is_relative_to(folder.resolve())
                 if leaves or completeness.is_scratch(name, patterns):
-                    scratch.append(name + " (a link out of the folder)" * leaves)
+                    scratch.append(name + (" (a link out of the folder)" if leaves else ""))
                 elif is_link or path.is_file():
                     status = path.lstat() if is_link else path.stat()
                     stamps[name + _LINK * is_link] = workdir.stamp_of(status)

@@ -30,7 +30,8 @@ def describe_sample(feeder: Feeder, dataset: Dataset, row: int) -> dict[str, Any
     columns = dataset.features.get("columns") or [{"name": f"[{at}]"} for at in range(len(x))]
     cells = [_cell(column, value) for column, value in zip(columns, x.tolist(), strict=True)]
     shown = [each for each in cells if each]
-    return {"sample": ", ".join(shown[:_SHOWN_COLUMNS]) + ", ..." * (len(shown) > _SHOWN_COLUMNS)}
+    more = ", ..." if len(shown) > _SHOWN_COLUMNS else ""
+    return {"sample": ", ".join(shown[:_SHOWN_COLUMNS]) + more}
 
 
 def _cell(column: dict[str, Any], value: float) -> str | None:

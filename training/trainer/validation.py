@@ -83,7 +83,9 @@ class Validator:
         rounds, metric = self._state.tally.validations, self._early_stop["metric"]
         self._state.strategy.load_whole(self._state.best_weights)
         if dist.get_rank() == 0:
-            stopped = f"Stopped early, after epoch {len(rounds)}. " * self.is_out_of_patience
+            stopped = (
+                f"Stopped early, after epoch {len(rounds)}. " if self.is_out_of_patience else ""
+            )
             self._journal.note(
                 f"{stopped}The model has the weights of epoch {best}, whose validation {metric} "
                 f"of {rounds[best - 1][metric]:.4g} was the best"

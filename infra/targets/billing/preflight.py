@@ -51,7 +51,7 @@ class Preflight:
         require_sdk(self._vendor)
         passphrase()
         install_providers(providers)
-        return f"the {self._vendor.kind} extra" + ", Pulumi and its provider" * bool(providers)
+        return f"the {self._vendor.kind} extra" + (", Pulumi and its provider" if providers else "")
 
     def _credentials(self, seconds: float) -> str | CheckResult:
         found: SignIn = self._first.call_now(lambda account: account.sign_in())

@@ -105,7 +105,9 @@ class Program:
     def _template(self, group: NodeGroup) -> None:
         """Add a launch template, since the provider applies some Instance inputs too late."""
         target, spec = self._target, self._spec
-        scratch = [with_variables("guest_instance_store.sh", MOUNT=SCRATCH)] * target.instance_store
+        scratch = []
+        if target.instance_store:
+            scratch.append(with_variables("guest_instance_store.sh", MOUNT=SCRATCH))
         boot = spec.boot_script(script("guest_poweroff.sh").decode(), *scratch)
         disk = {
             "volume_size": catalog.volume_gb(group),
@@ -118,7 +120,7 @@ class Program:
             "instance",
             "volume",
             "network-interface",
-            *["spot-instances-request"] * group.spot,
+            *(["spot-instances-request"] if group.spot else []),
         ]
         profile = target.instance_profile
         self._add(

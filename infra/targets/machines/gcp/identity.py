@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import secrets
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from urllib.parse import quote
 
+from gpuflow.core.clock import Polls
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.job.clouds import OWN_TAG_PREFIX
 from gpuflow.core.store.gcs import google_call
@@ -18,7 +18,7 @@ KIND = "service account"
 _API = "https://iam.googleapis.com/v1/projects"
 _ACT_AS = "iam.serviceAccounts.actAs"
 # Google may take a minute to know a new account.
-_TRIES, _PAUSE_SECONDS = 20, 4
+_KNOWN_AFTER_SECONDS = 80
 
 
 def create(project: str, tags: Mapping[str, str]) -> str:
@@ -27,12 +27,11 @@ def create(project: str, tags: Mapping[str, str]) -> str:
     request = {"accountId": OWN_TAG_PREFIX + secrets.token_hex(8), "serviceAccount": about}
     email = str(google_call("POST", f"{_API}/{project}/serviceAccounts", request)["email"])
     test = f"{_API}/{project}/serviceAccounts/{email}:testIamPermissions"
-    for _ in range(_TRIES):
+    for _ in Polls(4, _KNOWN_AFTER_SECONDS):
         with suppress(GpuflowError):
             if google_call("POST", test, {"permissions": [_ACT_AS]}).get("permissions"):
                 return email
             break
-        time.sleep(_PAUSE_SECONDS)
     raise GpuflowError(f"You lack {_ACT_AS} on a new service account")
 
 

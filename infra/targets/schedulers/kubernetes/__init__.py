@@ -66,5 +66,5 @@ class KubernetesBackend(SchedulerBackend):
             config.nodes,
             request={"apiVersion": "v1", "kind": "List", "items": planned(job, config, seconds)},
             deadline=f"After {duration(seconds)}, Kubernetes ends the pods",
-            notes=["Nothing is rented.", *["No GPU is asked for."] * (not config.gpus)],
+            notes=["Nothing is rented.", *(["No GPU is asked for."] if not config.gpus else [])],
         )

@@ -94,7 +94,7 @@ class Manifest:
             # So that a runner which cannot start needs no right to read logs.
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
-        pull_secrets = [*config.pull_secrets, *[self.name] * self._has_login]
+        pull_secrets = [*config.pull_secrets, *([self.name] if self._has_login else [])]
         spec = {
             "restartPolicy": "Never",
             "subdomain": self.name,
@@ -147,8 +147,8 @@ def owned_by(name: str, uid: str) -> Object:
 def planned(job: Job, config: KubernetesTarget, seconds: float) -> list[Object]:
     """Return the objects for `gpuflow plan`, with placeholders for ids and secrets."""
     manifest = Manifest(job, config, "run", name := job_name("run", 1), seconds)
-    files = [ARCHIVE, ticket.TICKET, *[ticket.GRANT] * is_bucket(job.store)]
-    files += [LOGIN] * (manifest.secret({})["type"] != "Opaque")
+    files = [ARCHIVE, ticket.TICKET, *([ticket.GRANT] if is_bucket(job.store) else [])]
+    files += [LOGIN] if manifest.secret({})["type"] != "Opaque" else []
     secret = manifest.secret({each: f"<{each}>" for each in files})
     secret["metadata"] |= owned_by(name, "<uid>")
     return [secret, manifest.indexed_job(), service(name, "run", "<uid>")]

@@ -41,7 +41,7 @@ def results(job: Job, config: KubernetesTarget) -> Iterator[CheckResult]:
 def _permissions(api: Namespace) -> str:
     def may(verb: str, kind: str) -> bool:
         asked = {"namespace": api.name, "verb": verb, "resource": kind}
-        asked["group"] = "batch" * (kind == "jobs")
+        asked["group"] = "batch" if kind == "jobs" else ""
         review = api.call("POST", _REVIEWS, {"spec": {"resourceAttributes": asked}})
         return bool(review["status"]["allowed"])
 

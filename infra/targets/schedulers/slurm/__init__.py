@@ -54,5 +54,5 @@ class SlurmBackend(SchedulerBackend):
             config.nodes,
             script=planned(job, config, seconds),
             deadline=f"At each time limit the job is queued again, {end}",
-            notes=["Nothing is rented.", *["No GPU is asked for."] * (not config.gpus)],
+            notes=["Nothing is rented.", *(["No GPU is asked for."] if not config.gpus else [])],
         )

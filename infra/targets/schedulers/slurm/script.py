@@ -77,7 +77,7 @@ def batch_script(
         "",
         *(f"module load {module} || exit" for module in config.modules),
         *(f"{key}={_assigned(value)}" for key, value in variables.items()),
-        *[f"export {KEY_VARIABLE}={key}"] * bool(key),
+        *([f"export {KEY_VARIABLE}={key}"] if key else []),
     ]
     return "\n".join(lines) + _BODY
 
@@ -86,7 +86,7 @@ def planned(job: Job, config: SlurmTarget, seconds: float) -> str:
     """Return the script for `gpuflow plan`, with placeholders for paths and secrets."""
     folder, key = (
         f"/<shared folder>/{keys.attempt('run', 1)}",
-        "<key>" * bool(job.environment.secrets),
+        ("<key>" if job.environment.secrets else ""),
     )
     python = job.environment.python or "<python>"
     return batch_script(config, job_name("run", 1), folder, python, key, seconds)

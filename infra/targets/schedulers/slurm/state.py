@@ -30,7 +30,7 @@ _OUT_OF_MEMORY = re.compile(r"oom.kill|Out Of Memory|[Ee]xceeded (job |step )?me
 def live(job: Listed) -> Status:
     if job.state in ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT"):
         return Status("running", "running")
-    text = job.state.lower() + f": {job.reason}" * (job.reason != "None")
+    text = job.state.lower() + (f": {job.reason}" if job.reason != "None" else "")
     never = f"Slurm will never start the job {job.id}: {job.reason}."
     for pattern, remedy in _NEVER.items():
         if re.search(pattern, job.reason):
@@ -45,7 +45,7 @@ def ended(job: Listed, log: str, has_runners: bool) -> Status:
     """Return the status of a job that has ended. `log` is the end of its output."""
     text = job.state.lower()
     error: GpuflowError
-    said = f"Slurm's job {job.id} is {job.state}" + f":\n{log}" * bool(log)
+    said = f"Slurm's job {job.id} is {job.state}" + (f":\n{log}" if log else "")
     if job.state == "COMPLETED":
         return Status("succeeded", text)
     if job.state == "OUT_OF_MEMORY" or _OUT_OF_MEMORY.search(log):

@@ -18,7 +18,7 @@ _QUOTA_NAMES = {"h100-80gb": "h100", "h100-mega-80gb": "h100-mega", "h200-141gb"
 
 
 def training_quotas(target: VertexTarget, region: str) -> list[Quota]:
-    needed, kind = Counter[str](), "preemptible_" * (target.spot or target.flex_start)
+    needed, kind = Counter[str](), ("preemptible_" if target.spot or target.flex_start else "")
     for group in target.node_groups():
         if (gpus := accelerator(group)) and not group.reservation:
             model = _QUOTA_NAMES.get(short_name(gpus[0]), short_name(gpus[0])).replace("-", "_")
