@@ -118,7 +118,7 @@ class SshNode(Node):
         try:
             async with self._files() as (connection, sftp):
                 if sftp:
-                    await sftp.get(remote, local, follow_symlinks=True, sparse=False)
+                    await _download(sftp, remote, local)
                 else:
                     problem = await get_by_pipe(connection, remote, local)
         except (asyncssh.SFTPNoSuchFile, FileNotFoundError):
@@ -277,3 +277,12 @@ class SshNode(Node):
     def _broken(self, error: Exception | None) -> Unreachable:
         reason = f" ({error})" if error and str(error) else ""
         return Unreachable(f"{self.name}: the SSH connection broke{reason}")
+
+
+async def _download(sftp: asyncssh.SFTPClient, remote: str, local: Path) -> None:
+    # `sftp.get` asks for the size before it opens the file, which may be replaced in between.
+    async with sftp.open(remote, "rb") as source:
+        with local.open("wb") as copy:
+            async for offset, chunk in await source.read_parallel():
+                copy.seek(offset)
+                copy.write(chunk)

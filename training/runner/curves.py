@@ -73,6 +73,9 @@ class CurveWatcher:
     def _files(self) -> Iterator[tuple[Path, Callable[[BinaryIO], Rows]]]:
         yield self._own, self._json_lines
         for parent, _, names in (each for top in self._folders for each in os.walk(top)):
+            # Keras' other workers log into such a folder, and delete it before its end is read.
+            if "/workertemp_" in parent:
+                continue
             for name in sorted(names):
                 if ".tfevents." in name:
                     yield Path(parent, name), _events

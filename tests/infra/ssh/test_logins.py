@@ -1,10 +1,15 @@
 """Accounts as people have set them up."""
 
+import asyncio
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+
+from gpuflow.infra.remote.connect import Route
+from gpuflow.infra.remote.node import Role
+from gpuflow.infra.remote.ssh import SshNode
 
 pytestmark = pytest.mark.slow
 
@@ -24,3 +29,22 @@ def test_a_run_works_whatever_the_login_shell_is_and_prints(network, on_hosts, t
     copies = sorted(Path(result.model).glob("it's 100%! *"))
     assert [each.read_bytes() == content for each in copies] == [True] * 3
     assert [list(host.ours.glob("runs/*")) for host in network.hosts] == [[]] * 3
+
+
+def test_a_file_that_keeps_being_replaced_is_fetched_whole(network, tmp_path):
+    (host,) = network.add()
+    route = Route(f"user@{host.address}", str(network.key), str(network.known_hosts), os.devnull)
+    node, contents = SshNode("host", Role(), route, "~/.gpuflow", "run", ""), ("short", "x" * 900)
+    replace = 'for text; do printf "$text" >/tmp/new; mv /tmp/new /tmp/beat; done'
+
+    async def fetch_all():
+        await node.reach()
+        await node.run(["sh", "-c", replace, "sh", *contents])
+        writing = asyncio.create_task(node.run(["sh", "-c", replace, "sh", *contents * 100]))
+        while not writing.done():
+            await node.get("/tmp/beat", tmp_path / "copy")
+            assert (tmp_path / "copy").read_text() in contents
+        assert not writing.result().code
+        node.close()
+
+    asyncio.run(fetch_all())

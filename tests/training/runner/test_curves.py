@@ -68,7 +68,7 @@ def test_a_record_that_is_half_written_waits_for_its_rest(watch, work, tmp_path)
 
 def test_keras_folders_keep_the_same_tag_apart(watch, work):
     look = watch()
-    for value, part in enumerate(("train", "validation")):
+    for value, part in enumerate(("train", "validation", "workertemp_1/test")):
         with SummaryWriter(work / "logs" / part) as writer:
             writer.add_scalar("epoch_loss", value, 0)
     assert look() == {"train/epoch_loss": [[0, 0]], "validation/epoch_loss": [[0, 1]]}
