@@ -91,7 +91,7 @@ image: install system-packages tools
 	fi
 
 chaos: install system-packages tools container-image kubernetes image keras weights
-	$(BIN)/pytest -n 3 --dist worksteal -m ""
+	$(BIN)/pytest -n 4 --dist worksteal -m chaos
 
 # On a real account, for at most $2. For example: TARGET=aws SET='target.allow_from=203.0.113.7'
 smoke: .venv/runs

@@ -135,6 +135,7 @@ def test_verify_names_the_host_with_a_slow_link(gpuflow, network):
     network.add(3)[1].cap(20)
     document = {"target": network.target(), "data": {"source": "sklearn:digits"}}
     document |= {"train": {"max_steps": 1}, "environment": {"python": sys.executable}}
+    document |= {"gate": {"baseline": False}}
     run = gpuflow("run", gpuflow.job(document), "--json")
     slow = run.json["nodes"][1]["name"]
     assert re.findall(r"Warning: (.*) reaches its neighbours", run.stderr) == [slow]
