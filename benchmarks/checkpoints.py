@@ -41,7 +41,10 @@ s3 = boto3.client("s3", endpoint_url="{ENDPOINT}", config=botocore.config.Config
 start = time.monotonic()
 s3.upload_file(path, "s3-bucket", "ours/file")
 """
-SAVING = 'yes | head -c 1000000000 >"$GPUFLOW_CHECKPOINT_DIR/weights.bin"; echo saved; sleep 900'
+SAVING = """
+    { yes || true; } | head -c 1000000000 >"$GPUFLOW_CHECKPOINT_DIR/weights.bin"
+    echo saved; sleep 900
+"""
 # A step is a second's sleep, so that the two cores are left to gpuflow.
 STEPPING = """
     cd "$GPUFLOW_CHECKPOINT_DIR"; step=$(cat step 2>/dev/null || echo 10000)

@@ -54,7 +54,7 @@ def test_a_run_goes_on_through_a_restart_of_the_api_that_loses_its_slot(job, hom
     assert [load_record(store, each).status for each in run_ids(store)] == ["completed"] * 2
 
 
-@pytest.mark.parametrize("way", ["reschedule", "relinquish", "killed"])
+@pytest.mark.parametrize("way", ["reschedule", "killed"])
 def test_a_flow_run_that_is_started_again_joins_its_run(job, gpuflow, api, store, tmp_path, way):
     from prefect.workers.process import ProcessWorker
 

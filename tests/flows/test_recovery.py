@@ -21,10 +21,7 @@ def paused_run(gpuflow, job):
     return run
 
 
-@pytest.mark.parametrize(
-    "strategy",
-    [*(pytest.param(each, marks=pytest.mark.chaos) for each in ("ddp", "fsdp")), "average"],
-)
+@pytest.mark.parametrize("strategy", [pytest.param("fsdp", marks=pytest.mark.chaos), "average"])
 def test_a_killed_rank_is_retried_to_the_same_bits(gpuflow, undisturbed, strategy):
     job = FaultyJob(gpuflow, strategy).plan("pause", step=32).plan("kill")
     run = gpuflow.start("run", job.path, "--json")

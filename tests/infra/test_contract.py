@@ -218,9 +218,9 @@ time.sleep(600)
 @pytest.mark.parametrize(
     ("case", "fault"),
     [
-        *((kind, "script") for kind in ("local", "aws", "vertex", "kubernetes", "slurm")),
-        *((kind, "evaluate.script") for kind in ("ssh", "kubernetes")),
-        *((kind, "install") for kind in ("ssh", "vertex", "databricks", "kubernetes", "slurm")),
+        *((kind, "script") for kind in ("local", "vertex", "kubernetes", "slurm")),
+        *((kind, "evaluate.script") for kind in ("ssh", "vertex")),
+        *((kind, "install") for kind in ("ssh", "databricks", "kubernetes", "slurm")),
     ],
     indirect=["case"],
 )

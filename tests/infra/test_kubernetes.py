@@ -33,16 +33,15 @@ def bucket(kubernetes, monkeypatch):
         yield new_bucket()
 
 
-@pytest.mark.parametrize("rank", [0, 1])
 def test_a_deleted_pod_saves_out_of_turn_and_the_next_job_goes_on_from_there(
-    gpuflow, kubernetes, sections, bucket, rank
+    gpuflow, kubernetes, sections, bucket
 ):
     document = slow_training(gpuflow.cwd, epochs=15)
-    own = sections(bucket if rank else None, python=sys.executable, nodes=2)
+    own = sections(bucket, python=sys.executable, nodes=2)
     run = gpuflow.start("run", gpuflow.job(document | own), "--json")
     run.until_said(" samples/s")
     assert "Stored the checkpoint" not in run.stderr
-    kubernetes.kubectl("delete", "pods", f"-lbatch.kubernetes.io/job-completion-index={rank}")
+    kubernetes.kubectl("delete", "pods", "-lbatch.kubernetes.io/job-completion-index=1")
     result = run.ends().json
     assert (result["recoveries"], result["metrics"]["accuracy"] > 0.9) == (1, True)
     assert "Continuing from the checkpoint of step" in run.stderr

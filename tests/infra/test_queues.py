@@ -66,6 +66,7 @@ def settings(sections):
 
 
 @pytest.mark.chaos
+@pytest.mark.parametrize("queue", ["slurm"], indirect=True)
 def test_mnist_scores_at_least_0_975_on_two_nodes(gpuflow, queue, mnist):
     sections = queue.sections(sys.executable) | {"data.source": str(mnist)}
     result = gpuflow("run", EXAMPLES / "mnist.yaml", *settings(sections), "--json").json
@@ -83,7 +84,11 @@ def test_a_users_script_trains_on_two_nodes(gpuflow, queue):
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("end", ["ctrl-c", "reap", "down"])
+@pytest.mark.parametrize(
+    ("queue", "end"),
+    [("kubernetes", "reap"), ("slurm", "ctrl-c"), ("slurm", "down")],
+    indirect=["queue"],
+)
 def test_however_it_ends_nothing_of_ours_is_left_and_a_resume_goes_on(
     gpuflow, queue, document, end
 ):

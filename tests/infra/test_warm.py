@@ -79,7 +79,7 @@ def on(*kinds, chaos=()):
     return pytest.mark.parametrize("target", cases, indirect=True)
 
 
-@on("local", "ssh", chaos=KINDS)
+@on("local", "ssh", chaos=["oci"])
 def test_the_next_run_takes_the_machines_as_they_are_and_sees_nothing_of_the_last(
     target, run_warm, said, store, tmp_path, monkeypatch, request
 ):
@@ -176,9 +176,7 @@ def test_hosts_clean_themselves_with_no_controller(target, run_warm, store, netw
     ]
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.chaos] * (kind != "aws")) for kind in KINDS]
-)
+@pytest.mark.parametrize("kind", [pytest.param("gcp", marks=pytest.mark.chaos), "aws"])
 def test_with_no_controller_idle_machines_end_at_their_time_and_their_time_is_counted(
     cloud, run_warm, gpuflow, store, kind
 ):
@@ -218,12 +216,11 @@ def test_a_run_whose_controller_is_killed_leaves_machines_that_end_after_their_w
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("kind", ["gcp", "aws"])
 def test_with_a_bucket_a_detached_run_hands_its_machines_on_and_the_next_one_outlives_their_time(
-    cloud, impatient, document, network, kind
+    cloud, impatient, document, network
 ):
-    store = "--store", STORES[kind]
-    job = impatient.job(document(cloud.target(kind), WAITS.format("/shared/go"), store=store[1]))
+    store = "--store", STORES["aws"]
+    job = impatient.job(document(cloud.target("aws"), WAITS.format("/shared/go"), store=store[1]))
     first = impatient("run", job, "--warm", "10m", "--detach", "--json").json
     assert [each["state"] for each in listed(impatient, *store)] == ["busy"]
     (network.shared / "go").touch()

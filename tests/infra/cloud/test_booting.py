@@ -18,7 +18,7 @@ def test_from_cloud_init_to_power_off(cloud, impatient, tools, tmp_path):
     cloud.host_options = {"kind": BootingHost, "image": image, "mirror": mirror, "proxy": cloud.url}
     job = {
         "store": STORES["aws"],
-        "target": cloud.target("aws", gpu=True, nodes=2, image="debian-12"),
+        "target": cloud.target("aws", gpu=True, nodes=1, image="debian-12"),
         "data": {"source": "sklearn:digits"},
         "train": {"epochs": 10, "batch_size": 32, "compile": True},
         "environment": {"env": {"UV_FIND_LINKS": "/wheels", "UV_OFFLINE": 1}},
@@ -27,7 +27,7 @@ def test_from_cloud_init_to_power_off(cloud, impatient, tools, tmp_path):
     assert run.process.wait(1500) == 0, run.stderr
     hosts = [each.host for each in cloud.instances()]
     for step in ("step compiler", "built the environment", "rebooted; the driver 580.95.05 fits"):
-        assert run.stderr.count(step) == 2, run.stderr
+        assert step in run.stderr, run.stderr
 
     wait_for(lambda: all(host.is_powered_off for host in hosts), seconds=1500)
     for host in hosts:

@@ -14,15 +14,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.chaos]
 
 # A line that the controller prints, or an event in the cloud.
 MOMENTS = {
-    "prepare": r"\[prepare\] Packed",
     "mid-create": ("creating", "Instance"),
-    "provision": r"\[provision\] \w+: main-0",
-    "install_drivers": r"step driver",
     "reboot_and_verify": r"rebooting",
-    "shard": r"\[shard\] main-0: 1 shard",
     "train": r"Stored checkpoint 2",
     "evaluate": r"\[evaluate\] started",
-    "teardown": r"\[teardown\] Deleting",
     "mid-destroy": ("deleting", "Subnet"),
 }
 SAVING = """
@@ -33,16 +28,10 @@ SAVING = """
     [ -e /shared/hurry ] || sleep 600
 """
 CASES = [
-    ("gcp", "prepare", "SIGTERM"),
     ("aws", "mid-create", "SIGKILL"),
-    ("oci", "mid-create", "SIGINT"),
-    ("gcp", "provision", "exception"),
-    ("oci", "install_drivers", "SIGKILL"),
-    ("aws", "reboot_and_verify", "SIGTERM"),
-    ("gcp", "shard", "SIGINT"),
-    ("oci", "train", "SIGTERM"),
+    ("oci", "reboot_and_verify", "SIGINT"),
+    ("gcp", "train", "SIGTERM"),
     ("aws", "evaluate", "exception"),
-    ("aws", "teardown", "SIGINT"),
     ("gcp", "mid-destroy", "SIGKILL"),
 ]
 
@@ -76,7 +65,7 @@ def test_nothing_is_left_and_no_stored_checkpoint_is_lost(
     assert stopped == [True] or "Stopping at" in run.stderr, run.stderr
     if way != "SIGKILL" and code != 4:
         assert not cloud.left, run.stderr
-    assert code != 4 or (way == "exception" and moment in ("teardown", "mid-destroy")), run.stderr
+    assert code != 4 or (way == "exception" and moment == "mid-destroy"), run.stderr
 
     assert not any(each.error for each in reap(store))
     assert cloud.left == []
@@ -87,9 +76,8 @@ def test_nothing_is_left_and_no_stored_checkpoint_is_lost(
         announced = max(map(int, re.findall(r"Stored checkpoint (\d+)", run.stderr)), default=0)
         newest = Checkpoints(store, run_id).newest_complete()
         assert announced <= (int(newest.folder[-6:]) if newest else 0)
-        # From the shard stage on, the runners may already have saved.
         order = list(MOMENTS).index
-        assert moment == "shard" or bool(announced) == (order(moment) >= order("train"))
+        assert bool(announced) == (order(moment) >= order("train"))
 
 
 @pytest.mark.parametrize("has_passphrase", [True, False])

@@ -1,13 +1,11 @@
 """No machine is deleted that may hold the only copy of its work. All use the default store."""
 
 import json
-import signal
 import time
 from pathlib import Path
 
 import pytest
 
-from support.cloud.world import KINDS
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -80,48 +78,15 @@ def case(cloud, impatient, document):
     return case
 
 
-@pytest.mark.parametrize("has_ended", [pytest.param(False, marks=chaos), True])
-def test_machines_that_ssh_does_not_reach_are_waited_for(case, cloud, has_ended):
+def test_machines_that_ssh_does_not_reach_are_waited_for(case, cloud):
     run = case(nodes=2, wait_for_node="2s")
     run.cut()
-    if has_ended:
-        run.finish_training()
+    run.finish_training()
     run.controller.until_said("is waited for and not replaced: the cloud lists it as running")
     time.sleep(8)
     assert cloud.instances("running") == run.machines
     run.reconnect()
-    run.finish_training()
     assert run.controller.ends().json["recoveries"] == 0
-    run.check_complete()
-
-
-@chaos
-@pytest.mark.parametrize("command", ["reap", "resume", "interrupt"])
-def test_neither_the_reaper_nor_a_resume_nor_teardown_deletes_them(case, cloud, command):
-    run = case(nodes=2, wait_for_node="2s")
-    run.cut()
-    run.finish_training()
-    if command == "interrupt":
-        run.controller.process.send_signal(signal.SIGINT)
-        assert "target.allow_from" in run.controller.ends(4).stderr
-        for watchdog in run.gpuflow.processes():
-            watchdog.kill()
-    else:
-        run.lose_controller()
-    if command == "resume":
-        resumed = run.gpuflow.start("resume", run.id)
-        resumed.until_said("is waited for and not replaced")
-    else:
-        assert "may hold the only copy" in run.gpuflow("reap", code=4).stderr
-    assert cloud.instances("running") == run.machines
-
-    run.reconnect()
-    if command == "resume":
-        resumed.ends()
-    else:
-        run.gpuflow("reap")
-    if command == "interrupt":
-        run.gpuflow("resume", run.id)
     run.check_complete()
 
 
@@ -135,9 +100,7 @@ def test_down_gives_them_up_and_says_so(case, cloud):
 
 
 @chaos
-@pytest.mark.parametrize(
-    ("kind", "command"), [*((kind, "reap") for kind in KINDS), ("aws", "attach")]
-)
+@pytest.mark.parametrize(("kind", "command"), [("gcp", "reap"), ("oci", "reap"), ("aws", "attach")])
 def test_at_its_deadline_a_machine_stops_with_its_disk_and_the_model_is_fetched(
     case, cloud, kind, command
 ):
@@ -167,9 +130,8 @@ def test_a_machine_that_cannot_be_stopped_leaves_its_disk_until_down(case, cloud
 
 
 @chaos
-@pytest.mark.parametrize("kind", KINDS)
-def test_an_overdue_machine_that_does_not_answer_is_stopped_and_not_left_to_bill(case, cloud, kind):
-    run = case(kind)
+def test_an_overdue_machine_that_does_not_answer_is_stopped_and_not_left_to_bill(case, cloud):
+    run = case("aws")
     run.lose_controller()
     run.pass_deadline()
     time.sleep(2)

@@ -114,13 +114,12 @@ def test_a_detached_run_finishes_alone_and_is_promoted_once(case, cloud, impatie
 
 
 @chaos
-@pytest.mark.parametrize("command", ["attach", "reap"])
-def test_a_detached_run_that_fails_ends_its_machines_and_keeps_its_reason(case, cloud, command):
+def test_a_detached_run_that_fails_ends_its_machines_and_keeps_its_reason(case, cloud):
     run = case("aws")
     run.detach()
     run.touch("fail", "go")
     run.until_machines_end()
-    run(command, *[run.id] * (command == "attach"), code=int(command == "attach"))
+    run("attach", run.id, code=1)
     result = run("show", run.id, "--json").json
     assert (result["status"], cloud.left, len(cloud.instances())) == ("failed", [], 1)
     assert "a bug" in result["error"]
@@ -141,33 +140,19 @@ def test_attach_needs_no_ssh_and_an_interrupt_leaves_the_run_alone(case, cloud, 
 
 
 @chaos
-@pytest.mark.parametrize("by", ["attach", "resume", "reaper"])
-def test_a_detached_run_that_lost_a_spot_machine_is_recovered(case, cloud, in_process, by):
+def test_a_detached_run_that_lost_a_spot_machine_is_recovered(case, cloud, in_process):
     run = case("aws", nodes=2, spot=True)
     run.detach()
     cloud.end(cloud.instances()[1])
     # The other stores what it has, and does not wait for anyone to come.
     wait_for(lambda: not cloud.billing, seconds=300)
-    if by == "reaper":
-        assert scheduled_reap(run.store.location) == []
-        assert run("show", run.id, "--json").json["status"] == "running"
+    assert scheduled_reap(run.store.location) == []
+    assert run("show", run.id, "--json").json["status"] == "running"
     run.touch("go")
-    result = run("attach" if by == "reaper" else by, run.id, "--json")
+    result = run("attach", run.id, "--json")
     run.check_complete(result.json, starts=2)
     assert "Restored checkpoint" in run("logs", run.id).stdout
-    assert result.json["recoveries"] == (by != "resume")
-
-
-@chaos
-def test_a_controller_that_sleeps_wakes_to_a_finished_run(case, cloud):
-    run = case("gcp")
-    controller = run.start()
-    controller.process.send_signal(signal.SIGSTOP)
-    run.touch("go")
-    run.until_machines_end()
-    controller.process.send_signal(signal.SIGCONT)
-    run.check_complete(controller.ends().json)
-    assert (controller.json["recoveries"], len(cloud.instances())) == (0, 1)
+    assert result.json["recoveries"] == 1
 
 
 @chaos

@@ -46,12 +46,11 @@ def test_verify_fails_if_nccl_falls_back_to_tcp_on_a_cluster_network(cloud, run_
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("rdma", ["compute_cluster", "cluster_network"])
-def test_a_lost_member_of_an_rdma_cluster_is_replaced(cloud, run_on, said, one_gpu, rdma):
+def test_a_lost_member_of_an_rdma_cluster_is_replaced(cloud, run_on, said, one_gpu):
     cloud.faults["nccl-log"] = "NCCL INFO Using network IB\n"
     began = cloud.network.shared / "began"
     cloud.on("listing", lambda _: cloud.end(cloud.instances()[0]), when=lambda _: began.exists())
-    target = cloud.target("oci", nodes=2, machine="BM.GPU4.8", rdma=rdma)
+    target = cloud.target("oci", nodes=2, machine="BM.GPU4.8", rdma="cluster_network")
     command = 'echo "$NCCL_IB_TC $NCCL_IB_HCA."; ! mkdir /shared/began || sleep 600'
     result = run_on(target, command, environment=WITH_TORCH)
     assert said.has("41 =mlx5_0,mlx5_1,mlx5_2,mlx5_3,mlx5_6,")

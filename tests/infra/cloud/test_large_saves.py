@@ -16,9 +16,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.chaos]
 GB = 10**9
 SAVING = """
     cd "$GPUFLOW_CHECKPOINT_DIR"
-    yes frozen | head -c 200M >frozen.bin
+    { yes frozen || true; } | head -c 200M >frozen.bin
     for step in 1 2; do
-        yes $step | head -c 800M >weights.bin
+        { yes $step || true; } | head -c 800M >weights.bin
         until [ -e /shared/stored-$step ]; do sleep 0.2; done
     done
     echo weights >"$GPUFLOW_OUTPUT_DIR/model.pt"

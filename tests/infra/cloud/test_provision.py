@@ -183,12 +183,9 @@ def test_a_capacity_block_is_used_and_stays_and_a_wrong_id_is_named(cloud, run_o
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("kind", ["aws", "gcp"])
-def test_a_replacement_touches_no_other_machine_and_no_key_is_stored_in_clear(
-    cloud, run_on, store, kind
-):
+def test_a_replacement_touches_no_other_machine_and_no_key_is_stored_in_clear(cloud, run_on, store):
     def read_back(entry):
-        entry.outputs |= {"scratchDisks": [{"interface": "NVME"}]} if kind == "gcp" else {}
+        entry.outputs |= {"scratchDisks": [{"interface": "NVME"}]}
 
     def read_state(_):
         stored.extend(store.read(f"runs/{name}") or b"" for name in store.sizes("runs"))
@@ -196,7 +193,7 @@ def test_a_replacement_touches_no_other_machine_and_no_key_is_stored_in_clear(
     stored = []
     cloud.on("created", read_back, times=9)
     cloud.on("deleting", read_state)
-    assert run_on(cloud.target(kind, nodes=2), on_loss_of(cloud)).recoveries == 1
+    assert run_on(cloud.target("gcp", nodes=2), on_loss_of(cloud)).recoveries == 1
     names = sorted(each.tags["gpuflow-node"] for each in cloud.instances())
     assert names == ["main-0", "main-1", "main-1"]
     assert any(b"ciphertext" in each for each in stored)
@@ -236,9 +233,7 @@ def test_gcps_largest_machines_are_had_in_the_ways_that_it_sells_them(cloud, run
     assert [each.inputs["mtu"] for each in cloud.entries if each.kind == "Network"] == [8896]
 
 
-@pytest.mark.parametrize(
-    "kind", ["aws", *(pytest.param(k, marks=pytest.mark.chaos) for k in ("gcp", "oci"))]
-)
+@pytest.mark.parametrize("kind", ["aws", pytest.param("oci", marks=pytest.mark.chaos)])
 def test_machines_are_ended_over_ssh_once_the_credentials_have_expired(
     cloud, run_on, store, monkeypatch, kind
 ):

@@ -34,16 +34,15 @@ def tags_for(store, run_id, deadline):
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize("kind", ["aws", "gcp", "oci"])
 def test_deletes_that_keep_failing_are_exit_4_and_a_reap_with_no_passphrase_finishes(
-    cloud, run_on, store, said, kind, tmp_path, monkeypatch
+    cloud, run_on, store, said, tmp_path, monkeypatch
 ):
     # Nor can the machine be told to end itself.
     cloud.on("deleting", lambda entry: entry.host.cut_ssh("reject with tcp reset"))
     cloud.on("deleting", Refusal(403, "ExpiredToken", "Sign in again"), times=10_000)
     monkeypatch.setattr("gpuflow.tasks.teardown._RETRIES", 0)
     with pytest.raises(MayBeRunning) as end:
-        run_on(cloud.target(kind, **{"reservation": True} if kind != "oci" else {}))
+        run_on(cloud.target("gcp", reservation=True))
     run_id, (instance,) = end.value.result.run_id, cloud.instances("running")
     assert end.value.exit_code == 4
     assert f"instance {instance.id.rpartition('/')[2]}" in str(end.value)

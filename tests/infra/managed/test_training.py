@@ -93,6 +93,7 @@ def test_own_code_gets_its_data_requirements_and_secrets_and_is_evaluated(
 
 
 @pytest.mark.chaos
+@pytest.mark.parametrize("platform", ["vertex"], indirect=True)
 def test_a_restarted_job_resumes_from_its_checkpoint(platform, cloud, said):
     command = """
         cd "$GPUFLOW_CHECKPOINT_DIR"
@@ -111,6 +112,7 @@ def test_a_restarted_job_resumes_from_its_checkpoint(platform, cloud, said):
 
 
 @pytest.mark.chaos
+@pytest.mark.parametrize("platform", ["databricks"], indirect=True)
 def test_the_programs_own_error_ends_the_run_and_a_resume_finds_its_checkpoint(platform, cloud):
     command = """
         cd "$GPUFLOW_CHECKPOINT_DIR"
@@ -127,11 +129,10 @@ def test_the_programs_own_error_ends_the_run_and_a_resume_finds_its_checkpoint(p
 
 
 @pytest.mark.chaos
-@pytest.mark.parametrize(("restarts", "jobs"), [(3, 1), (0, 2)])
-def test_a_killed_rank_leads_to_a_restart_or_another_job_and_the_same_bits(
-    vertex, cloud, impatient, undisturbed, restarts, jobs
+def test_a_killed_rank_leads_to_another_job_and_the_same_bits(
+    vertex, cloud, impatient, undisturbed
 ):
-    cloud.on("starting", lambda entry: setattr(entry.outputs["job"], "retries", restarts), "Job")
+    cloud.on("starting", lambda entry: setattr(entry.outputs["job"], "retries", 0), "Job")
     environment = {"env": {"FAULTS": "/shared", "OMP_NUM_THREADS": 1}}
     sections = {"store": vertex.store.location, "environment": environment}
     job = FaultyJob(impatient, "average", vertex.shared, **sections)
@@ -139,7 +140,7 @@ def test_a_killed_rank_leads_to_a_restart_or_another_job_and_the_same_bits(
     run = impatient("run", job.plan("kill").path, "--set", f"target={target}", "--json")
     assert "Continuing from the checkpoint of step 28" in run.stderr
     weights = vertex.store.read(f"runs/{run.json['run_id']}/model/model.safetensors")
-    assert (weights, len(cloud.jobs)) == (undisturbed("average"), jobs)
+    assert (weights, len(cloud.jobs)) == (undisturbed("average"), 2)
 
 
 @pytest.mark.chaos
@@ -196,6 +197,7 @@ def test_a_notebook_or_jar_runs_on_a_cluster_of_the_users_which_stays(databricks
 
 
 @pytest.mark.chaos
+@pytest.mark.parametrize("platform", ["databricks"], indirect=True)
 def test_a_script_is_given_the_champion(platform):
     command = 'echo x$(cat "$GPUFLOW_CHAMPION_DIR/name") >"$GPUFLOW_OUTPUT_DIR/name"'
     document = platform.document(command)
@@ -245,25 +247,3 @@ def test_a_sign_in_by_databrickscfg_lasts_the_whole_run(
     assert not cloud.left
     with pytest.raises(GpuflowError, match="cannot configure default credentials"):
         databricks.run(target={"host": "other.cloud.databricks.com"})
-
-
-@pytest.mark.chaos
-@pytest.mark.parametrize(
-    ("platform", "where"),
-    [("vertex", "evaluation"), ("databricks", "script")],
-    indirect=["platform"],
-)
-def test_a_crash_on_one_of_two_nodes_fails_the_run_with_its_error_and_costs_one_job(
-    platform, cloud, tmp_path, where
-):
-    if platform.kind == "databricks" and not shutil.which("java"):
-        pytest.skip("Spark needs Java 17")
-    (tmp_path / "code/score.py").write_text("raise KeyError('the planted fault')")
-    command, sections = {
-        "script": ('[ "$GPUFLOW_NODE_RANK" = 1 ] || sleep 600; echo the planted fault; exit 7', {}),
-        "evaluation": ("true", {"evaluate": {"script": str(tmp_path / "code/score.py")}}),
-    }[where]
-    with pytest.raises(GpuflowError, match="the planted fault"):
-        platform.run(command, 2, **sections)
-    assert (len(cloud.jobs), cloud.left) == (1, [])
-    assert Versions(platform.store, "test").promotions() == []

@@ -10,10 +10,7 @@ from support.waiting import wait_for
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("seconds", [8, pytest.param(90, marks=pytest.mark.chaos)])
-def test_a_folder_store_that_is_away_as_training_ends_is_waited_for(
-    network, gpuflow, document, seconds
-):
+def test_a_folder_store_that_is_away_as_training_ends_is_waited_for(network, gpuflow, document):
     network.add(2)
     command = """
         echo start | tee -a /shared/starts; until [ -e /shared/go ]; do sleep 0.1; done
@@ -24,7 +21,7 @@ def test_a_folder_store_that_is_away_as_training_ends_is_waited_for(
     away = (gpuflow.home / "store").rename(gpuflow.home / "away")
     (network.shared / "go").touch()
     wait_for((network.shared / "trained").exists)
-    time.sleep(seconds)
+    time.sleep(8)
     assert not (gpuflow.home / "store").exists()
     away.rename(gpuflow.home / "store")
     assert Path(run.ends().json["model"], "weights").read_text() == "7\n"

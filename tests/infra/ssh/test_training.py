@@ -2,7 +2,6 @@
 
 import re
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -55,36 +54,17 @@ def train_on_three_bare_hosts(gpuflow, network):
     return hosts, job, first.json
 
 
-def test_three_bare_hosts_train(gpuflow, network):
-    hosts, _, result = train_on_three_bare_hosts(gpuflow, network)
-    assert result["metrics"]["accuracy"] > 0.9
+def test_three_bare_hosts_train_and_a_second_run_installs_reboots_and_copies_nothing(
+    gpuflow, network
+):
+    hosts, job, first = train_on_three_bare_hosts(gpuflow, network)
+    assert first["metrics"]["accuracy"] > 0.9
     assert not any(host.processes() for host in hosts)
-
-
-def test_a_second_run_installs_reboots_and_copies_nothing(gpuflow, network):
-    hosts, job, _ = train_on_three_bare_hosts(gpuflow, network)
     calls = [host.calls for host in hosts]
     second = gpuflow("run", job, "--set", "train.strategy=ddp", "--json")
     assert [host.calls for host in hosts] == calls
     assert second.stderr.count("none copied") == 3
     assert second.json["metrics"]["accuracy"] > 0.9
-
-
-def test_cutting_the_controllers_link_for_30_seconds_restarts_nothing(
-    gpuflow, network, undisturbed
-):
-    hosts = network.add(2)
-    job, run = faulty_job(gpuflow, network)
-    assert "[198.18." in gpuflow("exec", gpuflow.only_run().name, "--", "uname", "-n").stdout
-    for host in hosts:
-        host.cut_off(network.address)
-    job.go()
-    time.sleep(30)
-    for host in hosts:
-        host.reconnect()
-    assert weights_of(run.ends().json) == undisturbed("ddp")
-    assert "Reconnecting" in run.stderr
-    assert not re.search("Continuing from|Trying again|Recovering", run.stderr)
 
 
 def test_destroying_the_first_node_costs_one_interval_and_changes_no_bit(

@@ -1,7 +1,6 @@
 """Runs `gpuflow` with the waits that real clouds need cut short.
 
 With STOP_AT, it sends itself STOP_SIGNAL at the first line that matches. SIGUSR1 raises.
-With PAUSE_AT_STAGES, it stops as each stage begins, until it gets SIGCONT.
 WAITS, in JSON, changes further waits.
 """
 
@@ -35,9 +34,6 @@ WAYS = {
 
 
 def stop_if_due(line):
-    if os.environ.get("PAUSE_AT_STAGES") and re.fullmatch(r"\[\w+\] started", line):
-        print(f"Pausing at {line}", flush=True, file=sys.stderr)
-        os.kill(os.getpid(), signal.SIGSTOP)
     if os.environ.get("STOP_AT") and re.search(os.environ["STOP_AT"], line):
         del os.environ["STOP_AT"]
         print(f"Stopping at: {line}", flush=True, file=sys.stderr)
