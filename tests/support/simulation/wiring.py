@@ -1,5 +1,6 @@
 """Puts the simulation's stand-ins at the edges of the real code, and plays seeds."""
 
+import gc
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -82,6 +83,16 @@ def _request(config, submission):
 
 
 @contextmanager
+def _old_objects_frozen():
+    # Each seed leaves cycles, and the collector would search all imported libraries for them.
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@contextmanager
 def simulating():
     """Yield a function that plays a seed, and returns its world."""
 
@@ -123,7 +134,7 @@ def simulating():
         "tasks.reporting.emit_event": nothing,
         "core.report.page.render": lambda _: "",
     }
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, _old_objects_frozen():
         for name, stand_in in edges.items():
             patch.setattr(f"gpuflow.{name}", stand_in)
         patch.setattr(stage, "task", _task)
