@@ -38,4 +38,4 @@ def data_summary(model_description: Document) -> Document | None:
 
 def task_of(job: Document) -> str:
     """Return a stored job's train.task. A model of format 1 may be from before that field."""
-    return str(job["train"].get("task", "classification"))
+    return str(job.get("train", {}).get("task", "classification"))

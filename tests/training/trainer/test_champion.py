@@ -61,10 +61,12 @@ def test_a_warm_start_takes_each_known_class_by_its_name(tmp_path):
     save_weights(old.state_dict(), tmp_path / "model.safetensors")
     (tmp_path / DESCRIPTION).write_bytes(ModelDescription("old", {}, "", {}, ["b", "c"]).dump())
     fresh = new[-1].weight[0].clone()
-    assert "Started from" in start_from_champion(new, tmp_path, ["a", "b", "c"])
+    assert "Started from" in start_from_champion(new, tmp_path, "classification", ["a", "b", "c"])
     assert torch.equal(new[1].weight, old[1].weight)
     assert torch.equal(new[-1].weight, torch.cat([fresh[None], old[-1].weight]))
-    assert "do not fit" in start_from_champion(mlp([5], 2, [3]), tmp_path, ["b", "c"])
+    wider = mlp([5], 2, [3])
+    assert "do not fit" in start_from_champion(wider, tmp_path, "classification", ["b", "c"])
+    assert "another train.task" in start_from_champion(new, tmp_path, "regression", [])
 
 
 def test_it_reads_a_table_by_its_own_columns(tmp_path):
