@@ -77,6 +77,7 @@ SAFEGUARDS = {
 }
 
 
+@pytest.mark.chaos
 @pytest.mark.slow
 @pytest.mark.parametrize("safeguard", SAFEGUARDS)
 def test_a_safeguard_that_is_taken_out_is_missed(play, monkeypatch, safeguard):

@@ -107,6 +107,7 @@ def test_prefects_own_deploy_takes_our_prefect_yaml(gpuflow, api, pools, tmp_pat
     assert load_record(store, *run_ids(store)).metrics["accuracy"] > 0.7
 
 
+@pytest.mark.chaos
 def test_what_workers_could_not_run_is_refused(in_process, api, pools, tmp_path):
     job = Job(name="refused", data={"source": "sklearn:digits"})
     in_folder = job.model_copy(update={"store": str(tmp_path / "store")})

@@ -12,7 +12,8 @@ from support.command import EXAMPLES, ROOT
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("strategy", ["average", pytest.param("ddp", marks=pytest.mark.chaos)])
+@pytest.mark.chaos
+@pytest.mark.parametrize("strategy", ["average", "ddp"])
 def test_mnist_scores_at_least_0_975(gpuflow, mnist, strategy):
     settings = "--set", f"data.source={mnist}", "--set", f"train.strategy={strategy}"
     result = gpuflow("run", EXAMPLES / "mnist.yaml", *settings, "--json").json

@@ -61,13 +61,8 @@ def arrays(folder):
     return {"data": {"source": "all.npz"}, "model": model}, folder / "new.npy"
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        pytest.param(f, marks=[pytest.mark.chaos] * (f is not table))
-        for f in (table, images, arrays)
-    ],
-)
+@pytest.mark.chaos
+@pytest.mark.parametrize("make", [table, images, arrays])
 def test_mlflow_loads_the_model_with_no_gpuflow_and_predicts_as_we_do(
     gpuflow, tracking, tmp_path, make
 ):

@@ -31,7 +31,8 @@ output = pathlib.Path(os.environ["GPUFLOW_OUTPUT_DIR"])
 """
 
 
-@pytest.mark.parametrize("rank", [1, pytest.param(0, marks=pytest.mark.chaos)])
+@pytest.mark.chaos
+@pytest.mark.parametrize("rank", [0, 1])
 def test_a_snapshot_in_the_working_folder_survives_a_kill(gpuflow, rank):
     (gpuflow.cwd / "code").mkdir()
     (gpuflow.cwd / "code/train.py").write_text(SNAPSHOT)

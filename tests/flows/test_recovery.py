@@ -137,7 +137,8 @@ def test_down_displaces_a_live_owner_and_spares_a_run_beside_it(gpuflow, undistu
     assert gpuflow("show", run_id, "--json").json["status"] == "cancelled"
 
 
-@pytest.mark.parametrize("beside", ["attach", pytest.param("reap", marks=pytest.mark.chaos)])
+@pytest.mark.chaos
+@pytest.mark.parametrize("beside", ["attach", "reap"])
 def test_two_that_attach_in_the_same_moment_both_see_the_run_to_its_end(gpuflow, beside):
     (work := gpuflow.cwd / "work").mkdir()
     command = f'until [ -e {work}/go ]; do sleep 0.1; done; echo 7 >"$GPUFLOW_OUTPUT_DIR/w.bin"'

@@ -58,7 +58,8 @@ def test_two_nodes_train_in_containers(gpuflow, tmp_path):
     assert f"in {IMAGE}" in run.stderr
 
 
-@pytest.mark.parametrize("end", ["ctrl-c", pytest.param("kill", marks=pytest.mark.chaos)])
+@pytest.mark.chaos
+@pytest.mark.parametrize("end", ["ctrl-c", "kill"])
 def test_cancelling_stores_the_checkpoint_and_leaves_no_container(gpuflow, document, end):
     command = 'echo 1 >"$GPUFLOW_CHECKPOINT_DIR/state"; echo saved; sleep 600'
     job = document({"nodes": 2}, command, environment={"image": IMAGE})

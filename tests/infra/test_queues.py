@@ -74,6 +74,7 @@ def test_mnist_scores_at_least_0_975_on_two_nodes(gpuflow, queue, mnist):
     assert len({node["address"] for node in result["nodes"]}) == 2
 
 
+@pytest.mark.chaos
 def test_a_users_script_trains_on_two_nodes(gpuflow, queue):
     run = gpuflow(
         "run", EXAMPLES / "script/job.yaml", *settings(queue.sections(sys.executable)), "--json"

@@ -106,6 +106,7 @@ def test_the_next_run_takes_the_machines_as_they_are_and_sees_nothing_of_the_las
         assert (len(cloud.instances()), cloud.left) == (2, [])
 
 
+@pytest.mark.chaos
 @on("ssh")
 def test_what_differs_is_set_up_again_and_another_target_takes_nothing(
     target, run_warm, said, network
@@ -176,7 +177,8 @@ def test_hosts_clean_themselves_with_no_controller(target, run_warm, store, netw
     ]
 
 
-@pytest.mark.parametrize("kind", [pytest.param("gcp", marks=pytest.mark.chaos), "aws"])
+@pytest.mark.chaos
+@pytest.mark.parametrize("kind", ["gcp", "aws"])
 def test_with_no_controller_idle_machines_end_at_their_time_and_their_time_is_counted(
     cloud, run_warm, gpuflow, store, kind
 ):

@@ -61,7 +61,9 @@ def having(status, checks):
     return [(each["name"], each["text"]) for each in checks if each["status"] == status]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", ["aws", *(pytest.param(k, marks=pytest.mark.chaos) for k in ("gcp", "oci"))]
+)
 def test_each_fault_is_named_with_its_remedy_and_a_run_creates_nothing(cloud, check, run_on, kind):
     target = cloud.target(kind, gpu=True)
     healthy = check(target, store=STORES[kind])

@@ -78,6 +78,7 @@ def case(cloud, impatient, document):
     return case
 
 
+@chaos
 def test_machines_that_ssh_does_not_reach_are_waited_for(case, cloud):
     run = case(nodes=2, wait_for_node="2s")
     run.cut()

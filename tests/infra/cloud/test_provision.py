@@ -206,7 +206,8 @@ def test_a_rented_machine_installs_no_upgrades_by_itself(cloud, run_on, said):
     assert said.has("periodic='0'")
 
 
-@pytest.mark.parametrize("kind", ["aws", pytest.param("gcp", marks=pytest.mark.chaos)])
+@pytest.mark.chaos
+@pytest.mark.parametrize("kind", ["aws", "gcp"])
 def test_a_gpu_machine_has_a_driver_from_its_image_and_is_not_rebooted(cloud, run_on, said, kind):
     run_on(cloud.target(kind, machine=cloud.apis[kind].MACHINE, disk_gb=10))
     assert said.has("no reboot needed; the driver 580.95.05 fits")
@@ -233,7 +234,8 @@ def test_gcps_largest_machines_are_had_in_the_ways_that_it_sells_them(cloud, run
     assert [each.inputs["mtu"] for each in cloud.entries if each.kind == "Network"] == [8896]
 
 
-@pytest.mark.parametrize("kind", ["aws", pytest.param("oci", marks=pytest.mark.chaos)])
+@pytest.mark.chaos
+@pytest.mark.parametrize("kind", ["aws", "oci"])
 def test_machines_are_ended_over_ssh_once_the_credentials_have_expired(
     cloud, run_on, store, monkeypatch, kind
 ):

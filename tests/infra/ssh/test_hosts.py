@@ -64,6 +64,7 @@ def test_the_cache_keeps_its_bound_and_spares_what_another_run_uses(network, on_
     assert len(list((host.ours / "cache/shards").iterdir())) == 4
 
 
+@pytest.mark.chaos
 def test_nodes_fetch_from_a_bucket_or_else_through_the_controller(
     network, on_hosts, files, said, monkeypatch
 ):
