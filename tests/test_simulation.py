@@ -49,6 +49,19 @@ def test_a_seed_replays_step_for_step(play):
         assert not first.rules.breaches, story(seed, first)
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(26257, id="a superseded teardown leaves the cluster's record"),
+        pytest.param(58465, id="a superseded relay leaves the model"),
+        pytest.param(87448, id="a superseded relay leaves the checkpoint"),
+    ],
+)
+def test_a_rare_race_breaks_no_rule(play, seed):
+    world = play(seed)
+    assert not world.rules.breaches, story(seed, world)
+
+
 def nothing(*_, **__):
     return None
 

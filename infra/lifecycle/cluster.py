@@ -81,6 +81,8 @@ class Cluster:
     def drop_record(self) -> None:
         # If these stay, a later reap finds nothing to remove, and deletes them.
         with suppress(GpuflowError, OSError):
+            # Teardown takes long, and a new owner may have a new cluster under these keys by now.
+            self._lease.confirm()
             # The last run of an idle cluster may have been resumed on another.
             if not self.record.is_idle:
                 self._store.delete(keys.of_run(self.record.run_id, keys.ATTEMPTS))

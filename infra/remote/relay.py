@@ -73,6 +73,8 @@ class RelayServer:
             case "upload":
                 with scratch_folder() as folder:
                     await node.get(request["path"], folder / "file")
+                    # Only now, as the copy may take long. A new owner may be using the same key.
+                    await to_thread_shielded(self.confirm)
                     return await to_thread_shielded(store.take, folder / "file", key)
         return await to_thread_shielded(store.delete, key)
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpuflow.core.errors import Superseded
 from gpuflow.infra.remote.relay import RelayServer
 from gpuflow.training.formats.launch import StoreKeys
 
@@ -41,3 +42,22 @@ def test_a_node_lists_nothing_and_reaches_only_its_runs_keys(store, method, key,
     refusal = {"text": f"it may not {method} {key}", "cause": "permanent"}
     assert reply.get("failure") == (None if is_allowed else refusal)
     assert store.read("shards/x") == b"of another job"
+
+
+def test_an_owner_that_is_superseded_during_an_upload_stores_nothing(store):
+    key, copies = "runs/a/checkpoints/2/x", []
+    store.write(key, b"the new owner's")
+
+    async def get(remote, local):
+        copies.append(local.write_bytes(b"stale"))
+
+    def confirm():
+        if copies:
+            raise Superseded("another has the run")
+
+    request = {"id": 1, "method": "upload", "key": key, "path": "/save"}
+    with pytest.raises(Superseded):
+        asyncio.run(
+            RelayServer(store, KEYS, confirm, None).answer(SimpleNamespace(get=get), request)
+        )
+    assert store.read(key) == b"the new owner's"
