@@ -51,7 +51,8 @@ def _upload(folder, request):
 
 def _upload_in_chunks(folder, request):
     if "upload_id" not in request.query:
-        session = f"https://{request.host}{request.target}&upload_id={uuid.uuid4().hex}"
+        # Only gcsfs uploads this way, and STORAGE_EMULATOR_HOST gives it a plain HTTP address.
+        session = f"http://{request.headers['host']}{request.target}&upload_id={uuid.uuid4().hex}"
         return 200, "", {"Location": session}
     so_far = folder.parent / request.query["upload_id"]
     with so_far.open("ab") as file:
