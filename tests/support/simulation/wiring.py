@@ -89,6 +89,8 @@ def _old_objects_frozen():
     try:
         yield
     finally:
+        # Otherwise the next batch would freeze this one's garbage, whose tasks slow asyncio down.
+        gc.collect()
         gc.unfreeze()
 
 
