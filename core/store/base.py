@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -39,6 +39,10 @@ class Store(Storage):
     @abstractmethod
     def create(self, key: str, data: bytes) -> bool:
         """Write only if the key is absent. Of several callers at once, one gets True."""
+
+    @abstractmethod
+    def create_from(self, path: Path, key: str) -> bool:
+        """Upload a file only if the key is absent. The file must not be changed afterwards."""
 
     @abstractmethod
     def fetched(self, key: str) -> AbstractContextManager[Path]:
@@ -83,12 +87,25 @@ class FolderStore(FolderStorage, Store):
         self.location = str(root)
 
     def create(self, key: str, data: bytes) -> bool:
+        return self._create(key, lambda scratch: scratch.write_bytes(data))
+
+    def create_from(self, path: Path, key: str) -> bool:
+        def link_or_copy(scratch: Path) -> None:
+            try:
+                scratch.hardlink_to(path)
+            except OSError:
+                # The file is on another disk.
+                shutil.copyfile(path, scratch)
+
+        return self._create(key, link_or_copy)
+
+    def _create(self, key: str, fill: Callable[[Path], object]) -> bool:
         path = self._root / key
         with self._reaching():
             path.parent.mkdir(parents=True, exist_ok=True)
             scratch = partial_path(path)
             try:
-                scratch.write_bytes(data)
+                fill(scratch)
                 flush_to_disk(scratch)
                 # A rename would replace the file, and O_EXCL would show it empty for a moment.
                 path.hardlink_to(scratch)
@@ -96,6 +113,7 @@ class FolderStore(FolderStorage, Store):
                 return False
             finally:
                 scratch.unlink(missing_ok=True)
+            flush_to_disk(path.parent)
         return True
 
     def take(self, path: Path, key: str) -> None:

@@ -47,6 +47,17 @@ class BucketStore(Store):
             return found == data
         return True
 
+    def create_from(self, path: Path, key: str) -> bool:
+        try:
+            with self._reaching():
+                self._fs.put_file(str(path), self._path(key), mode="create")
+        except TryAgain:
+            with self._reaching():
+                if self._fs.exists(self._path(key)):
+                    return False
+            raise
+        return True
+
     def upload(self, path: Path, key: str) -> None:
         with self._reaching():
             self._fs.put_file(str(path), self._path(key))

@@ -48,10 +48,11 @@ class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
         with _usual_errors():
             self.oci_client.put_object(*self._object(path), data, **condition)
 
-    def put_file(self, local: str, path: str, **_: Any) -> None:
+    def put_file(self, local: str, path: str, mode: str = "overwrite", **_: Any) -> None:
+        condition = {"if_none_match": "*"} if mode == "create" else {}
         with _usual_errors():
             oci.object_storage.UploadManager(self.oci_client).upload_file(
-                *self._object(path), local
+                *self._object(path), local, **condition
             )
 
     def rm_file(self, path: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from gpuflow.core import errors
@@ -58,25 +59,42 @@ class RelayServer:
         # A listing would give away the checksums by which other jobs' shards can be read.
         if method not in (*_READING, *_WRITING) or not may_use(f"{key}/"):
             raise errors.GpuflowError(f"it may not {method} {key}")
-        if method in ("write", "delete"):
-            await to_thread_shielded(self.confirm)
         match method:
             case "read":
                 data = await to_thread_shielded(store.read, key)
                 return None if data is None else base64.b64encode(data).decode()
             case "write":
-                return await to_thread_shielded(store.write, key, base64.b64decode(request["data"]))
+                data = base64.b64decode(request["data"])
+                create, write = partial(store.create, key, data), partial(store.write, key, data)
+                return await to_thread_shielded(self._put, create, write)
             case "download":
                 if request["takes_url"] and (url := await self._signed_url(node, key)):
                     return url
                 return await put_stored(node, store, key, request["path"])
             case "upload":
                 with scratch_folder() as folder:
-                    await node.get(request["path"], folder / "file")
-                    # Only now, as the copy may take long. A new owner may be using the same key.
-                    await to_thread_shielded(self.confirm)
-                    return await to_thread_shielded(store.take, folder / "file", key)
-        return await to_thread_shielded(store.delete, key)
+                    await node.get(request["path"], path := folder / "file")
+                    create, write = (
+                        partial(store.create_from, path, key),
+                        partial(store.take, path, key),
+                    )
+                    return await to_thread_shielded(self._put, create, write)
+        return await to_thread_shielded(self._delete, key)
+
+    def _put(self, create: Callable[[], bool], overwrite: Callable[[], None]) -> None:
+        """Store a file by an exclusive create, which cannot harm what a later owner has stored.
+
+        A check of the lease is not enough alone: the laptop may be closed just after it, or in
+        the middle of an upload. Only a call that the runner repeats has to overwrite.
+        """
+        self.confirm()
+        if not create():
+            self.confirm()
+            overwrite()
+
+    def _delete(self, key: str) -> None:
+        self.confirm()
+        self.store.delete(key)
 
     async def _signed_url(self, node: Node, key: str) -> str | None:
         if node.is_controller or not self._can_sign or not key.startswith(f"{self.keys.shards}/"):

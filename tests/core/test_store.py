@@ -29,6 +29,13 @@ def test_only_the_first_create_succeeds(any_store):
     require_writable(any_store)
 
 
+def test_a_file_is_created_only_where_there_is_none(any_store, tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / name).write_text(name)
+        assert any_store.create_from(tmp_path / name, "a/key") == (name == "first")
+    assert (any_store.read("a/key"), any_store.children("a")) == (b"first", ["key"])
+
+
 def test_a_store_that_ignores_conditions_is_refused(store, monkeypatch):
     monkeypatch.setattr(store, "create", lambda *_: True)
     with pytest.raises(BadInput, match="no conditional writes"):

@@ -1,6 +1,7 @@
 """What a node may have the controller do in the store."""
 
 import asyncio
+from base64 import b64encode
 from types import SimpleNamespace
 
 import pytest
@@ -44,20 +45,34 @@ def test_a_node_lists_nothing_and_reaches_only_its_runs_keys(store, method, key,
     assert store.read("shards/x") == b"of another job"
 
 
-def test_an_owner_that_is_superseded_during_an_upload_stores_nothing(store):
-    key, copies = "runs/a/checkpoints/2/x", []
-    store.write(key, b"the new owner's")
+KEY = "runs/a/checkpoints/2/x"
 
+
+def put(store, method, confirm):
     async def get(remote, local):
-        copies.append(local.write_bytes(b"stale"))
+        local.write_bytes(b"sent")
 
+    request = {"id": 1, "method": method, "key": KEY, "path": "/save", "data": b64encode(b"sent")}
+    asyncio.run(RelayServer(store, KEYS, confirm, None).answer(SimpleNamespace(get=get), request))
+
+
+@pytest.mark.parametrize("method", ["write", "upload"])
+def test_an_owner_that_sleeps_just_after_its_check_overwrites_nothing(store, method):
     def confirm():
-        if copies:
+        if store.read(KEY):
             raise Superseded("another has the run")
+        store.write(KEY, b"the new owner's")
 
-    request = {"id": 1, "method": "upload", "key": key, "path": "/save"}
     with pytest.raises(Superseded):
-        asyncio.run(
-            RelayServer(store, KEYS, confirm, None).answer(SimpleNamespace(get=get), request)
-        )
-    assert store.read(key) == b"the new owner's"
+        put(store, method, confirm)
+    assert store.read(KEY) == b"the new owner's"
+
+
+@pytest.mark.parametrize("method", ["write", "upload"])
+@pytest.mark.parametrize("is_there", [False, True])
+def test_the_owner_stores_a_file_whether_or_not_it_is_there(store, method, is_there):
+    if is_there:
+        store.write(KEY, b"earlier")
+    put(store, method, lambda: None)
+    assert store.sizes("runs") == {KEY.removeprefix("runs/"): 4}
+    assert store.read(KEY) == b"sent"

@@ -82,8 +82,10 @@ class RelayStorage(Unlisted):
             self.download(key, path)
 
     def delete(self, key: str) -> None:
-        self._call("delete", key)
-        self._forget(self._at_or_below(key))
+        # A needless delete could be carried out late, when a later attempt has stored there.
+        if doomed := self._at_or_below(key):
+            self._call("delete", key)
+            self._forget(doomed)
 
     def new_grant(self) -> Grant:
         return Grant(**self._call("grant", ""))

@@ -24,7 +24,11 @@ class MemoryStore(Store):
 
     def create(self, key, data):
         self._reach("create", key)
-        return self.files.setdefault(key, data) is data
+        if key in self.files:
+            return False
+        self._world.rules.before_change(key, data)
+        self.files[key] = data
+        return True
 
     def delete(self, key):
         self._reach("delete", key)
@@ -50,7 +54,7 @@ class MemoryStore(Store):
     def fetched(self, key):
         raise NotImplementedError("The simulated job has no large files")
 
-    upload = fetched
+    upload = create_from = fetched
 
     def _reach(self, verb, key):
         self._world.step(verb, key)

@@ -36,6 +36,9 @@ class RemoteFolder(Store):
     def create(self, key: str, data: bytes) -> bool:
         raise GpuflowError(f"{self.location} is only a copy, and takes no lease")
 
+    def create_from(self, path: Path, key: str) -> bool:
+        raise GpuflowError(f"{self.location} is only a copy, and has no exclusive writes")
+
     def upload(self, path: Path, key: str) -> None:
         self._wait(lambda node: node.put(path, self.url(key)))
 
