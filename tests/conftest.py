@@ -67,9 +67,9 @@ def pytest_configure(config):
     """A Prefect server takes many seconds to start, so xdist's workers share one."""
     if getattr(config.option, "numprocesses", None) and "not slow" not in config.option.markexpr:
         sys.path.insert(0, str(Path(__file__).parent))
-        from support.servers import NO_AUTOMATIONS, prefect_server
+        from support.servers import FEWER_SERVICES, prefect_server
 
-        server = prefect_server(NO_AUTOMATIONS, wait=False)
+        server = prefect_server(*FEWER_SERVICES, wait=False)
         os.environ[SHARED_PREFECT] = _for_all_workers.enter_context(server)
 
 

@@ -9,7 +9,7 @@ import pytest
 from gpuflow.core.run.record import load_record, run_ids
 from support.command import Command
 from support.prefect_api import Api
-from support.servers import NO_AUTOMATIONS, free_port, prefect_server
+from support.servers import FEWER_SERVICES, free_port, prefect_server
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.chaos]
@@ -29,7 +29,7 @@ def job(tmp_path, store):
 
 @pytest.mark.timeout(900)
 def test_a_run_goes_on_through_a_restart_of_the_api_that_loses_its_slot(job, home, store, tmp_path):
-    settings, port = (NO_AUTOMATIONS, f"PREFECT_HOME={tmp_path}/prefect"), free_port()
+    settings, port = (*FEWER_SERVICES, f"PREFECT_HOME={tmp_path}/prefect"), free_port()
     api = Api(url := f"http://127.0.0.1:{port}/api")
     with Command(home, tmp_path, PREFECT_API_URL=url) as gpuflow:
         with prefect_server(*settings, port=port):

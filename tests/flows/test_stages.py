@@ -83,10 +83,17 @@ def test_a_plain_call_trains_and_shows_its_tasks_and_scores_in_prefect(tmp_path,
     assert f"| accuracy | {result.metrics['accuracy']:.4f} |" in by_name["scores"]
     assert f"| 0 | {result.confusion[0][0]} |" in by_name["confusion"]
     assert "| precision | recall |" in by_name["per-class"]
-    of_run = {"flow_runs": {"id": {"any_": [artifacts[0]["flow_run_id"]]}}}
-    wait_for(lambda: len(listed("task_runs", **of_run)) == len(STAGES))
-    names = {each["name"].rpartition("-")[0] for each in listed("task_runs", **of_run)}
-    assert names == set(STAGES)
+    wanted = {
+        "event": {"name": ["prefect.task-run.Completed"]},
+        "related": {"id": [f"prefect.flow-run.{artifacts[0]['flow_run_id']}"]},
+    }
+
+    def completed_tasks():
+        events = listed("events", filter=wanted)["events"]
+        return [each["resource"]["prefect.resource.name"].rpartition("-")[0] for each in events]
+
+    wait_for(lambda: len(completed_tasks()) >= len(STAGES))
+    assert sorted(completed_tasks()) == sorted(STAGES)
 
 
 @pytest.mark.parametrize("stage", WORK)
@@ -127,7 +134,7 @@ def relayed(monkeypatch):
 
 
 def test_a_bug_in_storing_checkpoints_is_not_swallowed(job, relayed, monkeypatch):
-    monkeypatch.setattr(FolderStore, "take", lambda *_: 1 / 0)
+    monkeypatch.setattr(FolderStore, "create_from", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train(job, {"train.command": 'echo 1 >"$GPUFLOW_CHECKPOINT_DIR/state"; sleep 600'})
 
@@ -136,16 +143,16 @@ def test_a_bug_in_storing_checkpoints_is_not_swallowed(job, relayed, monkeypatch
 def test_an_outage_of_the_store_ends_no_training_and_loses_nothing(
     job, relayed, said, store, monkeypatch, moment
 ):
-    refusals, take = [], FolderStore.take
+    refusals, create = [], FolderStore.create_from
 
-    def take_later(self, path, key):
+    def create_later(self, path, key):
         # It lasts until the runner has tried twice, whatever that takes on this machine.
         if f"/{moment}/" in key and len(refusals) < 2:
             refusals.append(key)
             raise TryAgain("the store is away")
-        take(self, path, key)
+        return create(self, path, key)
 
-    monkeypatch.setattr(FolderStore, "take", take_later)
+    monkeypatch.setattr(FolderStore, "create_from", create_later)
     command = """
         [ "$GPUFLOW_NODE_RANK" = 0 ] || exit 0
         echo begun; echo saved | tee "$GPUFLOW_CHECKPOINT_DIR/state" >"$GPUFLOW_OUTPUT_DIR/model"

@@ -18,8 +18,12 @@ import psutil
 from support.waiting import wait_for
 
 BIN = Path(sys.executable).parent
-# No test has an automation, and looking for one at each event takes time.
-NO_AUTOMATIONS = "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED=false"
+# These services take half of the server's time. No test has an automation, and the tests read
+# task runs from their events.
+FEWER_SERVICES = [
+    "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED=false",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_ENABLED=false",
+]
 
 
 def free_port():
