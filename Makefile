@@ -18,7 +18,7 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet --constraint constraints.txt uv
 
 .venv/runs: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) .
+	$(INSTALL) '.[torch]'
 	touch $@
 
 run: .venv/runs
@@ -28,7 +28,7 @@ run: .venv/runs
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) '.[aws,databricks,gcp,kubernetes,mlflow,oci,vertex]' --group dev
+	$(INSTALL) '.[aws,databricks,gcp,kubernetes,mlflow,oci,torch,vertex]' --group dev
 	touch $@ .venv/runs
 
 # The programs that test hosts are made of. Without root they stay missing, and those tests skip.
@@ -93,7 +93,7 @@ image: install system-packages tools
 chaos: install system-packages tools container-image kubernetes image keras weights
 	$(BIN)/pytest -n 4 --dist worksteal -m chaos
 
-# On a real account, for at most $2. For example: TARGET=aws SET='target.allow_from=203.0.113.7'
+# On a real account, for at most $2. For example: TARGET=aws
 smoke: .venv/runs
 	@test -n "$(TARGET)" || { echo 'Name one: make smoke TARGET=gcp, aws, oci, vertex or databricks'; exit 2; }
 	@$(INSTALL) '.[$(TARGET)]'
@@ -108,7 +108,7 @@ test-gpu: .links
 
 test-oldest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
-	$(BIN)/uv pip install --quiet --python .venv-oldest --editable . \
+	$(BIN)/uv pip install --quiet --python .venv-oldest --editable '.[torch]' scikit-learn \
 		torch==2.6.0 torchvision==0.21.0 pytest pytest-timeout
 	.venv-oldest/bin/pytest tests/training
 

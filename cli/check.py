@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuflow.cli.terminal import JsonOption, SetOption, print_json, printable, silence_prefect
-from gpuflow.core.errors import BadInput
+from gpuflow.core.errors import BadInput, GpuflowError
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.schema import Job
-from gpuflow.core.store import open_store, require_writable
+from gpuflow.core.store import open_store, require_writable, store_of
 
 if TYPE_CHECKING:
     from gpuflow.infra.targets.checks import CheckResult
@@ -46,19 +46,35 @@ def check(
 
 def _results(job: Job | None) -> Iterator[CheckResult]:
     from gpuflow.infra.targets.checks import checked
-    from gpuflow.infra.targets.offers import with_machines
-    from gpuflow.infra.targets.preflight import installed_targets, target_results
+    from gpuflow.infra.targets.preflight import installed_targets
 
     yield checked("prefect", _prefect)
-    yield checked("store", lambda: _store(job.store if job else None))
+    yield checked("store", lambda: _store(job))
     if job is None:
         kinds = ", ".join(installed_targets())
         yield checked("targets", lambda: f"{kinds}. Name a JOB to check its target's account")
         return
-    yield (own := checked("job", lambda: _job(job)))
-    chosen = job if own.has_failed else with_machines(job)
-    for path, config in () if own.has_failed else chosen.targets().items():
-        for each in target_results(chosen, config, is_thorough=True):
+    yield checked("job", lambda: _job(job))
+    yield from _target_results(job)
+
+
+def _target_results(job: Job) -> Iterator[CheckResult]:
+    from gpuflow.infra.targets.checks import CheckResult, failure, unchecked
+    from gpuflow.infra.targets.completion import ZonesUnknown, with_machines, with_zones
+    from gpuflow.infra.targets.preflight import check_targets, target_results
+
+    try:
+        check_targets(job := with_machines(job))
+        job = with_zones(job)
+    except ZonesUnknown as error:
+        # Most likely it is the sign-in that has failed, which the checks below then name.
+        yield CheckResult("target zones", "skipped", str(error).partition("\n")[0])
+    except GpuflowError as error:
+        yield failure("target", error)
+        yield from unchecked("target", "target credentials", "target permissions", "target quota")
+        return
+    for path, config in job.targets().items():
+        for each in target_results(job, config, is_thorough=True):
             yield replace(each, name=f"{path} {each.name}")
 
 
@@ -68,15 +84,17 @@ def _prefect() -> str:
     return f"{version('prefect')}, with {existing_api() or 'a temporary server for each run'}"
 
 
-def _store(location: str | None) -> str:
-    require_writable(store := open_store(location))
+def _store(job: Job | None) -> str | CheckResult:
+    from gpuflow.infra.targets.checks import CheckResult
+
+    require_writable(store := store_of(job) if job else open_store(None))
+    if costs := store.hidden_costs():
+        return CheckResult("store", "warning", costs)
     return f"{store.location} can be written to"
 
 
 def _job(job: Job) -> str:
     from gpuflow.data.checks import check_inputs
-    from gpuflow.infra.targets.preflight import check_targets
 
     check_inputs(job)
-    check_targets(job)
     return f"{job.name} is valid, and its files are there"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from dataclasses import asdict
 from importlib.resources import files
@@ -27,7 +28,7 @@ def plan(
     assignments: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what a run would create and cost. Needs no credentials and no network."""
+    """Show what a run would create and cost. Only to find zones does it ask a cloud."""
     from gpuflow.infra.targets.plan import plan_for
 
     planned = plan_for(Job.load(job_file, parse_assignments(assignments or [])))
@@ -36,31 +37,39 @@ def plan(
         limits = {"max_cost": planned.max_cost, "max_duration": planned.max_duration}
         print_json({**first, **limits, "fallbacks": fallbacks})
         return
+    said: set[str] = set()
     for index, target in enumerate(planned.targets):
-        _print_target(target, "Fallback" if index else "Target")
+        _print_target(target, "Fallback" if index else "Target", said)
     within = f", within {duration(planned.max_duration)}" if planned.max_duration else ""
     print(f"The most that the run can cost: {dollars(planned.max_cost)}{within}")
 
 
-def _print_target(target: TargetPlan, title: str) -> None:
+def _print_target(target: TargetPlan, title: str, said: set[str]) -> None:
+    """Print a target's part of the bill. Lines in `said` hold for it too, and are left out."""
     from gpuflow.cli.report import table
 
+    def say_once(*lines: str) -> None:
+        for line in filter(lambda each: each not in said, lines):
+            said.add(line)
+            print(printable(line))
+
+    if target.bucket:
+        terms = "It is private and encrypted, is made on first use, and costs nothing while empty."
+        say_once(f"Staging bucket: {target.bucket}. {terms}\n")
     zones = f", in {', else '.join(target.zones)}" if target.zones else ""
     print(f"{title}: {target.target}, {count(target.nodes, 'node')}{zones}\n")
     if target.groups:
-        header = "group", "machine", "nodes", "GPUs each", "disk GB", "an hour"
+        header = "group", "machine", "image", "nodes", "GPUs each", "disk GB", "an hour"
         rows = (
             (
-                *(group.name, group.machine + (" (spot)" if group.spot else ""), group.nodes),
+                *(group.name, group.machine + (" (spot)" if group.spot else "")),
+                *(group.image or "the platform's", group.nodes),
                 *("?" if group.gpus is None else group.gpus, group.disk_gb),
                 dollars(group.hourly_cost) if group.hourly_cost else "?",
             )
             for group in target.groups
         )
-        console(sys.stdout).print(table(header, rows, 2), "")
-    if target.resources:
-        resources = ((each["name"], each["type"]) for each in target.resources)
-        console(sys.stdout).print(table(["resource", "type"], resources, 2), "")
+        console(sys.stdout).print(table(header, rows, 3), "")
     if target.request:
         print(f"Request: {json.dumps(target.request, indent=1)}\n")
     if target.script:
@@ -68,8 +77,11 @@ def _print_target(target: TargetPlan, title: str) -> None:
     if target.hourly_cost != 0:
         print(f"An hour costs: {dollars(target.hourly_cost)}")
     if target.deadline:
-        print(f"Deadline: {target.deadline}")
-    print(*map(printable, target.notes), "", sep="\n")
+        say_once(f"Deadline: {target.deadline}")
+    if kinds := dict.fromkeys(each["type"].rpartition(":")[2] for each in target.resources[1:]):
+        say_once(f"It creates and removes: {', '.join(kinds)}.")
+    say_once(*target.notes)
+    print()
 
 
 def init(
@@ -98,4 +110,6 @@ def init(
         raise BadInput(f"{output} exists already. Name another file with --output.") from None
     except OSError as error:
         raise BadInput(f"{output} cannot be written: {error.strerror}") from None
-    print(f"Wrote {output}. Edit it, then: gpuflow run {output}")
+    blanks = re.findall(r"(?m)^ *(\w+): +# required", text)
+    first = f"Fill in {' and '.join(blanks)}" if blanks else "Point data.source at your data"
+    print(f"Wrote {output}. {first}, then: gpuflow run {output}")

@@ -20,6 +20,7 @@ from gpuflow.core.job.document import with_overrides
 from gpuflow.core.job.fields import is_url
 from gpuflow.core.job.problems import explain
 from gpuflow.core.progress import Note, Update, listening, note
+from gpuflow.core.torch_environment import make_torch_importable
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.model import REPORT, ModelDescription
 from gpuflow.training.tasks.classification import positive_class
@@ -80,6 +81,7 @@ def predictions(
     """Yield the predictions. Unreadable files go into `skipped` if given, or else raise."""
     with _model_folder(model, store) as folder:
         description = ModelDescription.load(folder)
+        make_torch_importable()
         from gpuflow.data.inputs import read_inputs
         from gpuflow.training.trainer.inference import Predictor
 

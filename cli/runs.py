@@ -80,11 +80,14 @@ def _print_detached(store: Store, run_id: str, follow: bool) -> None:
     ) is None or cluster.attempt is None:
         return
     from gpuflow.infra.attempts.printer import StoredEvents
+    from gpuflow.infra.targets.base import NO_OWNER
+    from gpuflow.infra.targets.registry import backend_of
 
-    events = StoredEvents(store, run_id, cluster.attempt)
+    volume = backend_of(cluster.kind).open(cluster, store, NO_OWNER).volume
+    events = StoredEvents(volume, run_id, cluster.attempt)
     with listening(LineWriter(lambda line: print(printable(line), flush=True))):
         while events.print_new() and follow:
-            time.sleep(store.poll_seconds)
+            time.sleep(volume.poll_seconds)
 
 
 def _status(store: Store, record: RunRecord) -> str:

@@ -37,6 +37,10 @@ class TryAgain(GpuflowError):
     """The same step may succeed in the same place."""
 
 
+class SignInLapsed(TryAgain):
+    """The user has to sign in again. Whatever is running goes on, and waits for that."""
+
+
 class Unreachable(TryAgain):
     """A node does not answer. It may be the link that is at fault."""
 

@@ -14,7 +14,7 @@ from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job, code_files, runs_own_program
 from gpuflow.core.job.targets import all_recipes
 from gpuflow.core.job.training import is_weights_name
-from gpuflow.core.store.bucket import require_extra
+from gpuflow.core.store.filesystems import require_extra
 
 _OWN_MODEL_ARGS = {"mlp": ("hidden",), "cnn": ("channels", "dropout")}
 

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from gpuflow.core.errors import BadInput
 from gpuflow.core.home import gpuflow_home
 from gpuflow.core.job.data import NAMED_SOURCES
 from gpuflow.core.job.problems import suggestion
+from gpuflow.core.torch_environment import make_torch_importable
 from gpuflow.data.shard_store import ShardStore
 from gpuflow.training.formats.array_files import Chunk
 from gpuflow.training.formats.array_shards import rows_per_chunk
@@ -25,6 +25,9 @@ from gpuflow.training.formats.parts import Part, join_array_features, join_parts
 from gpuflow.training.formats.shards import SPLITS, Dataset
 
 DIGITS = "sklearn:digits"
+# "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (1998), from the UCI
+# repository under CC BY 4.0. This is scikit-learn's file of it, without that library's 150 MB.
+_DIGITS_FILE = Path(__file__).with_name("digits.csv.gz")
 _TORCHVISION = ("MNIST", "FashionMNIST", "KMNIST", "QMNIST", "EMNIST", "CIFAR10", "CIFAR100")
 _KNOWN = (DIGITS, *(f"torchvision:{name}" for name in _TORCHVISION))
 
@@ -63,18 +66,15 @@ def shard_named(source: str, shard_store: ShardStore, holdout: Holdout) -> Datas
 def files_of(source: str) -> str:
     """Return the path of a named dataset's own files, for a script that reads them itself."""
     if source == DIGITS:
-        spec = find_spec("sklearn")
-        assert spec is not None and spec.origin is not None
-        return str(Path(spec.origin).parent / "datasets" / "data" / "digits.csv.gz")
+        return str(_DIGITS_FILE)
     _download(source)
     return str(_download_folder(source))
 
 
 def _digits() -> Iterator[Chunk]:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    yield (digits.images * (255 / 16)).round().astype(np.uint8), digits.target, None
+    rows = np.loadtxt(_DIGITS_FILE, delimiter=",")
+    images, labels = rows[:, :-1].reshape(-1, 8, 8), rows[:, -1].astype(int)
+    yield (images * (255 / 16)).round().astype(np.uint8), labels, None
 
 
 def _chunks(sets: list[Any], names: list[str]) -> Iterator[Chunk]:
@@ -92,6 +92,7 @@ def _download_folder(source: str) -> Path:
 
 
 def _download(source: str) -> list[Any]:
+    make_torch_importable()
     import torchvision
     from filelock import FileLock
 

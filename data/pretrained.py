@@ -22,6 +22,7 @@ from gpuflow.core.job.schema import Job
 from gpuflow.core.job.training import OWN_MODELS, Model, is_weights_name
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
+from gpuflow.core.torch_environment import make_torch_importable
 from gpuflow.data.source import Source
 from gpuflow.data.timm_models import download_from_hub, timm_config
 from gpuflow.training.formats.files import FormatError, digest_of, sha256_of
@@ -34,7 +35,10 @@ _REGISTERED = re.compile(r"^@register_model\(\).*?^def (\w+)", re.DOTALL | re.MU
 def check_model_name(model: Model) -> None:
     if model.is_timm:
         timm_config(model)
-    if not model.is_torchvision or model.name in _defined_classifiers():
+    if not model.is_torchvision:
+        return
+    make_torch_importable()
+    if model.name in _defined_classifiers():
         return
     import torchvision
 
@@ -106,6 +110,7 @@ def _published(model: Model) -> Any:
             f"model.pretrained: only torchvision's and timm's models have published weights. "
             f"For {model.name}, give the path or URL of a weights file."
         )
+    make_torch_importable()
     import torchvision
 
     choices = torchvision.models.get_model_weights(model.name).__members__

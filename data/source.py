@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from gpuflow.core.errors import BadInput, GpuflowError, TryAgain, describe, is_disk_full
+from gpuflow.core.errors import BadInput, GpuflowError, TryAgain, is_disk_full
 from gpuflow.core.job.fields import is_url
-from gpuflow.core.store.bucket import open_filesystem
+from gpuflow.core.store.filesystems import open_filesystem, with_renewal
 from gpuflow.training.formats.files import FormatError
 
 # What each kind of file system reports that changes whenever a file's content does.
@@ -34,7 +34,7 @@ class Source:
         except FileNotFoundError:
             raise BadInput(f"{field}: {location} does not exist") from None
         except Exception as error:
-            raise BadInput(f"{field}: {location} cannot be read: {describe(error)}") from None
+            raise BadInput(f"{field}: {location} cannot be read: {with_renewal(error)}") from None
         is_folder = info["type"] == "directory" or (not self.is_remote and Path(path).is_dir())
         self._only = None if is_folder else posixpath.basename(path)
         self._root = (path.rstrip("/") or "/") if is_folder else posixpath.dirname(path)
@@ -97,7 +97,9 @@ class Source:
             is_permanent = not self.is_remote or isinstance(
                 error, PermissionError | FileNotFoundError
             )
-            message = f"{self._field}: {path or self.location} cannot be read: {describe(error)}"
+            message = (
+                f"{self._field}: {path or self.location} cannot be read: {with_renewal(error)}"
+            )
             raise (BadInput if is_permanent else TryAgain)(message) from None
 
 

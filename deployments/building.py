@@ -11,7 +11,7 @@ from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 
 from gpuflow.core.job.schema import Job
-from gpuflow.core.store import Store, open_store, require_writable, store_id
+from gpuflow.core.store import Store, require_writable, store_id, store_of
 from gpuflow.flows.reaper import reap
 from gpuflow.flows.training import train
 
@@ -41,7 +41,7 @@ def reaper_deployment(store: Store, every_seconds: float, **options: Any) -> Run
 
 
 def stores_of(jobs: list[Job]) -> list[Store]:
-    stores = {store.location: store for store in (open_store(job.store) for job in jobs)}
+    stores = {store.location: store for store in (store_of(job) for job in jobs)}
     for store in stores.values():
         require_writable(store)
     return list(stores.values())

@@ -17,7 +17,7 @@ from gpuflow.core.job.fields import is_url
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job
 from gpuflow.core.progress import note
-from gpuflow.core.store import open_store
+from gpuflow.core.store import store_of
 from gpuflow.data.bundle import store_bundle
 from gpuflow.data.checks import outside_locations
 from gpuflow.deployments.building import reaper_deployment, stores_of, training_deployment
@@ -51,7 +51,7 @@ def deploy_jobs(
         # The reapers first, so that no job is ever deployed without one.
         deployments = [reaper_deployment(each, reap_seconds, **options) for each in stores_of(jobs)]
         for job, own in zip(jobs, for_jobs, strict=True):
-            bundle = store_bundle(job, open_store(job.store))
+            bundle = store_bundle(job, store_of(job))
             deployments.append(training_deployment(job, bundle, **options | {"job_variables": own}))
         for deployment in deployments:
             try:

@@ -15,7 +15,7 @@ from gpuflow.core.run.process import ProcessId
 from gpuflow.core.run.record import new_run_id
 from gpuflow.core.run.run import Options
 from gpuflow.core.run.sweeps import SweepRecord, TrialEntry
-from gpuflow.core.store import open_store
+from gpuflow.core.store import open_store, store_of
 from gpuflow.flows.api import final_state, flow_with_api
 from gpuflow.flows.training import run_stages
 from gpuflow.tasks.best_trial import best_of, judge, note_outcome, summed_up, trials_left_by
@@ -38,7 +38,7 @@ def sweep(
         owner=ProcessId.own(),
     )
     each = [Trial(number, own) for number, own in enumerate(settings, 1)]
-    trials = Trials(record, open_store(job.store), each, dict(enumerate(jobs, 1)))
+    trials = Trials(record, store_of(job), each, dict(enumerate(jobs, 1)))
     with logged():
         return _judged(
             trials, lambda: trials.run_all(_trial, parallel, lambda t: note_outcome(t, metric))

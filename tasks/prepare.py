@@ -9,7 +9,7 @@ from typing import Any
 
 from prefect.context import FlowRunContext
 
-from gpuflow.core.errors import BadInput
+from gpuflow.core.errors import BadInput, TryAgain
 from gpuflow.core.job.rehearsal import rehearsal_dataset, rehearsal_job
 from gpuflow.core.job.schema import OWN_PROGRAMS, Job, overridden, runs_own_program
 from gpuflow.core.job.trainer import preprocessing_for
@@ -20,13 +20,13 @@ from gpuflow.core.registry.versions import Versions
 from gpuflow.core.run.profile import Profile
 from gpuflow.core.run.record import RunRecord, new_record
 from gpuflow.core.run.run import Options
-from gpuflow.core.store import Store, keys, open_store, require_writable
+from gpuflow.core.store import Store, keys, require_writable, store_of
 from gpuflow.data.bundle import CodeBundle, packed_inputs
 from gpuflow.data.checks import check_code, check_model_args, check_surroundings
 from gpuflow.data.pretrained import check_model_name, store_pretrained, with_expected_input
 from gpuflow.data.sharding import shard_dataset
 from gpuflow.infra.lifecycle.warm import warm_clusters_for
-from gpuflow.infra.targets.offers import with_machines
+from gpuflow.infra.targets.completion import ZonesUnknown, with_machines, with_zones
 from gpuflow.infra.targets.preflight import (
     check_access,
     check_detaching,
@@ -66,10 +66,10 @@ def prepare(
         job = overridden(given, overrides)
         job = rehearsal_job(job) if rehearse else job
         record, asked = new_record(job, rehearse), job
-        prepared = Prepared(job, open_store(job.store), record)
+        prepared = Prepared(job, store_of(job), record)
 
         def work() -> None:
-            prepared.job = with_machines(asked, fetches=True)
+            prepared.job = _completed(asked)
             if options.warm_seconds and (problem := why_not_warm(prepared.job)):
                 raise BadInput(problem)
             if options.detaches:
@@ -95,6 +95,15 @@ def dataset_for(job: Job, store: Store, rehearsal: bool) -> tuple[Dataset, Profi
     return rehearsal_dataset(dataset) if rehearsal else dataset, profile
 
 
+def _completed(job: Job) -> Job:
+    try:
+        return with_zones(with_machines(job, fetches=True))
+    except ZonesUnknown as error:
+        if isinstance(error.__cause__, TryAgain):
+            raise error.__cause__ from None
+        raise
+
+
 def _fill(prepared: Prepared, asked: Job, bundle_key: str | None) -> None:
     """Store the run's inputs and fingerprint. `asked` is the job before machines were chosen."""
     job, store, record = prepared.job, prepared.store, prepared.record
@@ -103,6 +112,8 @@ def _fill(prepared: Prepared, asked: Job, bundle_key: str | None) -> None:
     check_surroundings(job)
     check_targets(job)
     require_writable(store)
+    if costs := store.hidden_costs():
+        note(f"Warning: {costs}")
     prepared.secrets = resolve_secrets(job)
     tracking_uri(job)
     check_notify(job)

@@ -21,7 +21,7 @@ from gpuflow.core.progress import note
 from gpuflow.core.run.lease import current_claim, is_being_worked_on
 from gpuflow.core.run.record import find_record, id_prefix, run_ids
 from gpuflow.core.run.run import Run
-from gpuflow.core.store import open_store
+from gpuflow.core.store import store_of
 
 _Result = TypeVar("_Result")
 
@@ -74,7 +74,7 @@ def take_earlier_run(job: Job | Path, overrides: dict[str, Any] | None) -> Run |
     if flow_run.run_count <= 1:
         return None
     job = overridden(job if isinstance(job, Job) else Job.load(job), overrides)
-    store = open_store(job.store)
+    store = store_of(job)
     ids = (each for each in reversed(run_ids(store)) if each.startswith(id_prefix(job.name)))
     records = filter(None, (find_record(store, each) for each in ids))
     if (run_id := next((r.run_id for r in records if r.began_in == flow_run.id), None)) is None:

@@ -7,14 +7,18 @@ import sys
 import sysconfig
 import zipfile
 from importlib.metadata import requires, version
+from pathlib import Path
 
+import numpy as np
 import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from gpuflow.core.torch_environment import REQUIREMENTS
 from support.command import ROOT, Command
 from support.servers import BIN
 from support.waiting import wait_for
+from support.wheels import write_trainers_wheels
 
 pytestmark = pytest.mark.slow
 
@@ -36,11 +40,17 @@ def source(tmp_path):
 
 @pytest.fixture
 def install(tmp_path, home):
-    """Installs into a new environment, which borrows the tests' libraries but not their gpuflow."""
+    """Installs into a new environment with the tests' libraries, except for gpuflow and torch."""
     venv, project = tmp_path / "venv", tmp_path / "project"
     sh(sys.executable, "-m", "venv", "--without-pip", venv)
     (packages,) = venv.glob("lib/*/site-packages")
-    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    (borrowed := tmp_path / "light-packages").mkdir()
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith(("torch", "timm", "sklearn", "scikit", "scipy")):
+            (borrowed / entry.name).symlink_to(entry)
+    (packages / "libraries.pth").write_text(str(borrowed))
+    (venv / "bin/uv").symlink_to(BIN / "uv")
+    write_trainers_wheels(tmp_path / "wheels")
     for name in ("flows", "tasks", "core", "data", "training"):
         (project / name).mkdir(parents=True)
         (project / name / "__init__.py").write_text(f"raise ImportError('the users own {name}')")
@@ -51,6 +61,7 @@ def install(tmp_path, home):
         where = sh(venv / "bin/python", "-c", "import gpuflow.core as c; print(c.__file__)")
         assert where.startswith(str(venv))
         env = {"PYTHONPATH": str(project), "PREFECT_HOME": str(tmp_path / "prefect")}
+        env["UV_FIND_LINKS"] = str(tmp_path / "wheels")
         return Command(home, project, venv / "bin/gpuflow", **env)
 
     return from_
@@ -65,7 +76,12 @@ def test_from_a_wheel(source, install, tmp_path):
     wanted = sh("git", "ls-files", *folders, cwd=source).split()
     assert {f"gpuflow/{name}" for name in wanted if "__pycache__" not in name} <= set(names)
     with install(wheel) as gpuflow:
-        result = gpuflow("run", "--json").json
+        run = gpuflow("run", "--json")
+        np.save(gpuflow.cwd / "blank.npy", np.zeros((3, 8, 8), np.uint8))
+        predicted = gpuflow("predict", "digits", "blank.npy", "--json")
+    result = run.json
+    assert ("Installing torch" in run.stderr, "Installing" in predicted.stderr) == (True, False)
+    assert len(predicted.json["predictions"]) == 3
     assert (result["name"], len(result["nodes"])) == ("digits", 2)
     assert result["metrics"]["accuracy"] > 0.95
 
@@ -89,6 +105,12 @@ def test_prefect_is_held_to_the_minor_release_whose_inner_parts_are_tested():
     tested = Version(version("prefect"))
     assert tested in wanted.specifier
     assert f"{tested.major}.{tested.minor + 1}" not in wanted.specifier
+
+
+def test_only_the_torch_extra_has_torch_and_it_has_what_is_installed_without_it():
+    own = [each for each in map(Requirement, requires("gpuflow")) if each.name in REQUIREMENTS]
+    assert {each.name: str(each.specifier) for each in own} == REQUIREMENTS
+    assert {str(each.marker) for each in own} == {'extra == "torch"'}
 
 
 def test_the_aws_extra_has_what_aws_login_needs():

@@ -1,6 +1,5 @@
 # A gpuflow job. Relative paths count from this file.
-name: my-job
-# store: gs://bucket/gpuflow  # for runs, checkpoints and models; default: in GPUFLOW_HOME
+name: digits
 
 # TARGET
 

@@ -1,13 +1,10 @@
 target:
-  kind: gcp
-  project: my-project
-  zones: [us-central1-a, us-central1-b]   # tried in order
-  allow_from: [203.0.113.7/32]        # your address: the only one that may reach SSH
-  nodes: 1
-  machine: g2-standard-8
-  # spot: true                        # cheaper; a node that is taken away is replaced
-  # groups: [{name: worker, nodes: 3}]
+  kind: gcp                   # in the project that gcloud is set to
+  gpu: l4                     # the cheapest machine that has one; see `gpuflow offers`
+  # region: us-central1       # default: gcloud's
+  # nodes: 2
+  # spot: true                # cheaper; a node that is taken away is replaced
 
-limits:                               # see `gpuflow plan`
+limits:                       # see `gpuflow plan`
   max_duration: 2h
-  max_cost: 10                        # US dollars
+  max_cost: 10                # US dollars

@@ -1,4 +1,4 @@
-store: s3://my-bucket/gpuflow         # or gs:// or oci://, or the folder of target.claim
+store:                                # required: a bucket's URL, or the folder of target.claim
 
 target:
   kind: kubernetes

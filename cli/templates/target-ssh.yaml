@@ -1,6 +1,6 @@
 target:
   kind: ssh
-  hosts: [ubuntu@node-a, "ubuntu@node-b:2222"]   # names from ~/.ssh/config work too
+  hosts:                              # required: a list of USER@HOST, or names from ~/.ssh/config
   # key: ~/.ssh/id_ed25519            # default: the agent and ~/.ssh/config
   # known_hosts: ~/.ssh/known_hosts   # host keys are always checked
   # gpus: 1                           # expected per node; 0 trains on the CPU

@@ -1,8 +1,8 @@
-store: gs://my-bucket/gpuflow         # a job on Vertex AI can reach no other kind
+store:                                # required: a gs:// URL, as the job can reach no other kind
 
 target:
   kind: vertex
-  project: my-project
+  project:                            # required: the project's id
   regions: [us-central1]              # tried in order
   machine: g2-standard-8              # the primary
   # groups: [{name: worker, nodes: 3}]

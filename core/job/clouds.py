@@ -6,7 +6,7 @@ import ipaddress
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -48,6 +48,12 @@ GroupName = Annotated[
 Project = Annotated[Text, shaped(r"([a-z0-9.-]+:)?[a-z][a-z0-9-]+", "a project's id")]
 _GcpZone = Annotated[Text, shaped(r"[a-z]+-[a-z]+\d+-[a-z0-9]+", "a zone such as us-central1-a")]
 _AwsZone = Annotated[Text, shaped(r"[a-z]+(-[a-z]+)+-\d+[a-z]", "a zone such as us-east-1a")]
+_GcpRegion = Annotated[Text, shaped(r"[a-z]+-[a-z]+\d+", "a region such as us-central1")]
+_AwsRegion = Annotated[Text, shaped(r"[a-z]+(-[a-z]+)+-\d+", "a region such as us-east-1")]
+_OciRegion = Annotated[Text, shaped(r"[a-z]+(-[a-z]+)+-\d+", "a region such as us-ashburn-1")]
+_Compartment = Annotated[
+    Text, shaped(r"ocid1\.(compartment|tenancy)\.[\w.-]+", "a compartment's OCID")
+]
 _OciZone = Annotated[Text, shaped(r"(.+-)?(AD|ad)-\d", "an availability domain such as AD-1")]
 
 
@@ -137,7 +143,13 @@ class RentedTarget(TargetSection):
 
 
 class CloudTarget(RentedTarget):
+    """The project, region, machine and zones that a job leaves out are found before it runs."""
+
+    zones_name_region: ClassVar[bool] = True
+
+    region: str | None = None
     zones: list[str]
+    staging: bool = True
     allow_from: Annotated[list[Annotated[Text, AfterValidator(_address_range)]], OneOrMore] = Field(
         default_factory=list
     )
@@ -167,6 +179,10 @@ class CloudTarget(RentedTarget):
         return self.zones
 
     @property
+    def lacks_zones(self) -> bool:
+        return not self.zones
+
+    @property
     def lacks_machine(self) -> bool:
         return self.machine is None
 
@@ -183,11 +199,9 @@ class CloudTarget(RentedTarget):
             raise ValueError(
                 "network.private needs network.subnet: an existing one that this machine reaches"
             )
-        if not self.allow_from and not self.network.private:
-            raise ValueError(
-                "allow_from is required: the address from which this machine reaches the cloud, "
-                "as in [203.0.113.7/32]. From inside the cloud, set network.private instead."
-            )
+        outside = [zone for zone in self.zones if not zone.startswith(self.region or "")]
+        if outside and self.zones_name_region:
+            raise ValueError(f"the zone {outside[0]} is not in {self.region}. Remove either.")
         names = [group.name for group in self.node_groups()]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two groups are named {twice[0]} (the first group is {FIRST_GROUP})")
@@ -198,36 +212,52 @@ class CloudTarget(RentedTarget):
 
 class GcpTarget(CloudTarget):
     kind: Literal["gcp"]
-    project: Project
-    zones: Annotated[list[_GcpZone], _Some, OneOrMore]
+    project: Project | None = None
+    region: _GcpRegion | None = None
+    zones: Annotated[list[_GcpZone], OneOrMore] = Field(default_factory=list)
     service_account: Name | None = None
     flex_start: bool = False
+
+    @property
+    def zones_to_try(self) -> list[str]:
+        """Return the zones or, until they are looked up, a pattern for all in the region."""
+        return self.zones or [f"{self.region}-*"]
 
 
 class AwsTarget(CloudTarget):
     kind: Literal["aws"]
-    zones: Annotated[list[_AwsZone], _Some, OneOrMore]
+    region: _AwsRegion | None = None
+    zones: Annotated[list[_AwsZone], OneOrMore] = Field(default_factory=list)
     instance_profile: Name | None = None
     placement_group: bool | None = None
     efa: bool | None = None
     instance_store: bool = False
     disk_mbps: Annotated[Count, Field(ge=125, le=750)] = 125
 
+    @property
+    def zones_to_try(self) -> list[str]:
+        """Return the zones or, until they are looked up, a pattern for all in the region."""
+        return self.zones or [f"{self.region}*"]
+
 
 class OciTarget(CloudTarget):
+    zones_name_region = False
+
     kind: Literal["oci"]
-    compartment: Annotated[
-        Text, shaped(r"ocid1\.(compartment|tenancy)\.[\w.-]+", "a compartment's OCID")
-    ]
-    region: Annotated[Text, shaped(r"[a-z]+(-[a-z]+)+-\d+", "a region such as us-ashburn-1")]
+    compartment: _Compartment | None = None
+    region: _OciRegion | None = None
     zones: Annotated[list[_OciZone], _Some, OneOrMore] = Field(
         default_factory=lambda: ["AD-1", "AD-2", "AD-3"]
     )
-    profile: Name = "DEFAULT"
-    auth: Literal["api_key", "security_token", "instance_principal"] = "api_key"
+    profile: Name | None = None
+    auth: Literal["api_key", "security_token", "instance_principal"] | None = None
     rdma: Literal["compute_cluster", "cluster_network"] | None = None
     defined_tags: dict[Annotated[str, shaped(r"[^.\s]+\.[^.\s]+", "Namespace.Key")], Text] = Field(
         default_factory=dict
     )
     # Bare metal is slow to start.
     create_timeout: Seconds = 2700
+
+    def sign_in_for(self, store: str) -> dict[str, Any] | None:
+        is_own = store.startswith("oci://")
+        return self.model_dump(include={"profile", "auth", "region"}) if is_own else None

@@ -59,6 +59,11 @@ class TargetSection(Section):
         return [None]
 
     @property
+    def lacks_zones(self) -> bool:
+        """Return whether its zones are still to be looked up."""
+        return False
+
+    @property
     def lacks_machine(self) -> bool:
         """Return whether a machine type is still to be chosen for the target's GPU."""
         return False
@@ -67,6 +72,10 @@ class TargetSection(Section):
     def files(self) -> dict[str, str | None]:
         """Return the files that the controller reads to reach the target, by field."""
         return {}
+
+    def sign_in_for(self, store: str) -> dict[str, Any] | None:
+        """Return the target's own sign-in settings, if they hold for this store too."""
+        return None
 
 
 def is_url(location: str) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
 from gpuflow.training.formats.checkpoints import CheckpointStore, StoredCheckpoint
@@ -17,7 +19,10 @@ class Checkpoints(CheckpointStore):
     def newest_complete(self) -> StoredCheckpoint | None:
         return self.newest_sound(self._find_damage)
 
-    def copy_from(self, source: Store, stored: StoredCheckpoint) -> None:
+    def copy_from(
+        self, source: Store, stored: StoredCheckpoint, confirm: Callable[[], None]
+    ) -> None:
+        """Copy a checkpoint here. `confirm` may raise before the commit, which prunes others."""
         ours = self.newest()
         have = {(ours.key(file), file.sha256) for file in ours.checkpoint.files} if ours else set()
         for file in stored.checkpoint.files:
@@ -27,6 +32,7 @@ class Checkpoints(CheckpointStore):
                 if not has_checksum(path, file.sha256):
                     raise FormatError(f"{file.path} does not match its checksum")
                 self._store.upload(path, stored.key(file))
+        confirm()
         self.commit(stored)
 
     def _find_damage(self, stored: StoredCheckpoint) -> str | None:

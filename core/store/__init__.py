@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpuflow.core.errors import BadInput, GpuflowError
 from gpuflow.core.home import gpuflow_home
@@ -11,7 +12,12 @@ from gpuflow.core.job.fields import is_url
 from gpuflow.core.store import keys
 from gpuflow.core.store.base import FolderStore, Store
 from gpuflow.core.store.bucket import BucketStore
+from gpuflow.core.store.filesystems import ENDPOINT_SCHEMES
+from gpuflow.core.store.oci_sign_in import remember_sign_in
 from gpuflow.training.formats.files import dump_versioned, load_versioned
+
+if TYPE_CHECKING:
+    from gpuflow.core.job.schema import Job
 
 __all__ = [
     "Store",
@@ -23,11 +29,12 @@ __all__ = [
     "require_store",
     "require_writable",
     "store_id",
+    "store_of",
 ]
 
 _ID_FORMAT = 1
 # The file systems whose create mode is a conditional write, which leases depend on.
-_SCHEMES = ("gs", "gcs", "s3", "oci")
+_SCHEMES = ("gs", "gcs", "s3", *ENDPOINT_SCHEMES, "oci")
 
 
 def is_bucket(location: str | None) -> bool:
@@ -37,11 +44,19 @@ def is_bucket(location: str | None) -> bool:
 def open_store(location: str | None) -> Store:
     if location and is_bucket(location):
         if location.partition("://")[0] not in _SCHEMES:
-            kinds = "a folder or a gs://, s3:// or oci:// URL"
+            kinds = "a folder or a gs://, s3://, s3+https:// or oci:// URL"
             raise BadInput(f"store: should be {kinds}, not {location}")
         return BucketStore(location.rstrip("/"))
     folder = Path(location.removeprefix("file://")) if location else gpuflow_home() / "store"
     return FolderStore(folder.expanduser().absolute())
+
+
+def store_of(job: Job) -> Store:
+    """Open a job's store. On OCI, a bucket is reached with the sign-in of the job's target."""
+    found = (target.sign_in_for(job.store or "") for target in job.targets().values())
+    if settings := next(filter(None, found), None):
+        remember_sign_in(str(job.store), settings)
+    return open_store(job.store)
 
 
 def require_store(store: Store) -> None:

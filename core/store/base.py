@@ -65,6 +65,14 @@ class Store(Storage):
         """Return limited access for nodes, which may end before `until`. Raise if there is none."""
         raise GpuflowError(NO_BUCKET)
 
+    def revoke(self, prefix: str) -> None:
+        """Take back the grants to write below a prefix, where the cloud allows that."""
+        return
+
+    def hidden_costs(self) -> str | None:
+        """Return what the store bills for that no listing shows, and how to stop that."""
+        return None
+
     def load(self, key: str, kind: type[_Model], version: int, what: str = "") -> _Model | None:
         """Load a stored record, or None if it is absent. `version` is the newest known format."""
         if (data := self.read(key)) is None:

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpuflow.core import clock
-from gpuflow.core.errors import BadInput, GpuflowError, TryAgain, describe, is_disk_full
+from gpuflow.core.errors import GpuflowError, SignInLapsed, TryAgain, describe, is_disk_full
 from gpuflow.core.home import scratch_folder
+from gpuflow.core.renewal import renewal_for
 from gpuflow.core.store.base import Store
+from gpuflow.core.store.filesystems import ENDPOINT_SCHEMES, open_filesystem
 from gpuflow.training.formats.grant import Grant, Scope
 from gpuflow.training.formats.storage import in_parallel
 
 _SIGNED_SECONDS = 6 * 3600
-_LONGEST_GRANT_SECONDS = 36 * 3600
+# For a run with no deadline. S3 allows no more, and no other cloud's should lie about for longer.
+_OPEN_GRANT_SECONDS = 36 * 3600
 
 
 class BucketStore(Store):
     poll_seconds = 5.0
 
-    def __init__(self, location: str) -> None:
-        self.location = location
-        self._fs, self._root = open_filesystem(location, "store")
+    def __init__(self, location: str, **options: Any) -> None:
+        """Open a bucket's folder. `options` are for its file system."""
+        self.location, self._options, self._has_failed = location, options, False
+        self._scheme = location.partition("://")[0].replace("gcs", "gs")
+        self._fs, self._root = open_filesystem(location, "store", **options)
 
     def read(self, key: str) -> bytes | None:
         with self._reaching(), suppress(FileNotFoundError):
@@ -101,11 +106,11 @@ class BucketStore(Store):
             self._fs.rm_file(self._path(key))
 
     def signed_url(self, key: str) -> str | None:
-        if self.location.startswith(("gs://", "gcs://")):
+        if self._scheme == "gs":
             from gpuflow.core.store.gcs import token_url
 
             return token_url(self.url(key))
-        if self.location.startswith("s3://"):
+        if self._scheme in ("s3", *ENDPOINT_SCHEMES):
             bucket, _, name = self._path(key).partition("/")
             where = {"Bucket": bucket, "Key": name}
             return str(self._s3.generate_presigned_url("get_object", where, _SIGNED_SECONDS))
@@ -113,25 +118,41 @@ class BucketStore(Store):
             return str(self._fs.sign(self._path(key), expiration=_SIGNED_SECONDS))
 
     def grant(self, scope: Scope, until: float) -> Grant:
-        # S3 allows no more, and no other cloud's should lie about for longer.
-        until = min(until, clock.now() + _LONGEST_GRANT_SECONDS)
-        scheme, _, path = self.location.partition("://")
-        if scheme == "s3":
+        until = until if math.isfinite(until) else clock.now() + _OPEN_GRANT_SECONDS
+        if self._scheme in ENDPOINT_SCHEMES:
+            raise GpuflowError(f"{self.location} has no way to give a node limited access.")
+        if self._scheme == "s3":
             from gpuflow.core.store.s3 import federated_grant
 
-            return federated_grant(path, scope, until)
-        if scheme == "oci":
+            return federated_grant(self.location, scope, until)
+        if self._scheme == "oci":
             with self._reaching():
                 return self._fs.grant(self._root, scope, until)  # type: ignore[no-any-return]
         from gpuflow.core.store.gcs import downscoped_grant
 
-        return downscoped_grant(path, scope)
+        return downscoped_grant(self._root, scope)
+
+    def revoke(self, prefix: str) -> None:
+        if self._scheme == "oci":
+            with self._reaching():
+                self._fs.revoke(self._root, prefix)
+        elif self._scheme == "gs":
+            from gpuflow.core.store.gcs import unbind
+
+            unbind(self._root, prefix)
+
+    def hidden_costs(self) -> str | None:
+        if self._scheme != "gs":
+            return None
+        from gpuflow.core.store.gcs import soft_delete_costs
+
+        return soft_delete_costs(self._root.partition("/")[0])
 
     @cached_property
     def _s3(self) -> Any:
-        from gpuflow.core.store.s3 import regional_client
+        from gpuflow.core.store.s3 import signing_client
 
-        return regional_client(self._root.partition("/")[0])
+        return signing_client(self.location)
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}"
@@ -139,61 +160,25 @@ class BucketStore(Store):
     @contextmanager
     def _reaching(self) -> Iterator[None]:
         try:
+            if self._has_failed:
+                # A file system keeps the sign-in that it was opened with.
+                options = self._options | {"skip_instance_cache": True}
+                self._fs = open_filesystem(self.location, "store", **options)[0]
+                self._has_failed = False
+                self.__dict__.pop("_s3", None)
             yield
-        except PermissionError as error:
-            raise GpuflowError(
-                f"The store {self.location} refused access ({error}). Check your credentials."
-            ) from error
         except Exception as error:
             # Each SDK has its own errors for a network fault or an expired sign-in.
             if is_disk_full(error):
                 raise
-            raise TryAgain(f"The store {self.location} failed: {describe(error)}") from error
+            self._has_failed |= not isinstance(error, FileExistsError)
+            raise self._explained(error) from error
 
-
-if TYPE_CHECKING:
-    from fsspec import AbstractFileSystem
-
-_PACKAGES = {
-    "gs": ("gcsfs", "gcp"),
-    "gcs": ("gcsfs", "gcp"),
-    "s3": ("s3fs", "aws"),
-    "s3a": ("s3fs", "aws"),
-    "oci": ("ocifs", "oci"),
-    "databricks": ("databricks", "databricks"),
-}
-
-
-def require_extra(url: str, field: str) -> None:
-    scheme = url.partition("://")[0]
-    if scheme in _PACKAGES and find_spec(_PACKAGES[scheme][0]) is None:
-        package, extra = _PACKAGES[scheme]
-        raise BadInput(
-            f"{field}: {scheme}:// needs {package}, which is not installed. "
-            f"Install gpuflow with its {extra} extra, gpuflow[{extra}]."
-        )
-
-
-def open_filesystem(location: str, field: str) -> tuple[AbstractFileSystem, str]:
-    """Return the location's fsspec file system, and its path in that."""
-    import fsspec
-
-    require_extra(location, field)
-    if location.startswith("databricks://"):
-        from gpuflow.core.store.databricks import VolumeFileSystem
-
-        fsspec.register_implementation("databricks", VolumeFileSystem, clobber=True)
-    if location.startswith("oci://"):
-        from gpuflow.core.store.oci import BucketFileSystem
-
-        # After the import, because importing ocifs registers its own.
-        fsspec.register_implementation("oci", BucketFileSystem, clobber=True)
-    if "://" not in location:
-        return fsspec.filesystem("file"), str(Path(location).absolute())
-    try:
-        # Other processes write there too, so listings must never be remembered.
-        filesystem, path = fsspec.url_to_fs(location, use_listings_cache=False)
-    except Exception as error:
-        # Each back end has its own errors for bad settings and missing credentials.
-        raise BadInput(f"{field}: {location} cannot be opened: {describe(error)}") from None
-    return filesystem, path
+    def _explained(self, error: Exception) -> GpuflowError:
+        store, said = f"The store {self.location}", describe(error)
+        if renewal := renewal_for(said):
+            return SignInLapsed(f"{store} refused access ({said.splitlines()[0]}). {renewal}")
+        # gcsfs has no class for a 403.
+        if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):
+            return GpuflowError(f"{store} refused access ({error}). Check your credentials.")
+        return TryAgain(f"{store} failed: {said}")

@@ -6,8 +6,8 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
@@ -19,7 +19,9 @@ from google.auth import downscoped
 from google.auth.exceptions import GoogleAuthError, TransportError
 from google.auth.transport.requests import AuthorizedSession, Request
 
-from gpuflow.core.errors import GpuflowError, TryAgain
+from gpuflow.core.clock import Polls
+from gpuflow.core.errors import GpuflowError, SignInLapsed, TryAgain, describe
+from gpuflow.core.renewal import renewal_for
 from gpuflow.training.formats.grant import Grant, Scope
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
@@ -27,6 +29,17 @@ _REUSED_SECONDS = 600
 _READER, _WRITER = "roles/storage.objectViewer", "roles/storage.objectUser"
 _TITLE = "gpuflow until "
 _OWN_ACCOUNT = re.compile(r"gpuflow-[0-9a-f]{16}@")
+# Google gives two minutes as usual for a binding to hold everywhere, and seven or more as possible.
+_SETTLE_SECONDS = 600
+# Other runs change the policy too, and the bucket may not know a new account yet.
+_POLICY_PAUSE_SECONDS, _POLICY_SECONDS = 2, 60
+_Binding = dict[str, Any]
+
+
+class GoogleRefusal(GpuflowError):
+    def __init__(self, text: str, status: int) -> None:
+        super().__init__(text)
+        self.status = status
 
 
 def token_url(url: str) -> str:
@@ -66,8 +79,13 @@ def bound_grant(path: str, scope: Scope, until: float, account: str) -> Grant:
 
     An account that we have made serves one run at a time, and loses what an earlier one had.
     """
-    url = f"{_endpoint()}/storage/v1/b/{path.partition('/')[0]}/iam"
-    ends = _timestamp(until)
+    bucket, ends = path.partition("/")[0], _timestamp(until)
+    about = google_call("GET", f"{buckets_url()}/{bucket}").get("iamConfiguration", {})
+    if not about.get("uniformBucketLevelAccess", {}).get("enabled"):
+        raise GpuflowError(
+            f"gs://{bucket} takes no conditional bindings. Allow them with `gcloud storage buckets "
+            f"update gs://{bucket} --uniform-bucket-level-access`."
+        )
     wanted = [
         {
             "role": role,
@@ -79,14 +97,54 @@ def bound_grant(path: str, scope: Scope, until: float, account: str) -> Grant:
         }
         for role, names in _conditions(path, scope).items()
     ]
-    policy = google_call("GET", f"{url}?optionsRequestedPolicyVersion=3")
-    kept = [each for each in policy.get("bindings", []) if not _is_over(each)]
-    if _OWN_ACCOUNT.match(account):
-        kept = [each for each in kept if each in wanted or each["members"] != wanted[0]["members"]]
-    if new := [each for each in wanted if each not in kept]:
-        # The policy's etag makes this fail if another has changed it meanwhile.
-        google_call("PUT", url, policy | {"version": 3, "bindings": kept + new})
-    return Grant("gcs", until, _urls(path))
+
+    def is_replaced(binding: _Binding) -> bool:
+        return bool(_OWN_ACCOUNT.match(account)) and binding["members"] == wanted[0]["members"]
+
+    _change_bindings(bucket, is_replaced, wanted)
+    return Grant("gcs", until, _urls(path), settles_at=time.time() + _SETTLE_SECONDS)
+
+
+def unbind(path: str, prefix: str) -> None:
+    """Drop our bindings for keys below a prefix. A principal may have only 20 for one role."""
+    start = json.dumps(_resource_name(path) + prefix, ensure_ascii=False)[:-1]
+
+    def is_below(binding: _Binding) -> bool:
+        return _is_ours(binding) and start in binding["condition"]["expression"]
+
+    # Whoever may not read the policy has made no binding.
+    with suppress(GoogleRefusal):
+        _change_bindings(path.partition("/")[0], is_below, [])
+
+
+def soft_delete_costs(bucket: str) -> str | None:
+    with suppress(GoogleRefusal):
+        policy = google_call("GET", f"{buckets_url()}/{bucket}").get("softDeletePolicy", {})
+        if days := int(policy.get("retentionDurationSeconds", 0)) // 86400:
+            return (
+                f"gs://{bucket} bills each replaced checkpoint for {days} more days. Stop that "
+                f"with `gcloud storage buckets update gs://{bucket} --clear-soft-delete`."
+            )
+    return None
+
+
+def _change_bindings(bucket: str, goes: Callable[[_Binding], bool], new: list[_Binding]) -> None:
+    url = f"{buckets_url()}/{bucket}/iam"
+    for _ in Polls(_POLICY_PAUSE_SECONDS, _POLICY_SECONDS):
+        policy = google_call("GET", f"{url}?optionsRequestedPolicyVersion=3")
+        before = policy.get("bindings", [])
+        kept = [each for each in before if each in new or not (goes(each) or _is_over(each))]
+        if (after := kept + [each for each in new if each not in kept]) == before:
+            return
+        try:
+            # The policy's etag makes this fail if another has changed it meanwhile.
+            google_call("PUT", url, policy | {"version": 3, "bindings": after})
+            return
+        except GoogleRefusal as refusal:
+            if refusal.status != 412 and "does not exist" not in str(refusal):
+                raise
+            last = refusal
+    raise TryAgain(str(last))
 
 
 def google_call(method: str, url: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -95,16 +153,25 @@ def google_call(method: str, url: str, body: dict[str, Any] | None = None) -> di
         session = AuthorizedSession(google.auth.default(scopes=_SCOPES)[0])
         response = session.request(method, url, json=body, timeout=60)
     if not response.ok:
-        is_transient = response.status_code in (412, 429) or response.status_code >= 500
-        said = " ".join(response.text.split())[:400]
-        raise (TryAgain if is_transient else GpuflowError)(f"{method} {url} has failed: {said}")
+        said = f"{method} {url} has failed: {' '.join(response.text.split())[:400]}"
+        if response.status_code == 429 or response.status_code >= 500:
+            raise TryAgain(said)
+        raise GoogleRefusal(said, response.status_code)
     return dict(response.json())
+
+
+def buckets_url() -> str:
+    return f"{_endpoint()}/storage/v1/b"
+
+
+def _resource_name(path: str) -> str:
+    bucket, *folder = path.split("/")
+    return "/".join(["projects/_/buckets", bucket, "objects", *folder, ""])
 
 
 def _conditions(path: str, scope: Scope) -> dict[str, str]:
     """Return, by IAM role, the condition that limits the role to the scope's objects."""
-    bucket, *folder = path.split("/")
-    top = "/".join(["projects/_/buckets", bucket, "objects", *folder, ""])
+    top = _resource_name(path)
     return {
         role: " || ".join(
             f"resource.name.startsWith({json.dumps(top + start, ensure_ascii=False)})"
@@ -115,10 +182,15 @@ def _conditions(path: str, scope: Scope) -> dict[str, str]:
     }
 
 
-def _is_over(binding: dict[str, Any]) -> bool:
-    title = binding.get("condition", {}).get("title", "")
+def _is_ours(binding: _Binding) -> bool:
+    return bool(binding.get("condition", {}).get("title", "").startswith(_TITLE))
+
+
+def _is_over(binding: _Binding) -> bool:
     is_orphaned = all(member.startswith("deleted:") for member in binding["members"])
-    return bool(title.startswith(_TITLE) and (is_orphaned or title < _TITLE + _timestamp()))
+    return _is_ours(binding) and (
+        is_orphaned or binding["condition"]["title"] < _TITLE + _timestamp()
+    )
 
 
 def _timestamp(seconds: float | None = None) -> str:
@@ -141,4 +213,6 @@ def _explained(what: str) -> Iterator[None]:
     except (TransportError, requests.RequestException) as error:
         raise TryAgain(f"{what}: {error}") from None
     except GoogleAuthError as error:
+        if renewal := renewal_for(describe(error)):
+            raise SignInLapsed(f"{what}: {error}\n{renewal}") from None
         raise GpuflowError(f"{what}: {error}") from None

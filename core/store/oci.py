@@ -1,4 +1,4 @@
-"""Extends ocifs with exclusive creation, complete listings and signed URLs."""
+"""Extends ocifs with session tokens, exclusive creation, complete listings and signed URLs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import posixpath
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,20 +16,53 @@ from urllib.parse import quote
 import oci
 from ocifs import OCIFileSystem
 
+from gpuflow.core.cloud_settings import oci_settings
+from gpuflow.core.store.oci_sign_in import remembered_sign_in, sign_in
 from gpuflow.training.formats.grant import Grant, Scope
 from gpuflow.training.formats.storage import in_parallel
+
+# A pre-authenticated request's name is this, and the folder of the run that it is for.
+_NAME = "gpuflow "
+_OCIFS_VARIABLES = "OCIFS_IAM_TYPE", "OCIFS_CONFIG_LOCATION", "OCIFS_CONFIG_PROFILE"
 
 
 class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
     cachable = False
 
-    def __init__(self, **options: Any) -> None:
-        # By default, ocifs tries only a resource principal, and never ~/.oci/config.
-        is_chosen = {"OCIFS_IAM_TYPE", "OCI_RESOURCE_PRINCIPAL_VERSION"} & os.environ.keys()
-        if not is_chosen and "OCIFS_CONFIG_LOCATION" not in os.environ:
-            options.setdefault("config", os.environ.get("OCI_CONFIG_FILE"))
-        super().__init__(iam_type=None if is_chosen else "api_key", **options)
+    def __init__(self, url: str, place: Mapping[str, Any] | None = None, **options: Any) -> None:
+        """Sign in for a URL's bucket: as in `place`, or as its job's target did, or as usual."""
         self._grants: dict[str, tuple[float, str]] = {}
+        has_principal = "OCI_RESOURCE_PRINCIPAL_VERSION" in os.environ
+        if not place and (has_principal or os.environ.keys() & _OCIFS_VARIABLES):
+            is_chosen = has_principal or "OCIFS_IAM_TYPE" in os.environ
+            if not is_chosen and "OCIFS_CONFIG_LOCATION" not in os.environ:
+                options["config"] = os.environ.get("OCI_CONFIG_FILE")
+            super().__init__(iam_type=None if is_chosen else "api_key", **options)
+            return
+        wanted = place or remembered_sign_in(url)
+        usual = oci_settings(wanted.get("profile"))
+        # A bucket lies in one region: the profile's, or else the target's.
+        regions = [wanted["region"]] if place else [usual["region"], wanted.get("region")]
+        *earlier, last = [*dict.fromkeys(filter(None, regions))] or [None]
+        for region in (*earlier, last):
+            auth = wanted.get("auth") or usual["auth"]
+            config, signer = sign_in(usual | {"auth": auth, "region": region})
+            super().__init__(config, signer, **options)
+            if region == last or self._has_bucket(url):
+                break
+
+    @staticmethod
+    def _get_kwargs_from_urls(url: str) -> dict[str, Any]:
+        return {"url": url}
+
+    def _has_bucket(self, url: str) -> bool:
+        try:
+            self.oci_client.list_objects(*self._object(url)[:2], limit=1)
+        except oci.exceptions.ServiceError as error:
+            if error.status != 404:
+                raise
+            return False
+        return True
 
     def cat_file(self, path: str, start: Any = None, end: Any = None, **options: Any) -> bytes:
         if start is not None or end is not None:
@@ -73,7 +106,7 @@ class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
         """Return a URL that reads the file. One pre-authenticated request serves its folder."""
         folder, now = posixpath.dirname(path), time.time()
         if folder not in self._grants or self._grants[folder][0] < now + expiration / 2:
-            url = self._preauthenticate(f"{folder}/", "AnyObjectRead", now + expiration)
+            url = self._preauthenticate(f"{folder}/", "AnyObjectRead", now + expiration, "")
             self._grants[folder] = now + expiration, url
         return self._grants[folder][1] + quote(self._object(path)[2])
 
@@ -82,17 +115,33 @@ class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
         access = dict.fromkeys(scope.readable, "AnyObjectRead")
         access |= dict.fromkeys(scope.writable, "AnyObjectReadWrite")
         top = quote(self._object(f"{root}/x")[2][:-1])
-        urls = in_parallel(
-            lambda start: self._preauthenticate(f"{root}/{start}", access[start], until) + top,
-            access,
-        )
-        return Grant("oci", until, dict(zip(access, urls, strict=True)))
+        own = posixpath.commonprefix(scope.writable)
 
-    def _preauthenticate(self, start: str, access: str, until: float) -> str:
+        def url_for(start: str) -> str:
+            return self._preauthenticate(f"{root}/{start}", access[start], until, own) + top
+
+        return Grant("oci", until, dict(zip(access, in_parallel(url_for, access), strict=True)))
+
+    def revoke(self, root: str, prefix: str) -> None:
+        """Delete the requests of the grants to write below a prefix, and their open uploads."""
+        namespace, bucket, top = self._object(f"{root}/x")
+        client, top, listed = self.oci_client, top[:-1], oci.pagination.list_call_get_all_results
+        with _usual_errors():
+            where = {"object_name_prefix": top} if top else {}
+            for each in listed(
+                client.list_preauthenticated_requests, namespace, bucket, **where
+            ).data:
+                if each.name.startswith(_NAME + prefix):
+                    client.delete_preauthenticated_request(namespace, bucket, each.id)
+            for each in listed(client.list_multipart_uploads, namespace, bucket).data:
+                if each.object.startswith(top + prefix):
+                    client.abort_multipart_upload(namespace, bucket, each.object, each.upload_id)
+
+    def _preauthenticate(self, start: str, access: str, until: float, owner: str) -> str:
         """Create a pre-authenticated request. Return the URL to append an object's name to."""
         namespace, bucket, prefix = self._object(f"{start}x")
         details = oci.object_storage.models.CreatePreauthenticatedRequestDetails(
-            name="gpuflow",
+            name=_NAME + owner,
             object_name=prefix[:-1],
             access_type=access,
             time_expires=datetime.fromtimestamp(until, UTC),
@@ -113,7 +162,7 @@ def _usual_errors() -> Iterator[None]:
     except oci.exceptions.ServiceError as error:
         # A bucket that is "not found" may be one that is not ours to see.
         if error.code == "BucketNotFound" or error.status in (401, 403):
-            raise PermissionError(error.message) from None
+            raise PermissionError(f"{error.code}: {error.message}") from None
         if error.status == 404:
             raise FileNotFoundError(error.message) from None
         raise

@@ -1,4 +1,4 @@
-"""Grants nodes a part of an s3:// store, by a federation token with a session policy."""
+"""Grants nodes a part of an s3:// store, by the policy of a federation token or of their role."""
 
 from __future__ import annotations
 
@@ -13,67 +13,81 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from gpuflow.core.errors import GpuflowError, TryAgain
+from gpuflow.core.errors import GpuflowError, SignInLapsed, TryAgain, describe
+from gpuflow.core.renewal import renewal_for
+from gpuflow.core.store.endpoint import EndpointFileSystem, endpoint_of
 from gpuflow.training.formats.grant import Grant, Scope
 
 _CONFIG = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard"})
+# With no style named, a presigned URL has the global host, which redirects to the region's.
+_SIGNING = _CONFIG.merge(Config(signature_version="s3v4", s3={"addressing_style": "path"}))
 # What STS accepts.
-_SHORTEST_SECONDS, _LONGEST_SECONDS = 900, 129_600
+_SHORTEST_SECONDS, LONGEST_SECONDS, _POLICY_CHARACTERS = 900, 129_600, 2048
 _WRITING = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
 
 
-def regional_client(bucket: str) -> Any:
+def signing_client(location: str) -> Any:
     """Return a client that signs for the bucket's own region, with Signature Version 4."""
-    session = boto3.Session()
+    if not location.startswith("s3://"):
+        endpoint, profile = endpoint_of(location)
+        session = boto3.Session(profile_name=profile)
+        region = session.region_name or "us-east-1"
+        return session.client("s3", region, endpoint_url=endpoint, config=_SIGNING)
+    session, bucket = boto3.Session(), _path_of(location).partition("/")[0]
     try:
         about = session.client("s3", config=_CONFIG).head_bucket(Bucket=bucket)
     except (BotoCoreError, ClientError) as error:
-        raise _explained(
-            error, "The bucket's region cannot be read. Allow s3:ListBucket."
-        ) from None
+        remedy = "The bucket's region cannot be read. Allow s3:ListBucket."
+        raise _explained(error, remedy) from None
     region = about.get("BucketRegion") or session.region_name or "us-east-1"
-    # With no style named, a presigned URL has the global host, which redirects to the region's.
-    signing = Config(signature_version="s3v4", s3={"addressing_style": "path"})
-    return session.client("s3", region, config=_CONFIG.merge(signing))
+    return session.client("s3", region, config=_SIGNING)
 
 
-def address_of(path: str) -> tuple[str, str]:
-    """Return the base URL and the region of `path`, which is a bucket and a folder."""
-    client = regional_client(path.partition("/")[0])
-    return _url_of(client, path), client.meta.region_name
+def address_of(location: str) -> tuple[str, str]:
+    """Return the base URL and the region of a store."""
+    about = signing_client(location).meta
+    return f"{about.endpoint_url}/{quote(_path_of(location))}/", about.region_name
 
 
-def _url_of(client: Any, path: str) -> str:
-    return f"{client.meta.endpoint_url}/{quote(path)}/"
-
-
-def federated_grant(path: str, scope: Scope, until: float) -> Grant:
-    """Return temporary credentials for a scope in `path`, which is a bucket and a folder."""
-    client = regional_client(path.partition("/")[0])
-    region = client.meta.region_name
+def statements_for(location: str, scope: Scope, region: str) -> list[dict[str, Any]]:
+    """Return the statements of an IAM policy that allows a scope in a store."""
+    path, partition = _path_of(location), boto3.Session().get_partition_for_region(region)
 
     def objects(starts: list[str]) -> list[str]:
         literal = (re.sub(r"[*?$]", r"${\g<0>}", f"{path}/{start}") for start in starts)
-        return [f"arn:{client.meta.partition}:s3:::{each}*" for each in literal]
+        return [f"arn:{partition}:s3:::{each}*" for each in literal]
 
     by_s3 = {"StringLike": {"kms:ViaService": "s3.*"}}
-    statements: list[dict[str, Any]] = [
+    return [
         {"Action": "s3:GetObject", "Resource": objects(scope.readable)},
         {"Action": _WRITING, "Resource": objects(scope.writable)},
         # For a bucket that encrypts with a key of the user's.
         {"Action": ["kms:Decrypt", "kms:GenerateDataKey"], "Resource": "*", "Condition": by_s3},
     ]
+
+
+def policy_of(statements: list[dict[str, Any]]) -> str:
+    allowed = [{"Effect": "Allow", **each} for each in statements]
+    return json.dumps({"Version": "2012-10-17", "Statement": allowed}, separators=(",", ":"))
+
+
+def federated_grant(location: str, scope: Scope, until: float) -> Grant:
+    url, region = address_of(location)
+    statements = statements_for(location, scope, region)
     credentials, expires_at = federation_token(region, statements, until)
-    return Grant("s3", expires_at, {"": _url_of(client, path)}, credentials)
+    return Grant("s3", expires_at, {"": url}, credentials)
 
 
 def federation_token(
     region: str, statements: list[dict[str, Any]], until: float
 ) -> tuple[dict[str, str], float]:
     """Return credentials that allow only these statements, and the time when they expire."""
-    allowed = [{"Effect": "Allow", **each} for each in statements]
-    policy = json.dumps({"Version": "2012-10-17", "Statement": allowed}, separators=(",", ":"))
-    seconds = min(max(math.ceil(until - time.time()), _SHORTEST_SECONDS), _LONGEST_SECONDS)
+    if len(policy := policy_of(statements)) > _POLICY_CHARACTERS:
+        raise GpuflowError(
+            f"A token's policy may have {_POLICY_CHARACTERS} characters, and this one has "
+            f"{len(policy)}. Choose a store with a shorter bucket and folder, or a shorter name."
+        )
+    seconds = min(max(math.ceil(until - time.time()), _SHORTEST_SECONDS), LONGEST_SECONDS)
     try:
         given = (
             boto3.Session()
@@ -91,9 +105,15 @@ def federation_token(
     return credentials | {"region": region}, given["Expiration"].timestamp()
 
 
-def _explained(error: Exception, remedy: str) -> GpuflowError:
+def _path_of(location: str) -> str:
+    return str(EndpointFileSystem._strip_protocol(location.removeprefix("s3://")))
+
+
+def _explained(error: Exception, if_denied: str) -> GpuflowError:
+    if renewal := renewal_for(describe(error)):
+        return SignInLapsed(f"{error}\n{renewal}")
     if isinstance(error, ClientError):
-        is_throttled = error.response["Error"].get("Code") == "Throttling"
-        if error.response["ResponseMetadata"]["HTTPStatusCode"] < 500 and not is_throttled:
-            return GpuflowError(f"{error}\n{remedy}")
+        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+        if status < 500 and error.response["Error"].get("Code") != "Throttling":
+            return GpuflowError(f"{error}\n{if_denied}" if status == 403 else str(error))
     return TryAgain(f"AWS has failed: {error}")

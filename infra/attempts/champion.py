@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from gpuflow.core.job.targets import LocalTarget
 from gpuflow.core.registry.versions import Version
 from gpuflow.core.run.cluster import ClusterRecord, NodeSetup
 from gpuflow.core.run.run import Run
+from gpuflow.core.torch_environment import torch_python
 from gpuflow.infra.attempts.follow import Follower
 from gpuflow.infra.attempts.launch import next_launch
 from gpuflow.infra.remote.commands import put_runner
@@ -52,7 +53,8 @@ async def score_champion_here(run: Run, champion: Version) -> dict[str, Any]:
     try:
         (node,) = await target.provision(run.job, config)
         await put_runner(node)
-        cluster.setups[node.name] = NodeSetup(python=sys.executable, cores=0, has_torch=True)
+        python = await asyncio.to_thread(torch_python)
+        cluster.setups[node.name] = NodeSetup(python=python, cores=0, has_torch=True)
         follower = Follower(target, cluster, run.store)
         # No record names this node, so its runner has to end by itself if we are killed.
         stop_at = clock.now() + BULK_SECONDS

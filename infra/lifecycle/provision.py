@@ -121,7 +121,8 @@ async def _bring_up(run: Run, cluster: Cluster, config: AnyTarget, secrets: dict
         record.device, record.backend = ("cuda", "nccl") if any(gpus.values()) else ("cpu", "gloo")
         launch = next_launch(run, "train", gpus)
         if login := cluster.target.login_node():
-            setup = await install_software(run, [login], login, secrets, None)
+            backend = await cluster.target.torch_backend()
+            setup = await install_software(run, [login], login, secrets, backend)
             cluster.record.setups = {login.name: setup}
         elif launch.keys.requirements:
             uv = await to_thread_shielded(store_uv, run.store)

@@ -19,6 +19,10 @@ async def teardown_run(run: Run, cluster: Cluster | None) -> None:
         if not (run.warm_seconds and await leave_idle(run, cluster)):
             await release(run, cluster)
             await cluster.confirm_gone()
+        # A grant that cannot be taken back still ends with the run's deadline.
+        with suppress(GpuflowError, OSError):
+            await to_thread_shielded(run.lease.confirm)
+            await to_thread_shielded(run.store.revoke, f"{keys.of_run(run.id)}/")
         # A run that has failed may have stored its model first.
         with suppress(GpuflowError, OSError):
             if not run.record.model and await to_thread_shielded(run.has_model):

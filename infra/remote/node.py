@@ -50,6 +50,8 @@ class Role:
     # For a spot machine, a shell line that succeeds once the cloud is about to take it.
     spot_notice: str | None = None
     fabric_env: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # A scheduler's login node builds an environment for other machines to use.
+    is_login: bool = False
 
 
 class Reader(Protocol):

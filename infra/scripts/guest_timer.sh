@@ -29,7 +29,7 @@ if [ -e signals/keep ] && [ ! -e signals/done ]; then
     touch signals/stopped
 fi
 while :; do
-    timeout 300 ./end "$how"
+    timeout 660 ./end "$how"
     sleep 30
 done
 END

@@ -19,6 +19,7 @@ from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import NodeSetup
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
+from gpuflow.core.torch_environment import HAS_TORCH, torch_python
 from gpuflow.infra.attempts.launch import needed_modules
 from gpuflow.infra.remote.commands import BUILD_ENV, ask, disk_full, put_bytes, put_runner, remove
 from gpuflow.infra.remote.node import Node
@@ -48,8 +49,8 @@ async def install_software(
         python = await start_container(run, node, nodes.index(node), engine, image_id, secrets)
     elif job.environment.python:
         python = await _given_python(node, job.environment.python)
-    elif node.is_controller and not job.environment.requirements:
-        python = sys.executable
+    elif node.is_controller and not job.environment.requirements and _may_use_own_python(node):
+        python = await asyncio.to_thread(torch_python)
     else:
         python = await build_environment(run, node, secrets, modules, torch_backend)
     facts = await _describe(node, python, modules, job.environment.image)
@@ -58,6 +59,11 @@ async def install_software(
     cores = max(1, facts["cores"] // sum(other.machine == node.machine for other in nodes))
     has_torch = "torch" not in facts["missing"]
     return NodeSetup(python=python, cores=cores, has_torch=has_torch, image_id=image_id)
+
+
+def _may_use_own_python(node: Node) -> bool:
+    """Return whether ours will do. A torch that we add to it may not fit a Slurm site's GPUs."""
+    return not node.role.is_login or HAS_TORCH
 
 
 async def _given_python(node: Node, python: str) -> str:
@@ -104,6 +110,7 @@ async def build_environment(
         "GPUFLOW_BASE_PYTHON": _base_python(node, project.get("requires-python")),
         "GPUFLOW_REQUIREMENTS": requirements,
         "GPUFLOW_TORCH_BACKEND": torch_backend or "",
+        **({"GPUFLOW_IS_SHARED": "1"} if node.role.is_login else {}),
         **{key: value for key, value in environment.env.items() if key.startswith("UV_")},
     }
     name = digest_of(hashlib.sha256(archive).hexdigest(), packages, settings)
@@ -116,7 +123,7 @@ async def build_environment(
         "UV_PYTHON_INSTALL_DIR": f"{node.tool_cache}/tools/python",
     }
     variables = {
-        **({} if node.is_controller else own_places),
+        **({} if node.is_controller and not node.role.is_login else own_places),
         **environment.env,
         **secrets,
         **settings,
@@ -150,6 +157,6 @@ def _read_requirements(archive: bytes) -> tuple[str, dict[str, Any]]:
 def _base_python(node: Node, wanted: str | None) -> str:
     """Return an interpreter, or a range of versions in which uv finds or downloads one."""
     own = ".".join(map(str, sys.version_info[:3]))
-    if node.is_controller and own in SpecifierSet(wanted or ""):
+    if node.is_controller and not node.role.is_login and own in SpecifierSet(wanted or ""):
         return sys.executable
     return f">=3.10,{wanted}" if wanted else _USUAL_PYTHONS

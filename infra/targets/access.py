@@ -11,19 +11,21 @@ from gpuflow.core.errors import BadInput, GpuflowError, MustEnd, TryAgain
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.store import Store, is_bucket, keys
 from gpuflow.core.store.base import NO_BUCKET
+from gpuflow.core.store.filesystems import ENDPOINT_SCHEMES
 from gpuflow.core.units import duration
 from gpuflow.training.formats.checkpoints import OTHER_PLACES
 from gpuflow.training.formats.grant import Grant, Scope
-from gpuflow.training.formats.launch import Launch
+from gpuflow.training.formats.launch import Launch, StoreKeys
 
-_RELAYED = "Checkpoints and the model go through this machine, which has to stay awake"
+RELAYED = "Checkpoints and the model go through this machine, which has to stay awake"
 _TERMS = {
     "s3": "That takes an IAM user's keys. With a role or an SSO session all goes through this "
     "machine.",
-    "gs": "Unless they are on GCP, this machine has to renew their access every hour.",
+    "gs": "This machine has to renew their access every hour.",
 }
 # A cloud's clock may differ from ours.
 _SLACK_SECONDS = 120
+_TRIAL_SCOPE = Scope([keys.probe("")], [keys.probe("")])
 
 
 @dataclass
@@ -53,7 +55,7 @@ def open_access(store: Store, launch: Launch, new_grant: Callable[[], Grant]) ->
     except (TryAgain, MustEnd):
         raise
     except GpuflowError as error:
-        return Access(sizes=sizes, problem=f"{_RELAYED}: {error}")
+        return Access(sizes=sizes, problem=f"{RELAYED}: {error}")
     return Access(grant, sizes, _too_short(grant, launch.stop_at))
 
 
@@ -77,20 +79,33 @@ def sizes_for(store: Store, launch: Launch) -> dict[str, int]:
 
 
 def relayed(node: str, why: str) -> str:
-    return f"{_RELAYED}: {node} cannot use the bucket. {why}. Give it a route there."
+    return f"{RELAYED}: {node} cannot use the bucket. {why}. Give it a route there."
 
 
 def check_lasting_grant(store: Store, seconds: float) -> None:
     """Refuse to detach unless the nodes can have access to the store for the whole run."""
-    scope, until = Scope([keys.probe("")], [keys.probe("")]), clock.now() + seconds
+    if problem := why_no_lasting_grant(store.grant, _TRIAL_SCOPE, clock.now() + seconds):
+        raise BadInput(cannot_detach(problem))
+
+
+def why_no_lasting_grant(
+    new_grant: Callable[[Scope, float], Grant], scope: Scope, until: float
+) -> str | None:
+    """Ask for a grant. Return why the nodes would need the controller before `until`, if so."""
     try:
-        problem = _too_short(store.grant(scope, until), until)
+        return _too_short(new_grant(scope, until), until)
     except TryAgain:
         raise
     except GpuflowError as error:
-        problem = f"{_RELAYED}: {error}"
-    if problem:
-        raise BadInput(cannot_detach(problem))
+        return f"{RELAYED}: {error}"
+
+
+def usual_scope(run_id: str) -> Scope:
+    """Return what all launches of a run have in common, for a grant that is made before any."""
+    names = keys.CHECKPOINTS, keys.MODEL, keys.DATASET, keys.CODE, keys.REQUIREMENTS
+    checkpoints, model, *inputs = (keys.of_run(run_id, name) for name in names)
+    own = keys.attempt(run_id, 1), checkpoints, model, keys.SHARDS
+    return StoreKeys(*own, inputs[0], inputs[1], inputs[2], None, None).scope
 
 
 def cannot_detach(problem: str) -> str:
@@ -100,7 +115,9 @@ def cannot_detach(problem: str) -> str:
 def access_terms(location: str | None) -> str:
     """Describe how rented machines reach this store, for `gpuflow plan`."""
     if not location or not is_bucket(location):
-        return f"{_RELAYED}, so --detach is refused: {NO_BUCKET}"
+        return f"{RELAYED}, so --detach is refused: {NO_BUCKET}"
+    if location.startswith(ENDPOINT_SCHEMES):
+        return f"{RELAYED}, so --detach is refused: {location} gives nodes no limited access."
     terms = _TERMS.get(location.partition("://")[0].replace("gcs", "gs"), "")
     return f"The nodes read and write {location} themselves. {terms}".strip()
 

@@ -134,8 +134,17 @@ class Target(ABC):
         """Return the places where the user's commands can run now. This creates nothing."""
         return await self.attach()
 
+    @property
+    def volume(self) -> Store:
+        """Return the store to which the nodes write as they train."""
+        return self._store
+
     def login_node(self) -> Node | None:
         """Return the scheduler's login node, if the environment is built there before a job."""
+        return None
+
+    async def torch_backend(self) -> str | None:
+        """Return the build of torch for the login node to install, or None for PyPI's."""
         return None
 
     def can_be_taken(self) -> bool:
@@ -169,6 +178,7 @@ class GroupPlan:
     disk_gb: int
     spot: bool
     hourly_cost: float | None
+    image: str | None = None
 
 
 @dataclass(frozen=True)
@@ -183,6 +193,8 @@ class TargetPlan:
     # A batch script, in place of a request.
     script: str | None = None
     deadline: str | None = None
+    # The staging bucket, if the run may use one.
+    bucket: str | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -199,13 +211,23 @@ class GpuMachine:
 
 
 class Backend(ABC):
-    """The defaults suit machines that cost nothing. Only the checks of access and of
-    detaching may use the network."""
+    """The defaults suit machines that cost nothing.
+
+    Only `zones_offering` and the checks of access and of detaching may use the network.
+    """
 
     has_no_shell = False
 
     @abstractmethod
     def open(self, cluster: ClusterRecord, store: Store, owner: Owner) -> Target: ...
+
+    def defaults(self, config: Any) -> dict[str, Any]:
+        """Return the fields that the job leaves to the user's usual configuration."""
+        return {}
+
+    def zones_offering(self, config: Any) -> list[str]:
+        """Return the zones of the target's region that offer all of its machines."""
+        return []
 
     def check(self, path: str, job: Job, config: Any) -> None:
         """Raise BadInput for what no zone could supply. `path` is where the job has `config`."""
@@ -239,7 +261,7 @@ class Backend(ABC):
         """Return the target's zones and regions, since a price list may go by either."""
         return []
 
-    def store_terms(self, job: Job) -> str:
+    def store_terms(self, job: Job, config: Any) -> str:
         """Describe how the nodes reach the store, for `gpuflow plan`."""
         return access_terms(job.store)
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from gpuflow.core.errors import GpuflowError, TryAgain
+from gpuflow.core.errors import GpuflowError, SignInLapsed, TryAgain
 
 
 @dataclass(frozen=True)
 class CheckResult:
     name: str
-    status: Literal["ok", "warning", "failed"]
+    status: Literal["ok", "warning", "failed", "skipped"]
     # What was found and, unless that is ok, the remedy.
     text: str
     # For a failure that a fallback or another try may get round.
@@ -34,4 +34,12 @@ def checked(name: str, work: Callable[[], str | CheckResult]) -> CheckResult:
 
 
 def failure(name: str, error: GpuflowError) -> CheckResult:
-    return CheckResult(name, "failed", str(error), is_transient=isinstance(error, TryAgain))
+    is_transient = isinstance(error, TryAgain) and not isinstance(error, SignInLapsed)
+    return CheckResult(name, "failed", str(error), is_transient=is_transient)
+
+
+def unchecked(failed: str, *names: str) -> list[CheckResult]:
+    """Return the results of the checks that cannot be made, since another has failed."""
+    return [
+        CheckResult(name, "skipped", f"the check of {failed} has to pass first") for name in names
+    ]

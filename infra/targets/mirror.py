@@ -1,9 +1,9 @@
-"""Mirrors a run's part of the store in a volume, for a job that cannot reach the store."""
+"""Mirrors a run's part of the store in a volume or a bucket, for nodes that cannot reach it."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from gpuflow.core.errors import TryAgain
@@ -28,8 +28,11 @@ class _BeingWritten(Checkpoints):
 
 
 class Mirror:
-    def __init__(self, store: Store, volume: Store, run_id: str) -> None:
-        self._store, self._volume, self._run_id = store, volume, run_id
+    def __init__(
+        self, store: Store, volume: Store, run_id: str, confirm: Callable[[], None]
+    ) -> None:
+        """Pair a store with a volume. `confirm` raises once the run has another owner."""
+        self._store, self._volume, self._run_id, self._confirm = store, volume, run_id, confirm
 
     def send(self, launch: Launch) -> None:
         """Copy the launch to the mirror, with all that it reads."""
@@ -42,23 +45,28 @@ class Mirror:
         if own.uv and own.uv.rpartition("/")[2] not in volume.children(keys.TOOLS):
             inputs.append(own.uv)
         _copy(store, volume, {key: key for key in [*lacking, *inputs] if isinstance(key, str)})
-        for place in _PLACES:
-            # The one before the newest too, in case the program cannot resume from that.
-            recent = Checkpoints(store, self._run_id, *place).committed()[:KEPT_CHECKPOINTS]
-            for stored in reversed(recent):
-                try:
-                    Checkpoints(volume, self._run_id, *place).copy_from(store, stored)
-                except FormatError as error:
-                    note(f"{stored} is damaged, and is passed over: {error}")
+        # The one before the newest too, in case the program cannot resume from that.
+        self._copy_checkpoints(store, volume, KEPT_CHECKPOINTS)
         self._copy_model(store, volume)
+        mirrored = self.as_mirrored(launch)
         if own.champion:
-            # In the run's folder, so that teardown removes it.
-            folder = keys.of_run(self._run_id, keys.CHAMPION)
-            names = store.sizes(own.champion)
+            names, folder = store.sizes(own.champion), mirrored.keys.champion
             _copy(store, volume, {f"{own.champion}/{name}": f"{folder}/{name}" for name in names})
-            launch = replace(launch, keys=replace(own, champion=folder))
-        volume.write(f"{own.attempt}/{LAUNCH}", launch.dump())
+        volume.write(f"{own.attempt}/{LAUNCH}", mirrored.dump())
         note(f"Sent the code and {count(len(lacking), 'shard')} to {volume.location}")
+
+    def as_mirrored(self, launch: Launch) -> Launch:
+        """Return the launch with the mirror's champion, which lies in the run's own folder."""
+        folder = launch.keys.champion and keys.of_run(self._run_id, keys.CHAMPION)
+        return replace(launch, keys=replace(launch.keys, champion=folder))
+
+    def fetch_all(self, has_succeeded: bool) -> None:
+        """Copy the model home, and the checkpoints that a resume could need.
+
+        A notebook's model has no description, and counts only after success.
+        """
+        has_model = self._copy_model(self._volume, self._store, has_succeeded)
+        self._copy_checkpoints(self._volume, self._store, 1 if has_model else None)
 
     def fetch_checkpoint(self) -> None:
         for place in _PLACES:
@@ -69,7 +77,7 @@ class Mirror:
         if (newest := theirs.newest()) is None or newest == ours.newest():
             return
         try:
-            ours.copy_from(self._volume, newest)
+            ours.copy_from(self._volume, newest, self._confirm)
         except FormatError as error:
             # The job may have pruned it meanwhile.
             if theirs.newest() != newest:
@@ -78,20 +86,34 @@ class Mirror:
                 ) from None
             note(f"{newest} is damaged, and is passed over: {error}")
 
-    def fetch_model(self, has_succeeded: bool) -> None:
-        """Copy the model home. A notebook's has no description, and counts only after success."""
-        self._copy_model(self._volume, self._store, has_succeeded)
-
     def remove(self) -> None:
         """Delete the run's files from the mirror. The shards stay for the next run."""
         self._volume.delete(keys.of_run(self._run_id))
 
-    def _copy_model(self, source: Store, destination: Store, is_complete: bool = False) -> None:
+    def _copy_checkpoints(self, source: Store, destination: Store, most: int | None) -> None:
+        """Copy those of the newest checkpoints that are later than all which the other side has."""
+        for place in _PLACES:
+            ours = Checkpoints(destination, self._run_id, *place)
+            for stored in reversed(Checkpoints(source, self._run_id, *place).committed()[:most]):
+                newest = ours.newest()
+                if newest and (newest == stored or int(newest.number) > int(stored.number)):
+                    continue
+                try:
+                    ours.copy_from(source, stored, self._confirm)
+                except FormatError as error:
+                    note(f"{stored} is damaged, and is passed over: {error}")
+
+    def _copy_model(self, source: Store, destination: Store, is_complete: bool = False) -> bool:
+        """Copy the model if it is complete, and return whether it is."""
         folder, last = keys.of_run(self._run_id, keys.MODEL), keys.model_description(self._run_id)
+        # Read first, as all other files are there by the time that it is.
+        if not (is_complete or _is_whole(source.read(last))):
+            return False
         files = {f"{folder}/{name}" for name in source.sizes(folder)}
-        if is_complete or _is_whole(source.read(last)):
-            for part in (files - {last}, files & {last}):
-                _copy(source, destination, {key: key for key in part})
+        for part in (files - {last}, files & {last}):
+            self._confirm()
+            _copy(source, destination, {key: key for key in part})
+        return True
 
 
 def _is_whole(description: bytes | None) -> bool:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.problems import suggestion
-from gpuflow.core.job.schema import Job, overridden
+from gpuflow.core.job.schema import Job
 from gpuflow.core.progress import note
 from gpuflow.core.units import dollars
 from gpuflow.infra.targets.base import GpuMachine
 from gpuflow.infra.targets.billing.catalog import short_name
-from gpuflow.infra.targets.billing.prices import PriceList, known_prices, refresh_prices
+from gpuflow.infra.targets.billing.prices import PriceList, known_prices
 from gpuflow.infra.targets.registry import BACKENDS, backend_of
 
 # The cheapest, and so many in all, are tried.
@@ -46,20 +47,6 @@ def offers_for(gpu: str | None, gpus: int | None) -> list[MachineOffer]:
     return sorted(offers, key=_cheapness)
 
 
-def with_machines(job: Job, fetches: bool = False) -> Job:
-    """Replace each target that names no machine with the cheapest that fit, as fallbacks."""
-    if not any(config.lacks_machine for config in job.targets().values()):
-        return job
-    if fetches and (problem := refresh_prices(insists=False)):
-        note(problem)
-    targets = [
-        each
-        for path, config in job.targets().items()
-        for each in (_choices(path, job, config) if config.lacks_machine else [config.model_dump()])
-    ]
-    return overridden(job, {"target": targets[0], "fallbacks": targets[1:]})
-
-
 def _require_model(field: str, gpu: str | None, machines: list[GpuMachine]) -> None:
     if not any(_fits(each, gpu, None) for each in machines):
         models = sorted({each.gpu for each in machines})
@@ -67,7 +54,8 @@ def _require_model(field: str, gpu: str | None, machines: list[GpuMachine]) -> N
         raise BadInput(f"{field}: no known machine has {gpu}.{hint} There are {', '.join(models)}.")
 
 
-def _choices(path: str, job: Job, config: Any) -> list[dict[str, Any]]:
+def machine_choices(path: str, job: Job, config: Any) -> list[dict[str, Any]]:
+    """Return a target's settings with each of the cheapest machines that have its GPU."""
     backend, gpus = backend_of(config.kind), config.gpus or 1
     _require_model(f"{path}.gpu", config.gpu, machines := backend.gpu_machines())
     if not (fitting := [each for each in machines if _fits(each, config.gpu, gpus)]):
@@ -109,7 +97,7 @@ def _offer(
         for name, model, gpus, place, price in (prices.rows if prices else ())
         if (name, gpus) == (machine.name, machine.gpus)
         and (not machine.is_attached or model.lower() == machine.gpu)
-        and (places is None or place in places)
+        and (places is None or any(fnmatchcase(place, each) for each in places))
     ]
     if not prices or not found:
         return offer

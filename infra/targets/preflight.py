@@ -14,7 +14,7 @@ from gpuflow.core.store import Store, require_writable
 from gpuflow.core.units import duration
 from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.checks import CheckResult
-from gpuflow.infra.targets.offers import with_machines
+from gpuflow.infra.targets.completion import with_machines
 from gpuflow.infra.targets.registry import BACKENDS, backend_of
 
 
@@ -59,8 +59,11 @@ def target_results(job: Job, config: AnyTarget, is_thorough: bool) -> Iterator[C
 
 def check_access(job: Job) -> None:
     """Make the cheap checks of every target. A lack of quota is an error only if all lack it."""
-    refusals = {}
+    refusals, passed = {}, []
     for path, config in job.targets().items():
+        # The dearer machines for one GPU are in the same account as the cheapest.
+        if (account := config.model_dump(exclude={"machine", "gpu", "price", "zones"})) in passed:
+            continue
         for each in target_results(job, config, is_thorough=False):
             if each.has_failed and not each.is_capacity:
                 raise (TryAgain if each.is_transient else BadInput)(f"{path}: {each.text}")
@@ -68,6 +71,8 @@ def check_access(job: Job) -> None:
                 refusals[path] = f"{path}: {each.text}"
             elif each.status == "warning" and not each.is_capacity:
                 note(f"{path} {each.name}: {each.text}")
+        if path not in refusals and account.get("region"):
+            passed.append(account)
     if len(refusals) == len(job.targets()):
         raise BadInput("\n".join(refusals.values()))
 

@@ -14,6 +14,7 @@ from mlflow.types import ColSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType
 
 from gpuflow.core.home import scratch_folder
+from gpuflow.core.torch_environment import REQUIREMENTS
 from gpuflow.training.tasks.base import Task
 
 # Stored in every model, so this name may never change.
@@ -27,7 +28,8 @@ _FOR_RUNS_ONLY = "asyncssh", "prefect", "uv"
 
 def add_flavour(folder: Path, task: Task, preprocessing: dict[str, Any]) -> None:
     outputs = Schema([ColSpec(kind, name) for name, kind in task.prediction_columns.items()])
-    needs = (each for each in requires("gpuflow") or () if "extra ==" not in each)
+    needs = [each for each in requires("gpuflow") or () if "extra ==" not in each]
+    needs += [name + floor for name, floor in REQUIREMENTS.items()]
     with scratch_folder() as scratch:
         mlflow.pyfunc.save_model(
             scratch / "model",

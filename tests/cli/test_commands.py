@@ -1,9 +1,10 @@
+import re
 import subprocess
 import sys
 
 import pytest
 
-from gpuflow.core import Job
+from gpuflow.core import BadInput, Job
 from gpuflow.infra.targets.plan import plan_for
 from support.command import Command
 from support.data import write_idx
@@ -84,9 +85,22 @@ def test_a_diverged_run_says_so_and_is_not_retried(gpuflow):
 
 
 def test_init_writes_a_valid_job_and_overwrites_nothing(offline):
-    for kind in ("ssh", "gcp", "aws", "oci", "vertex", "databricks"):
+    blanks = {
+        "ssh": {"target.hosts": "a"},
+        "vertex": {"store": "gs://a/b", "target.project": "ours"},
+        "databricks": {"target.volume": "/Volumes/a/b/c"},
+        "kubernetes": {"store": "s3://a/b"},
+    }
+    for kind, filled in blanks.items():
+        said = offline("init", kind, "--output", kind).stdout
+        assert all(name.rpartition(".")[2] in said for name in filled)
+        with pytest.raises(BadInput):
+            plan_for(Job.load(offline.cwd / kind))
+        assert plan_for(Job.load(offline.cwd / kind, filled)).targets[0].target == kind
+    for kind in ("gcp", "aws", "oci"):
         offline("init", kind, "--output", kind)
-        assert plan_for(Job.load(offline.cwd / kind)).targets[0].target == kind
+        assert Job.load(offline.cwd / kind).target.kind == kind
+        assert not re.search(r"://|my-|example|203\.0", (offline.cwd / kind).read_text())
     offline("init", "local")
     assert Job.load(offline.cwd / "job.yaml").target.nodes == 2
     assert "exists already" in offline("init", "local", code=2).stderr

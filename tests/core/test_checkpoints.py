@@ -25,7 +25,7 @@ def save(checkpoints, any_store, tmp_path):
         stored = checkpoints.begin(Checkpoint([file], step))
         (node if finish else any_store).write(stored.key(file), content)
         if finish:
-            checkpoints.copy_from(node, stored)
+            checkpoints.copy_from(node, stored, confirm=lambda: None)
 
     return save
 

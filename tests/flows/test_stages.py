@@ -134,7 +134,14 @@ def relayed(monkeypatch):
 
 
 def test_a_bug_in_storing_checkpoints_is_not_swallowed(job, relayed, monkeypatch):
-    monkeypatch.setattr(FolderStore, "create_from", lambda *_: 1 / 0)
+    create = FolderStore.create_from
+
+    def fail_once(*_):
+        # If it went on failing, teardown would spare the node that holds the save.
+        monkeypatch.setattr(FolderStore, "create_from", create)
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(FolderStore, "create_from", fail_once)
     with pytest.raises(ZeroDivisionError):
         train(job, {"train.command": 'echo 1 >"$GPUFLOW_CHECKPOINT_DIR/state"; sleep 600'})
 

@@ -46,7 +46,7 @@ def test_every_field_reaches_the_pod_and_the_patch_is_merged():
     ((container,), limits) = pod["containers"], {"nvidia.com/gpu": 8, "memory": "64Gi"}
     assert container["resources"] == {
         "limits": limits | {"rdma/hca": 1},
-        "requests": limits | {"cpu": 4},
+        "requests": limits | {"cpu": 4, "ephemeral-storage": "20480Mi"},
     }
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "8Gi"}} in pod["volumes"]
     assert (pod["nodeSelector"], pod["tolerations"]) == (
@@ -86,6 +86,24 @@ def test_every_field_reaches_the_batch_script_as_text():
             subprocess.run(["shellcheck", "-Swarning", "-"], input=script, text=True).returncode
             == 0
         )
+
+
+def pod_of(fields, **sections):
+    return planned(PODS | fields, **sections).targets[0].request["items"][1]["spec"]["template"]
+
+
+def test_karpenter_may_evict_a_pod_from_a_spot_node_so_that_it_saves():
+    spot = {"node_selector": {"karpenter.sh/capacity-type": "spot"}}
+    kept = [
+        "karpenter.sh/do-not-disrupt" in pod_of(f)["metadata"]["annotations"] for f in ({}, spot)
+    ]
+    assert kept == [True, False]
+
+
+def test_the_default_image_has_a_compiler_if_the_job_compiles():
+    pods = pod_of({}), pod_of({}, train={"compile": True})
+    images = [pod["spec"]["containers"][0]["image"] for pod in pods]
+    assert [image.rpartition("-")[2] for image in images] == ["runtime", "devel"]
 
 
 def test_a_rented_fallback_brings_its_deadline():

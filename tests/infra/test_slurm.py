@@ -6,6 +6,7 @@ import pytest
 
 from gpuflow.core import BadInput, GpuflowError
 from support.faults import slow_training
+from support.slurm import SLURMS_PORTS
 from support.waiting import wait_for
 from support.wheels import write_wheel
 
@@ -92,6 +93,16 @@ def test_a_job_uses_the_gpus_that_slurm_has_given_it(slurm, run_on):
     result = run_on(slurm.target(nodes=2, gpus=1, gpu="l4"), command)
     slurm.login.run(f"scancel {other}")
     assert (result.device, [len(node.gpus) for node in result.nodes]) == ("cuda", [1, 1])
+
+
+def test_nodes_that_cannot_reach_each_other_end_their_job_and_say_why(slurm, run_on):
+    first, second = slurm.nodes
+    first.admit_only(second.address, SLURMS_PORTS)
+    try:
+        with pytest.raises(GpuflowError, match=r"(?s)did not connect.*cannot reach each other"):
+            run_on(slurm.target(nodes=2))
+    finally:
+        first.reconnect()
 
 
 def test_a_job_that_somebody_cancels_is_not_made_again(gpuflow, slurm, document):

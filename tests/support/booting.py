@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from support.hosts import L4, Host, sh
+from support.wheels import ON_THE_CPU
 
 _REBOOT = 133
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -24,13 +25,6 @@ case $* in
 *utilization*) echo "87, 1000, 24000" ;;
 *) echo {_DRIVER} ;;
 esac
-"""
-_ON_THE_CPU = """
-import pathlib, sys
-command, folder = [*sys.orig_argv, "", "", ""][2:4]
-if command in ("check", "train", "score"):
-    spec = pathlib.Path(folder, "spec.json")
-    spec.write_text(spec.read_text().replace('"cuda"', '"cpu"').replace('"nccl"', '"gloo"'))
 """
 
 
@@ -108,7 +102,7 @@ class BootingHost(Host):
             "etc/ca": given["authority.pem"],
             "etc/resolv.conf": "nameserver 127.0.0.1\n",
             "etc/hosts": f"127.0.0.1 localhost\n127.0.1.1 {self.name}\n",
-            "etc/python3.11/sitecustomize.py": _ON_THE_CPU,
+            "etc/python3.11/sitecustomize.py": ON_THE_CPU,
         }
         for path, content in files.items():
             self.write(path, content)

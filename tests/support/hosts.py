@@ -190,6 +190,12 @@ class Host:
         """It still reaches the stores, which share this machine's address."""
         self._filter("cut", "input", f"tcp dport 22 {verdict}")
 
+    def admit_only(self, address, ports):
+        """A firewall that takes new connections from that address only at these ports."""
+        self._filter(
+            "cut", "input", f"ip saddr {address} tcp flags == syn tcp dport != {ports} drop"
+        )
+
     def meter_ssh(self, megabits):
         """Caps what it sends over SSH. Returns a function that gives the bytes so far."""
         cap = f"limit rate over {megabits * 122} kbytes/second drop"

@@ -10,6 +10,7 @@ from support import hosts
 from support.waiting import wait_for
 
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged")
+SLURMS_PORTS = "6817-6999"
 # With no cgroups, which are this machine's. `urgent` preempts `main`.
 SETTINGS = """
 ClusterName=test
@@ -37,6 +38,7 @@ ReturnToService=2
 KillWait=10
 MinJobAge=3600
 MailProg=/bin/true
+SrunPortRange=6820-6999
 GresTypes=gpu
 NodeName=host1 NodeAddr={1} CPUs=2 RealMemory=8000 Gres=gpu:l4:2
 NodeName=host2 NodeAddr={2} CPUs=2 RealMemory=8000 Gres=gpu:l4:2

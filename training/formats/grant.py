@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+# In AWS credentials, in place of keys: the machine is to use those of its own role.
+BY_ROLE = {"source": "role"}
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -30,5 +33,7 @@ class Grant:
     expires_at: float
     # By the beginning of a key, the URL to which the key is appended. OCI's are secret.
     urls: dict[str, str] = field(repr=False)
-    # With none for GCS, the machine's own service account is used.
+    # With none for GCS, the machine's own service account is used. For S3, see `BY_ROLE`.
     credentials: dict[str, str] = field(default_factory=dict, repr=False)
+    # A new right takes a while to hold everywhere, so until then a refusal may pass.
+    settles_at: float = 0

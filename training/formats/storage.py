@@ -67,6 +67,12 @@ class FolderStorage(Storage):
 
     def read(self, key: str) -> bytes | None:
         with self._reaching(), suppress(FileNotFoundError, NotADirectoryError):
+            try:
+                return (self._root / key).read_bytes()
+            except OSError as error:
+                # On NFS, this is how a file fails that another machine has just replaced.
+                if error.errno != errno.ESTALE:
+                    raise
             return (self._root / key).read_bytes()
         return None
 

@@ -12,7 +12,7 @@ ACCESS_KEY, SECRET_KEY = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
 # In the attempt's folder: for a bucket, the sizes of the run's files.
 SIZES = "sizes.json"
 # Markers in the attempt's folder. Each name ends with a Slurm job's count of restarts.
-STOP, REQUEUE = "stop-", "requeue-"
+STOP, PREEMPTED, REQUEUE = "stop-", "preempted-", "requeue-"
 # The job's secrets: a key in a Databricks scope, or for Slurm a file in the attempt's folder.
 SECRETS = "secrets"
 KEY_VARIABLE = "GPUFLOW_SECRETS_KEY"

@@ -20,8 +20,6 @@ from .unlisted import Unlisted
 
 _Result = TypeVar("_Result")
 _TRIAL_TIMEOUT_SECONDS = 3
-# A new binding in GCP's IAM takes a while to hold.
-_BINDING_SECONDS = 90
 _RENEW_SECONDS = 2.0
 
 
@@ -37,17 +35,9 @@ class BucketStorage(Unlisted):
     def try_out(self, key: str) -> None:
         """Write and read a key, to fail early if this node cannot use the bucket."""
         objects, usual = self._objects, self._objects.timeout
-        is_bound = objects.grant.api == "gcs" and not objects.grant.credentials
-        objects.timeout, deadline = _TRIAL_TIMEOUT_SECONDS, time.monotonic() + _BINDING_SECONDS
-        while True:
-            try:
-                self.write(key, b"")
-                objects.get(key)
-                break
-            except Refused:
-                if not is_bound or time.monotonic() > deadline:
-                    raise
-            time.sleep(5)
+        objects.timeout = _TRIAL_TIMEOUT_SECONDS
+        self.write(key, b"")
+        objects.get(key)
         objects.timeout = usual
 
     def keep_renewing(self, ask_controller: Callable[[], Grant]) -> None:
@@ -94,7 +84,8 @@ class BucketStorage(Unlisted):
             return patiently(work, self._launch, self._host, self._journal)
         except Refused as refusal:
             # To those who may not list, S3 does not admit that a key is absent.
-            may_be_absent = refusal.status == 403 and key.startswith(f"{self._keys.shards}/")
+            is_shard = key.startswith(f"{self._keys.shards}/")
+            may_be_absent = refusal.status == 403 and is_shard and self._objects.grant.api == "s3"
             if refusal.status == 404 or may_be_absent:
                 raise FileNotFoundError(f"{self.url(key)} is missing from the store") from None
             raise

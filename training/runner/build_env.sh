@@ -39,6 +39,17 @@ remove_stubs() {
     done
 }
 
+make_venv() {
+    set -- "$GPUFLOW_UV" venv --quiet --no-project --python "$GPUFLOW_BASE_PYTHON" venv
+    # Where other machines use the environment, they may lack this one's Python and its headers.
+    if [ -z "${GPUFLOW_IS_SHARED:-}" ]; then
+        "$@"
+    elif ! "$@" --managed-python 2>/dev/null; then
+        echo "uv could not download a Python, so the compute nodes have to have this machine's"
+        "$@"
+    fi
+}
+
 main() {
     python=$GPUFLOW_ENV/venv/bin/python
     mkdir -p "$GPUFLOW_ENV"
@@ -54,7 +65,7 @@ main() {
         return
     fi
     rm -rf installed venv source
-    "$GPUFLOW_UV" venv --quiet --no-project --python "$GPUFLOW_BASE_PYTHON" venv
+    make_venv
     packages=$(echo venv/lib/python*/site-packages)
     [ -z "${GPUFLOW_BASE_PACKAGES:-}" ] || borrow_packages "$packages"
     mkdir source

@@ -21,11 +21,12 @@ from .diagnosis import Failure
 from .machine import visible_gpus
 
 _OLDEST_TORCH = (2, 6)
+_OTHER_BUILD = "as with UV_TORCH_BACKEND in environment.env: cu126 up to Hopper, else cu130."
 _CUDA_REMEDIES = {
     "rror 802": "On a machine with NVSwitch this means that NVIDIA Fabric Manager is not running. "
     "See `systemctl status nvidia-fabricmanager`; its version must equal the driver's.",
-    "no kernel image": "This torch build has no code for that GPU. Pin one that has.",
-    "too old": "This torch build needs a newer driver. Upgrade that, or pin an older torch.",
+    "no kernel image": f"This torch build has no code for that GPU. Choose one, {_OTHER_BUILD}",
+    "too old": f"This torch build needs a newer driver. Choose another build, {_OTHER_BUILD}",
     "not compiled with CUDA": "This torch is a CPU build. Install one with CUDA.",
 }
 _CHECK_SECONDS = 600

@@ -9,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
 from contextlib import suppress
@@ -76,10 +77,21 @@ def visible_gpus() -> dict[str, Any]:
     gpus = [dict(zip(keys, row, strict=True)) for row in rows]
     if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         names = [name for name in map(str.strip, allowed.split(",")) if name]
-        gpus = [
-            g for name in names for g in gpus if name == g["index"] or g["uuid"].startswith(name)
-        ]
+        gpus = [gpu for name in names for gpu in _named(name, gpus)]
     return {"gpus": gpus, "problem": None if gpus else "no GPU is visible"}
+
+
+def _named(name: str, cards: list[dict[str, str]]) -> list[dict[str, str]]:
+    if name.startswith("MIG-") and cards:
+        # nvidia-smi's query lists only whole cards. The matrix check shows if the slice works.
+        return [cards[0] | {"uuid": name, "name": f"MIG slice of {cards[0]['name']}"}]
+    return [card for card in cards if name == card["index"] or card["uuid"].startswith(name)]
+
+
+def can_compile() -> bool:
+    """Return whether Triton finds the C compiler and the Python headers that it needs."""
+    compilers = os.environ.get("CC"), shutil.which("gcc"), shutil.which("clang")
+    return any(compilers) and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
 def link_cuda_runtime(folder: Path) -> bool:

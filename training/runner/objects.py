@@ -219,6 +219,7 @@ class Objects:
         # An upload is unknown if our request to complete it was carried out, and then sent again.
         is_repeat = method == "POST" and error.code == 404
         is_transient = error.code in (401, 408, 429) or error.code >= 500 or is_repeat
+        is_transient |= error.code == 403 and self._now() < self.grant.settles_at
         text = f"The store {self.location} answers {error.code} {code}".strip()
         return Refused(text, error.code, is_transient or code in _TRANSIENT_CODES)
 

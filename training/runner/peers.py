@@ -6,6 +6,7 @@ torch's own rendezvous cannot serve here, since a node may have no torch.
 from __future__ import annotations
 
 import hmac
+import ipaddress
 import itertools
 import json
 import queue
@@ -116,23 +117,39 @@ class Peers:
         return Failure(f"{self._names[rank]}: its processes have vanished", "transient")
 
 
+def listen(address: str, port: int) -> socket.socket:
+    """Listen at an address or, if that is empty, at all of this node's, in IPv4 and IPv6."""
+    if not address and socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server((address, port))
+
+
 def accept_workers(
-    server: socket.socket, awaited: dict[int, str], token: str, seconds: float
+    server: socket.socket,
+    awaited: dict[int, str],
+    token: str,
+    seconds: float,
+    keep_waiting: Callable[[str], None] = lambda _: None,
 ) -> dict[int, Channel]:
-    """Accept a connection from each awaited node. `awaited` has their names by rank."""
+    """Accept a connection from each awaited node. `awaited` has their names by rank.
+
+    Meanwhile `keep_waiting` is told what is missing, and may raise.
+    """
     channels: dict[int, Channel] = {}
     deadline = time.monotonic() + seconds
     while absent := [name for rank, name in awaited.items() if rank not in channels]:
         try:
-            server.settimeout(max(deadline - time.monotonic(), 0.01))
+            server.settimeout(min(max(deadline - time.monotonic(), 0.01), 1))
             connection = server.accept()[0]
         except TimeoutError:
-            port = server.getsockname()[1]
-            raise Failure(
-                f"{', '.join(absent)} did not connect to its port {port} in {seconds:.0f} seconds. "
-                "Allow all TCP traffic between the nodes.",
-                "transient",
-            ) from None
+            problem = f"{', '.join(absent)} did not connect to its port {server.getsockname()[1]}"
+            if time.monotonic() >= deadline:
+                remedy = "Allow all TCP traffic between the nodes."
+                raise Failure(
+                    f"{problem} in {seconds:.0f} seconds. {remedy}", "transient"
+                ) from None
+            keep_waiting(problem)
+            continue
         # Something else may connect, such as a load balancer's health check.
         with suppress(OSError, ValueError):
             connection.settimeout(_HELLO_SECONDS)
@@ -143,16 +160,24 @@ def accept_workers(
     return channels
 
 
-def connect_to_leader(address: str, port: int, rank: int, token: str, seconds: float) -> Channel:
+def connect_to_leader(
+    address: str,
+    port: int,
+    rank: int,
+    token: str,
+    seconds: float,
+    keep_waiting: Callable[[str], None] = lambda _: None,
+) -> Channel:
     deadline = time.monotonic() + seconds
     while True:
         try:
             connection = socket.create_connection((address, port), _HELLO_SECONDS)
             connection.sendall(b"%s%08d" % (token.encode(), rank))
         except OSError as error:
+            problem = f"the first node cannot be reached at {address}:{port} ({error})"
             if time.monotonic() > deadline:
-                problem = f"the first node cannot be reached at {address}:{port} ({error})"
                 raise Failure(problem, "transient") from None
+            keep_waiting(problem)
             time.sleep(0.5)
         else:
             # The leader speaks once all nodes are there.
@@ -162,8 +187,15 @@ def connect_to_leader(address: str, port: int, rank: int, token: str, seconds: f
 
 def reachable(addresses: list[str], called_at: list[str]) -> list[str]:
     """Replace loopback addresses with the leader's own, which other machines can reach."""
-    own = next((each for each in called_at if not each.startswith("127.")), "127.0.0.1")
-    return [own if each.startswith("127.") else each for each in addresses]
+    outer = (each for each in map(_parsed, called_at) if not each.is_loopback)
+    own = next(outer, "127.0.0.1")
+    return [str(own if each.is_loopback else each) for each in map(_parsed, addresses)]
+
+
+def _parsed(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    address = ipaddress.ip_address(text)
+    # A socket that takes both families shows an IPv4 peer as ::ffff:10.0.0.7.
+    return getattr(address, "ipv4_mapped", None) or address
 
 
 _Result = TypeVar("_Result")

@@ -15,7 +15,7 @@ from ..formats.model import LAST_CHECKPOINT
 from ..formats.spec import CHAMPION, SPEC
 from .curves import METRICS_FILE
 from .diagnosis import Failure
-from .machine import NodeInfo, interface_with, link_cuda_runtime, usable_cores
+from .machine import NodeInfo, can_compile, interface_with, link_cuda_runtime, usable_cores
 from .ranks import FIRST_RANK
 
 # In a node's folder.
@@ -147,7 +147,12 @@ class Programs:
         }
         # Left to themselves, both would go by the host's name, which peers may not resolve.
         if interface := host.interface or interface_with(address):
-            env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+            ours = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+            # A site's module or a pod's patch knows the fast network better than our guess.
+            env |= {k: v for k, v in ours.items() if host.interface or k not in os.environ}
+        # Otherwise torch would send even some eager operators to Triton.
+        if host.gpus and not can_compile():
+            env["TORCH_DISABLE_NATIVE_JIT"] = "1"
         # torch's own place for what it has compiled is in /tmp, which a reboot empties.
         if host.tool_cache and _COMPILE_CACHE not in os.environ:
             env[_COMPILE_CACHE] = f"{host.tool_cache}/torchinductor"

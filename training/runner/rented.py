@@ -44,11 +44,9 @@ def end_machine(seconds: float, release: dict[str, Any] | None) -> None:
     for url in release["urls"] if release else ():
         assert release
         for pause in (5, 20, 0):
-            headers = aws_headers("GET", url, release["credentials"], "ec2")
-            with (
-                suppress(OSError),
-                urllib.request.urlopen(urllib.request.Request(url, None, headers), timeout=20),
-            ):
+            with suppress(OSError):
+                headers = aws_headers("GET", url, release["credentials"], "ec2")
+                urllib.request.urlopen(urllib.request.Request(url, None, headers), None, 20).close()
                 break
             time.sleep(pause)
     _DONE.touch()

@@ -21,7 +21,9 @@ from .diagnosis import Failure, as_failure
 from .fence import FencedStorage
 from .leader import Leader
 from .machine import NodeInfo, free_port
-from .peers import Channel, Peers, accept_workers, connect_to_leader, in_thread, reachable
+from .meeting import Meeting
+from .objects import Refused
+from .peers import Channel, Peers, accept_workers, connect_to_leader, in_thread, listen, reachable
 from .relay import SOCKET, RelayStorage
 from .rented import start_ending
 from .reporter import MACHINE_SECONDS, Reporter
@@ -43,7 +45,7 @@ class Runner:
         if self._leads and others:
             host.port = host.port or free_port()
             is_local = host.addresses and host.leader.startswith("127.")
-            self._server = socket.create_server((host.leader if is_local else "", host.port))
+            self._server = listen(host.leader if is_local else "", host.port)
 
     def run(self, store: Storage, flush: Callable[[Heartbeat], None]) -> Heartbeat:
         """Run the attempt on this node, and return how it has ended.
@@ -68,7 +70,7 @@ class Runner:
     def _work(self, store: Storage, channels: list[Channel]) -> dict[str, Any]:
         host, token = self._host, self._launch.token
         leader = connect_to_leader(
-            host.leader, host.port, host.rank, token, host.rendezvous_seconds
+            host.leader, host.port, host.rank, token, host.rendezvous_seconds, self._waiting(store)
         )
         channels.append(leader)
         outcome = Worker(self._launch, host, store, leader).serve()
@@ -79,7 +81,8 @@ class Runner:
         launch, host, others = self._launch, self._host, {}
         if self._others:
             with self._server as server:
-                others = accept_workers(server, self._others, launch.token, host.rendezvous_seconds)
+                seconds, waiting = host.rendezvous_seconds, self._waiting(store)
+                others = accept_workers(server, self._others, launch.token, seconds, waiting)
         sockets = [others[rank].socket for rank in sorted(others)]
         addresses = ["127.0.0.1", *(each.getpeername()[0] for each in sockets)]
         addresses = reachable(addresses, [each.getsockname()[0] for each in sockets])
@@ -97,6 +100,12 @@ class Runner:
         calls = dict(zip(peers.ranks, peers.call_all("finish", **outcome), strict=True))
         futures.wait([own, *(calls[rank] for rank in others)], _FINISH_SECONDS)
         return outcome
+
+    def _waiting(self, store: Storage) -> Callable[[str], None]:
+        # On machines, the controller starts all runners at once, and a short deadline will do.
+        if self._host.is_verified:
+            return lambda _: None
+        return Meeting(self._launch, self._host, store, self._journal).keep_waiting
 
     def _attempt(self, work: Callable[[], None], is_first_failure: bool = True) -> bool:
         try:
@@ -125,7 +134,8 @@ def start_detached(
 
     Return the leader's port, and its journal offset. `store` has its `location`, whether the node
     `sees` that as a folder, and else maybe a `grant` with the `sizes` of the run's files. If that
-    is of no use here, the answer has the `problem`.
+    is of no use here, the answer has the `problem`. If it may yet come to hold, nothing is started,
+    and the answer says that it `is_early`.
     """
     document, node = Launch.load(launch.encode()), NodeInfo(**host, clock_offset=time.time() - now)
     attempt = node.attempt(document.number)
@@ -136,6 +146,8 @@ def start_detached(
     try:
         direct = _direct(document, node, store)
     except Failure as failure:
+        if isinstance(failure, Refused) and failure.status == 403 and failure.cause == "transient":
+            return {"is_early": True}
         direct, problem = None, str(failure)
     # This socket accepts connections for exactly as long as the runner lives.
     Path(SOCKET).unlink(missing_ok=True)

@@ -21,7 +21,7 @@ from .reporter import JOB_SECONDS, Reporter
 from .runner import Runner
 from .scratch import own_folder
 
-# Nodes start as room is found for each. The controller ends a job that waits for too long.
+# Nodes start as room is found for each. Once all have, `Meeting` allows far less.
 _RENDEZVOUS_SECONDS = 24 * 3600
 # Vertex AI and GKE mount the driver there, and only images that are built on NVIDIA's know it.
 _DRIVER_PATHS = {"PATH": "/usr/local/nvidia/bin", "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"}

@@ -70,7 +70,8 @@ def on_slurm(folder: Path, scratch: str = "") -> None:
         last = run_in_job(launch, host, store)
     if not rank and host.is_evicted and last.cause == "transient":
         # A job that gets nowhere within its time limit would be queued again for ever.
-        if stop.exists() and store.children(launch.keys.checkpoints) == saves_before:
+        is_at_limit = stop.exists() and not (folder / f"{files.PREEMPTED}{start}").exists()
+        if is_at_limit and store.children(launch.keys.checkpoints) == saves_before:
             print(files.TOO_SHORT)
         else:
             (folder / f"{files.REQUEUE}{start}").touch()

@@ -12,7 +12,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-# A token from the metadata server has at least five minutes left.
+from ..formats.grant import BY_ROLE
+
+# What a metadata server hands out has at least five minutes left.
 _TOKEN_SECONDS = 120
 
 
@@ -20,6 +22,8 @@ def aws_headers(
     method: str, url: str, credentials: Mapping[str, str], service: str = "s3"
 ) -> dict[str, str]:
     """Sign a request by Signature Version 4. Its query must be sorted and encoded already."""
+    if BY_ROLE.items() <= credentials.items():
+        credentials = {**credentials, **_roles_keys(int(time.time() // _TOKEN_SECONDS))}
     parts, moment = urlsplit(url), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
     # Only S3 takes an unsigned body. Our requests to other services have none.
     payload = "UNSIGNED-PAYLOAD" if service == "s3" else hashlib.sha256().hexdigest()
@@ -51,7 +55,27 @@ def google_headers(credentials: Mapping[str, str]) -> dict[str, str]:
 def _machines_token(_period: int) -> str:
     host = os.environ.get("GCE_METADATA_HOST", "metadata.google.internal")
     url = f"http://{host}/computeMetadata/v1/instance/service-accounts/default/token"
-    request = urllib.request.Request(url, headers={"Metadata-Flavor": "Google"})
+    return str(json.loads(_metadata("GET", url, {"Metadata-Flavor": "Google"}))["access_token"])
+
+
+@lru_cache(maxsize=1)
+def _roles_keys(_period: int) -> dict[str, str]:
+    server = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://169.254.169.254")
+    top = f"{server.rstrip('/')}/latest"
+    token = _metadata("PUT", f"{top}/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"})
+    roles, signed = (
+        f"{top}/meta-data/iam/security-credentials/",
+        {"X-aws-ec2-metadata-token": token},
+    )
+    given = json.loads(_metadata("GET", roles + _metadata("GET", roles, signed).strip(), signed))
+    return {
+        "key": given["AccessKeyId"],
+        "secret": given["SecretAccessKey"],
+        "token": given["Token"],
+    }
+
+
+def _metadata(method: str, url: str, headers: dict[str, str]) -> str:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(request, timeout=10) as response:
-        return str(json.load(response)["access_token"])
+    with direct.open(urllib.request.Request(url, None, headers, method=method), None, 10) as answer:
+        return str(answer.read().decode())

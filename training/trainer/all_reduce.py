@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import uuid
@@ -16,6 +17,7 @@ from torch import Tensor
 _SLOT_BYTES = 4 << 20
 # Each rank reads every other's part, which for many ranks costs more than gloo's ring.
 _MOST_RANKS = 8
+_CLOSE_ON_EXEC = 1
 
 
 class AllReduce:
@@ -44,9 +46,10 @@ def _shared_slots() -> Tensor | None:
     """Map memory that all ranks share, or return None. It is anonymous, so a crash leaves none."""
     shape = 2, dist.get_world_size(), _SLOT_BYTES
     size, name, offer = shape[0] * shape[1] * shape[2], uuid.uuid4().hex, ""
-    if dist.get_rank() == 0 and hasattr(os, "memfd_create"):
+    # Not os.memfd_create, which conda's Python lacks.
+    if dist.get_rank() == 0 and hasattr(libc := ctypes.CDLL(None), "memfd_create"):
         with suppress(OSError):
-            descriptor = os.memfd_create(name)
+            descriptor = libc.memfd_create(name.encode(), _CLOSE_ON_EXEC)
             os.posix_fallocate(descriptor, 0, size)
             offer = f"/proc/{os.getpid()}/fd/{descriptor}"
     agreed = [name, offer]

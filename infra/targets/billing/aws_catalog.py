@@ -128,6 +128,8 @@ def offer(target: AwsTarget, group: NodeGroup) -> Offer:
         needs_fabric=bool(target.efa),
         has_scratch=target.instance_store,
         fabric_env={"NCCL_NET_PLUGIN": "ofi"} if efa_cards(target, group) else {},
+        image=image_of(group),
+        disk_gb=volume_gb(group),
     )
 
 

@@ -43,8 +43,10 @@ class Offer:
     has_scratch: bool = False
     # What NCCL has to be told of its fabric.
     fabric_env: Mapping[str, str] = field(default_factory=dict)
-    # For `plan`.
+    # These are for `plan`. The disk is as it is requested.
     note: str | None = None
+    image: str | None = None
+    disk_gb: int | None = None
 
 
 def require_gpus_on_all_or_none(gpus: Iterable[int | None]) -> None:

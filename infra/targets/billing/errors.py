@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 
 from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
+from gpuflow.core.renewal import renewal_for
 
 _NETWORK = (
     "connection reset|connection refused|i/o timeout|TLS handshake timeout|no such host"
@@ -39,6 +40,8 @@ class ErrorTable:
         for pattern, remedy in self.ruled_out.items():
             if has(pattern):
                 return GpuflowError(f"{where} cannot be used: {shown}\n{remedy}")
+        if renewal := renewal_for(said):
+            return Denied(f"{where} refused access: {shown}\n{renewal}")
         if has(self.denied):
             return Denied(f"{where} refused access: {shown}\n{self.remedy}")
         # Before `transient`, as OCI reports a lack of capacity as a server error.

@@ -9,6 +9,7 @@ from dataclasses import replace
 from gpuflow.core.job.clouds import AUTO_IMAGE, GcpTarget, NodeGroup, RentedTarget
 from gpuflow.infra.targets.base import GpuMachine, Unsupported
 from gpuflow.infra.targets.billing.catalog import HOURS_A_MONTH, Offer, built_in_gpus, short_name
+from gpuflow.training.formats.files import digest_of
 
 PRICE_TERMS = "on demand in us-central1 or europe-west4, as of July 2026."
 _PRICES = {
@@ -80,7 +81,7 @@ def check(target: RentedTarget) -> None:
 
 
 def offer(target: GcpTarget, group: NodeGroup) -> Offer:
-    image_of(group)
+    image = image_of(group).rpartition("/")[2]
     if group.reservation is True and _UNRESERVABLE.fullmatch(group.machine):
         raise Unsupported(
             f"GCP makes no reservation of {group.machine} on demand. Name one that you have, or "
@@ -103,7 +104,7 @@ def offer(target: GcpTarget, group: NodeGroup) -> Offer:
     )
     is_slowed = target.node_count > 1 and group.machine.startswith(("a3-", "a4-"))
     other_prices = disk + _ADDRESS_HOUR * (not target.network.private)
-    return Offer(gpus, price, other_prices, note=note if is_slowed else None)
+    return Offer(gpus, price, other_prices, note=note if is_slowed else None, image=image)
 
 
 def gpu_machines() -> list[GpuMachine]:
@@ -192,3 +193,9 @@ def disk_type(group: NodeGroup) -> str:
 
 def region_of(zone: str) -> str:
     return zone.rpartition("-")[0]
+
+
+def bucket_name(project: str, zone: str) -> str:
+    """Return the name of a project's staging bucket in a zone's region."""
+    # An id that begins with its domain may be too long, and has signs that no name may have.
+    return f"gpuflow-{digest_of(project) if ':' in project else project}-{region_of(zone)}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from gpuflow.core import clock
@@ -14,12 +14,12 @@ from gpuflow.infra.pulumi.passphrase import passphrase
 from gpuflow.infra.targets.billing.accounts import Session, require_sdk
 from gpuflow.infra.targets.billing.errors import Denied
 from gpuflow.infra.targets.billing.vendor import STORE_TAG, Quota, SignIn, Vendor
-from gpuflow.infra.targets.checks import CheckResult, checked, failure
+from gpuflow.infra.targets.checks import CheckResult, checked, failure, unchecked
 
 _UNLESS = "If this check is wrong, set target.preflight to false."
 _IF_EXPIRED = (
-    "If they expire first, machines are ended over SSH, and the run exits with 4 until "
-    "`gpuflow down` has confirmed that. Renew them meanwhile, or use keys that last."
+    "Nodes with access of their own train on and end themselves. To fetch their work and to tear "
+    "down, you then have to sign in again."
 )
 
 
@@ -35,23 +35,29 @@ class Preflight:
 
     def results(self, providers: list[str], seconds: float) -> Iterator[CheckResult]:
         """Yield the checks' results, for a run of `seconds` that needs these Pulumi providers."""
-        steps: dict[str, Callable[[], str | CheckResult]] = {
-            "tools": partial(self._tools, providers),
-            "credentials": partial(self._credentials, seconds),
-            "listing": self._listing,
-        }
-        for name, work in steps.items():
-            yield (result := checked(name, work))
-            if result.has_failed:
-                return
+        # Without Pulumi, the account can still be asked.
+        yield checked("tools", partial(self._tools, providers))
+        later = ["listing", *(["permissions", "quota"] if self._config.preflight else [])]
+        if checked("tools", self._sdk).has_failed:
+            yield from unchecked("tools", "credentials", *later)
+            return
+        yield (credentials := checked("credentials", partial(self._credentials, seconds)))
+        if credentials.has_failed:
+            yield from unchecked("credentials", *later)
+            return
+        yield checked("listing", self._listing)
         if self._config.preflight:
             yield from self._zones()
 
-    def _tools(self, providers: list[str]) -> str:
+    def _sdk(self) -> str:
         require_sdk(self._vendor)
+        return f"the {self._vendor.kind} extra"
+
+    def _tools(self, providers: list[str]) -> str:
+        extra = self._sdk()
         passphrase()
         install_providers(providers)
-        return f"the {self._vendor.kind} extra" + (", Pulumi and its provider" if providers else "")
+        return extra + (", Pulumi and its provider" if providers else "")
 
     def _credentials(self, seconds: float) -> str | CheckResult:
         found: SignIn = self._first.call_now(lambda account: account.sign_in())
@@ -90,13 +96,16 @@ class Preflight:
         except NoCapacity:
             raise
         except GpuflowError as error:
-            return [failure("look-up", error)]
+            return [failure("look-up", error), *unchecked("look-up", "permissions", "quota")]
         results = []
         if asks_permissions:
             results.append(checked("permissions", partial(self._permissions, zone, known)))
-            if results[0].has_failed:
-                return results
-        return [*results, *check_quota(session, self._config, zone, known)]
+        try:
+            return [*results, *check_quota(session, self._config, zone, known)]
+        except NoCapacity as refusal:
+            if not any(each.has_failed for each in results):
+                raise
+            return [*results, failure("quota", refusal)]
 
     def _permissions(self, zone: str, known: dict[str, str]) -> str | CheckResult:
         session = self._sessions[zone]

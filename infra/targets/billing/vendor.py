@@ -131,5 +131,11 @@ class ZoneState(Lenient):
     had_failed_create: bool = False
     # Whether the machines have been told to keep their disks at the deadline.
     keeps_disks: bool = False
+    # The cluster's own folder in the staging bucket, if its nodes write there.
+    staging: str | None = None
+    # Whether that may hold a checkpoint or a model that the store lacks.
+    has_staged_work: bool = False
+    # Set once teardown has begun, after which the cluster is of no use to a run.
+    is_ending: bool = False
     # When stopped machines were started to store what they hold, in seconds since 1970.
     restarted_at: list[float] = Field(default_factory=list)

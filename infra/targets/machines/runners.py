@@ -11,6 +11,7 @@ from typing import Any
 from gpuflow.core import clock
 from gpuflow.core.concurrency import on_all
 from gpuflow.core.errors import TryAgain
+from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import NodeSetup
 from gpuflow.core.store import Store
 from gpuflow.infra.remote.commands import ask
@@ -29,6 +30,7 @@ LOST_SECONDS = 60.0
 # Once a failure is reported, there is no training left to wait for.
 _LOST_AMID_FAILURE_SECONDS = 8.0
 _RENDEZVOUS_SECONDS = 120
+_GRANT_POLL_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Runners:
         their machines end themselves.
         """
         self._links = {node.name: self._links[node.name] for node in nodes}
+        settles_at = access.grant.settles_at if access.grant else 0
 
         async def start(node: Node, port: int) -> int:
             setup, rank = self._setups[node.name], self._names.index(node.name)
@@ -91,7 +94,7 @@ class Runners:
                 "rank": rank,
                 "leader": addresses[nodes[0].name],
                 "port": port,
-                "rendezvous_seconds": _RENDEZVOUS_SECONDS,
+                "rendezvous_seconds": _RENDEZVOUS_SECONDS + max(settles_at - clock.now(), 0),
                 "folder": node.folder,
                 "shard_dir": shard_dir(node, self.launch.nodes[rank].data_dir),
                 "secrets": secrets,
@@ -110,9 +113,7 @@ class Runners:
                 self.launch.dump().decode(),
                 access.request(self._store, node.is_controller),
             )
-            started = await ask(
-                node, setup.python, "start", launch=launch, host=host, store=store, now=clock.now()
-            )
+            started = await _start(node, setup.python, launch=launch, host=host, store=store)
             if started["problem"]:
                 access.problem = relayed(node.name, started["problem"])
             self._links[node.name].report.offset = started["offset"]
@@ -204,6 +205,17 @@ class Runners:
         self._has_lost_peer |= event["kind"] == "failed" and event["cause"] == "transient"
         if event["kind"] == "finished":
             self._finished[name] = event
+
+
+async def _start(node: Node, python: str, **request: Any) -> dict[str, Any]:
+    """Start a node's runner, once its grant holds. The runner stops saying `is_early` in time."""
+    has_said = False
+    while (started := await ask(node, python, "start", **request, now=clock.now())).get("is_early"):
+        if not has_said:
+            note(f"{node.name}: waiting for its new access to the bucket, for up to ten minutes")
+        has_said = True
+        await asyncio.sleep(_GRANT_POLL_SECONDS)
+    return dict(started)
 
 
 def shard_dir(node: Node, data_dir: str | None) -> str:

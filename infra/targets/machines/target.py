@@ -43,6 +43,9 @@ class Machines(Target):
 
     async def submit(self, launch: Launch, secrets: dict[str, str]) -> None:
         nodes, attempt = list(self._nodes), self._attempt
+        if launch.purpose == "train":
+            await self._send_inputs(launch)
+        launch = self._as_nodes_see(launch)
         attempt.addresses = {node.name: node.address for node in nodes}
         self._owner.save()
         self._runners = runners = self._runners_of(launch)
@@ -59,7 +62,7 @@ class Machines(Target):
         if access.problem:
             self._require_no_controller(access.problem)
         elif access.grant:
-            note(f"The nodes read and write {self._store.location} themselves")
+            note(f"The nodes read and write {self.volume.location} themselves")
         attempt.is_unattended = not access.problem
         await self._prepare_for_deadline(nodes)
         self._owner.save()
@@ -134,7 +137,16 @@ class Machines(Target):
 
     def _runners_of(self, launch: Launch) -> Runners:
         provider = Provider(partial(self._grant, launch.keys.scope), self._confirms_loss)
-        return Runners(launch, self._cluster.setups, self._store, self._owner.confirm, provider)
+        store = self.volume if launch.purpose == "train" else self._store
+        return Runners(launch, self._cluster.setups, store, self._owner.confirm, provider)
+
+    async def _send_inputs(self, launch: Launch) -> None:
+        """Copy what training reads to the volume, if that is not the store itself."""
+        return
+
+    def _as_nodes_see(self, launch: Launch) -> Launch:
+        """Return the launch with the keys that its inputs have in the volume."""
+        return launch
 
     @property
     def _lingers(self) -> float:
@@ -175,7 +187,7 @@ class Machines(Target):
         try:
             status = await to_thread_shielded(self._probe_store)
             description = keys.model_description(self._cluster.run_id)
-            has_model = await to_thread_shielded(self._store.read, description) is not None
+            has_model = await to_thread_shielded(self.volume.read, description) is not None
         except (GpuflowError, OSError):
             return True
         is_stored = has_model or status.phase in ("succeeded", "failed")
@@ -193,7 +205,7 @@ class Machines(Target):
 
     async def _is_store_there(self) -> bool:
         with suppress(GpuflowError, OSError):
-            await to_thread_shielded(self._store.read, keys.cluster(self._cluster.id))
+            await to_thread_shielded(self.volume.read, keys.cluster(self._cluster.id))
             return True
         return False
 
@@ -217,18 +229,18 @@ class Machines(Target):
         note(problem)
 
     async def _access(self, launch: Launch, nodes: list[Node]) -> Access:
-        await to_thread_shielded(hand_over, self._store, launch)
+        await to_thread_shielded(hand_over, self.volume, launch)
         await to_thread_shielded(self._owner.confirm)
-        if self._store.is_folder and all(node.is_controller for node in nodes):
+        if self.volume.is_folder and all(node.is_controller for node in nodes):
             return Access()
         return await to_thread_shielded(
-            open_access, self._store, launch, partial(self._grant, launch.keys.scope)
+            open_access, self.volume, launch, partial(self._grant, launch.keys.scope)
         )
 
     def _probe_store(self) -> Status:
         attempt = self._attempt
         found = AttemptReports(
-            self._store, self._cluster.run_id, attempt.number, attempt.addresses
+            self.volume, self._cluster.run_id, attempt.number, attempt.addresses
         ).probe()
         if found.billed_until:
             return replace(found, billed_until=found.billed_until + self._lingers)
@@ -238,7 +250,7 @@ class Machines(Target):
         key = f"{keys.attempt(self._cluster.run_id, self._attempt.number)}/{LAUNCH}"
         if (data := await to_thread_shielded(self._store.read, key)) is None:
             raise GpuflowError(f"{self._store.url(key)} is missing from the store")
-        return Launch.load(data)
+        return self._as_nodes_see(Launch.load(data))
 
     def _folder_on(self, node: Node) -> str:
         return attempt_folder(node.folder, self._attempt.number)

@@ -62,6 +62,9 @@ class Driver(ABC):
     def login_node(self, job: Job) -> Node | None:
         return None
 
+    async def torch_backend(self, config: Any) -> str | None:
+        return None
+
     async def shells(self, folders: dict[int, str]) -> Sequence[Shell]:
         """Return a shell for each of these ranks, which starts in that folder."""
         raise BadInput(NO_SHELL.format(self._cluster.kind))

@@ -69,6 +69,9 @@ class ScheduledJob(Target):
     def login_node(self) -> Node | None:
         return self._driver.login_node(self._job)
 
+    async def torch_backend(self) -> str | None:
+        return await self._driver.torch_backend(self._config)
+
     async def submit(self, launch: Launch, secrets: dict[str, str]) -> None:
         self._attempt.nodes = [node.name for node in launch.nodes] if self._has_runners else []
         self._owner.save()
@@ -173,7 +176,9 @@ class ScheduledJob(Target):
     @cached_property
     def _mirror(self) -> Mirror | None:
         volume = self._driver.volume
-        return None if volume is self._store else Mirror(self._store, volume, self._cluster.id)
+        if volume is self._store:
+            return None
+        return Mirror(self._store, volume, self._cluster.id, self._owner.confirm)
 
     @property
     def _queue_seconds(self) -> float:
@@ -195,8 +200,7 @@ class ScheduledJob(Target):
     async def _fetch_all(self, has_succeeded: bool) -> None:
         """Copy the last checkpoint and the model from the mirror to the store."""
         if self._mirror and not self._is_fetched:
-            await to_thread_shielded(self._mirror.fetch_checkpoint)
-            await to_thread_shielded(self._mirror.fetch_model, has_succeeded)
+            await to_thread_shielded(self._mirror.fetch_all, has_succeeded)
             self._is_fetched = True
 
     async def _find(self, waits_for_scheduler: bool = True) -> Status:

@@ -88,10 +88,10 @@ def test_a_grant_reaches_no_other_key_and_ends_with_the_deadline(node, cloud):
 def test_the_buckets_policy_keeps_only_the_bindings_that_still_count(cloud):
     from gpuflow.training.formats.grant import Scope
 
-    policy, scope = cloud.apis["iam"].bucket_policy, Scope([], ["runs/a/"])
+    policy, scope = cloud.apis["iam"].policies["bucket"], Scope([], ["runs/a/"])
     policy["bindings"] = [theirs := {"role": "roles/viewer", "members": ["deleted:user:x"]}]
     bound_grant("bucket/ours", scope, time.time() - 5, "over@p")
     for _ in range(2):
         bound_grant("bucket/ours", scope, 2**32, "live@p")
-    kept, ours = cloud.apis["iam"].bucket_policy["bindings"]
+    kept, ours = cloud.apis["iam"].policies["bucket"]["bindings"]
     assert (kept, ours["members"]) == (theirs, ["serviceAccount:live@p"])

@@ -1,4 +1,4 @@
-"""No machine is deleted that may hold the only copy of its work. All use the default store."""
+"""No machine is deleted that may hold the only copy of its work. None of these has a bucket."""
 
 import json
 import time
@@ -73,7 +73,7 @@ class Case:
 @pytest.fixture
 def case(cloud, impatient, document):
     def case(kind="aws", **target):
-        return Case(cloud, impatient, document(cloud.target(kind, **target), WORK))
+        return Case(cloud, impatient, document(cloud.target(kind, staging=False, **target), WORK))
 
     return case
 

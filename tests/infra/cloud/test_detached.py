@@ -214,12 +214,13 @@ def test_a_grant_that_runs_out_is_renewed(case, cloud):
 @chaos
 @pytest.mark.parametrize(
     ("kind", "remedy", "code"),
-    [("aws", "an IAM user", 2), ("gcp", "serviceAccounts has failed", 1)],
+    [("aws", "iam:* on roles", 1), ("gcp", "Service Account Admin", 1)],
 )
 def test_with_too_few_rights_detaching_is_refused_and_a_followed_run_works(
     case, cloud, impatient, kind, remedy, code
 ):
     cloud.sts.is_iam_user = cloud.apis["iam"].may_make_accounts = False
+    cloud.apis["aws iam"].may_make_roles = False
     run = case(kind)
     refusal = impatient("run", run.job, "--detach", code=code).stderr
     assert ("cannot be detached" in refusal, remedy in refusal) == (True, True)
@@ -229,10 +230,10 @@ def test_with_too_few_rights_detaching_is_refused_and_a_followed_run_works(
 
 
 def test_detaching_is_refused_with_a_folder_or_a_grant_that_is_too_short(case, cloud, impatient):
-    job = case("aws").job
+    job = case("aws", staging=False).job
     for setting, remedy in [
         ("store=here", "Set store to an s3://"),
-        ("limits.max_duration=3d", "limits.max_duration no higher"),
+        (f"store={STORES['gcp']}", "limits.max_duration no higher"),
     ]:
         assert remedy in impatient("run", job, "--detach", "--set", setting, code=2).stderr
     assert "--detach is refused" in impatient("plan", job, "--set", "store=here").stdout

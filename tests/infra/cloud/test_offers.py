@@ -8,7 +8,7 @@ from gpuhunt import AcceleratorVendor, CatalogItem
 from gpuhunt._internal.storage import dump
 
 from gpuflow.core import BadInput
-from gpuflow.infra.targets.offers import with_machines
+from gpuflow.infra.targets.completion import with_machines
 from support.cloud.variants import AWS, GCP, job_on
 from support.command import Command, offline
 from support.servers import web_server

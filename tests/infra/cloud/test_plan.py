@@ -191,7 +191,7 @@ def test_a_boot_script_fits_its_cloud_and_is_sound_shell(variant, limit):
         (OCI | {"machine": "BM.GPU4.8", "spot": True}, "never preemptible"),
         (VARIANTS["oci cluster network"] | {"groups": [{"name": "w"}]}, "one pool"),
         (AWS | {"groups": [{"name": "w", "machine": "c6i.large"}]}, "some groups have GPUs"),
-        (AWS | {"allow_from": []}, "allow_from is required"),
+        (AWS | {"region": "eu-west-1"}, "the zone us-east-1a is not in eu-west-1"),
         (AWS | {"allow_from": "my-laptop"}, r"allow_from\[0\]: should be an IPv4 address"),
         (AWS | {"network": {"private": True}}, "needs network.subnet"),
         (AWS | {"zones": "us-east-1"}, "a zone such as us-east-1a"),

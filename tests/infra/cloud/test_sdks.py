@@ -3,6 +3,8 @@
 import asyncio
 import os
 import re
+import sys
+import time
 
 import pytest
 
@@ -10,8 +12,10 @@ from gpuflow.core import BadInput, GpuflowError
 from gpuflow.core.store import open_store
 from gpuflow.data.source import Source
 from gpuflow.infra.pulumi.install import pulumi_root
+from gpuflow.infra.targets.access import usual_scope
 from gpuflow.infra.targets.billing import aws_catalog as catalog
 from gpuflow.infra.targets.billing.sweep import sweep
+from gpuflow.infra.targets.billing.vendor import own_tags
 from gpuflow.infra.targets.registry import session_for
 from support.cloud.oci import COMPARTMENT
 from support.cloud.variants import AWS, job_on
@@ -62,6 +66,38 @@ def test_a_sweep_empties_moto(s3_endpoint, monkeypatch):
     assert {each.kind for each in asyncio.run(session.find("s", "r"))} == set(_KINDS)
     asyncio.run(sweep(session, "s", "r"))
     assert vpc not in [each["VpcId"] for each in ec2.describe_vpcs()["Vpcs"]]
+
+
+def test_moto_takes_the_role_the_staging_bucket_and_a_new_ssh_rule(s3_endpoint, monkeypatch):
+    import boto3
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
+    session = session_for({"kind": "aws", "region": "eu-west-3"})
+    account, tags = session.call_now(lambda each: each), own_tags("s", "with-role", 0)
+    monkeypatch.setitem(account._identity, "Arn", "arn:aws:sts::1:assumed-role/sso/me")
+    url, later = account.make_bucket("eu-west-3a"), time.time() + 3600
+    assert account.make_bucket("eu-west-3b") == url == "s3://gpuflow-123456789012-eu-west-3"
+    role = account.make_identity(job_on(AWS).target, tags, later)
+    grant = account.bind(role, f"{url}/ours", usual_scope("a"), later)
+    assert grant.credentials == {"source": "role", "region": "eu-west-3"}
+
+    ec2, listed = (
+        boto3.client("ec2", "eu-west-3"),
+        [{"Key": k, "Value": v} for k, v in tags.items()],
+    )
+    tagged = [{"ResourceType": "security-group", "Tags": listed}]
+    group = ec2.create_security_group(GroupName="a", Description="a", TagSpecifications=tagged)
+    sources = "203.0.113.7/32", "203.0.113.8/32", "203.0.113.8/32"
+    assert [account.admit("s", "with-role", each) for each in sources] == [True, True, False]
+    (shown,) = ec2.describe_security_groups(GroupIds=[group["GroupId"]])["SecurityGroups"]
+    assert [rule["IpRanges"] for rule in shown["IpPermissions"]] == [[{"CidrIp": sources[-1]}]]
+
+    for kind in ("reservation", "placement group"):
+        monkeypatch.delitem(sys.modules[type(account).__module__]._KINDS, kind)
+    monkeypatch.setattr("gpuflow.infra.targets.billing.sweep.POLL_SECONDS", 0.1)
+    asyncio.run(sweep(session, "s", "with-role"))
+    iam = boto3.client("iam")
+    assert iam.list_roles()["Roles"] == iam.list_instance_profiles()["InstanceProfiles"] == []
 
 
 def test_the_sign_in_that_the_oci_timer_passes_is_the_one_that_the_sdk_passes(cloud, monkeypatch):

@@ -16,7 +16,7 @@ from support.waiting import wait_for
 def test_a_manifest_or_a_description_that_is_seen_half_written_is_waited_for(store, tmp_path):
     volume = open_store(str(tmp_path / "volume"))
     mirror, saved = (
-        Mirror(store, volume, "run"),
+        Mirror(store, volume, "run", confirm=lambda: None),
         Checkpoints(volume, "run").begin(Checkpoint([], 7)),
     )
     files = {f"{saved.folder}/manifest.json": saved.manifest()}
@@ -25,7 +25,7 @@ def test_a_manifest_or_a_description_that_is_seen_half_written_is_waited_for(sto
         for key, content in files.items():
             volume.write(key, content[:length])
         mirror.fetch_checkpoint()
-        mirror.fetch_model(has_succeeded=False)
+        mirror.fetch_all(has_succeeded=False)
         assert all(map(volume.read, files))
         assert [store.read(key) for key in files] == [None if length else c for c in files.values()]
 

@@ -46,6 +46,10 @@ class Aws:
         vpc.since = subnet.since = 0
         return subnet.id
 
+    def ssh_sources(self, ledger):
+        (group,) = [each for each in ledger.left if each.kind == "SecurityGroup"]
+        return group.inputs["ingress"][0]["cidrBlocks"]
+
     def entry_for(self, ledger, kind, inputs, settings):
         id = f"{_PREFIXES.get(kind, kind.lower())}-{uuid.uuid4().hex[:17]}"
         id = inputs["name"] if kind == "PlacementGroup" else id
@@ -62,7 +66,9 @@ class Aws:
             first, *others = launch["networkInterfaces"]
             entry.zone = ledger.get(first["subnetId"]).zone
             script = {"boot-script": base64.b64decode(launch["userData"]).decode()}
-            script |= ledger.guest_files()
+            script |= ledger.guest_files(
+                AWS_EC2_METADATA_SERVICE_ENDPOINT=f"{ledger.url}/imds/{id}"
+            )
             entry.machine = {"gpus": [L4] * (launch["instanceType"][0] in "gp"), "faults": script}
             if launch["imageId"] == _DEEP_LEARNING_AMI:
                 entry.machine["driver"], script["enabled-dlami-nvme.service"] = "580.95.05", ""
@@ -100,7 +106,8 @@ class Aws:
             except Refusal as refusal:
                 return refusal.status, f"<ErrorResponse>{error_xml(refusal)}</ErrorResponse>"
         if service == "sts":
-            account = f"<Account>{self.account}</Account><Arn>arn:aws:iam:::user/test</Arn>"
+            who = "iam:::user/test" if ledger.sts.is_iam_user else "sts:::assumed-role/sso/test"
+            account = f"<Account>{self.account}</Account><Arn>arn:aws:{who}</Arn>"
             result = f"<GetCallerIdentityResult>{account}</GetCallerIdentityResult>"
             return 200, f"<GetCallerIdentityResponse>{result}</GetCallerIdentityResponse>"
         action = given.pop("Action")
@@ -126,6 +133,16 @@ class Aws:
     def _act(self, ledger, region, action, given):
         if action == "DescribeInstanceTypes":
             return {"InstanceTypes": [instance_type(given["InstanceType.1"])]}
+        if action == "DescribeInstanceTypeOfferings":
+            is_offered = given["Filter.1.Value.1"].startswith(("g6.", "c6i.")) and "us-" in region
+            zones = [f"{region}{each}" for each in ("d", "b", "-bos-1a")] * is_offered
+            return {"InstanceTypeOfferings": [{"Location": zone} for zone in zones]}
+        if action.endswith("SecurityGroupIngress"):
+            ranges = ledger.get(given["GroupId"]).inputs["ingress"][0]["cidrBlocks"]
+            assert given["IpPermissions.1.ToPort"] == "22"
+            change = ranges.append if action.startswith("Authorize") else ranges.remove
+            change(given["IpPermissions.1.IpRanges.1.CidrIp"])
+            return {}
         if action == "DescribeImages":
             return {"Images": [{"ImageId": given["ImageId.1"], "RootDeviceName": "/dev/sda1"}]}
         if action.startswith("Describe"):
@@ -191,6 +208,14 @@ class Aws:
         }
         if entry.kind == "CapacityReservation":
             shown["ReservationType"] = entry.inputs.get("type", "default")
+        if entry.kind == "SecurityGroup":
+            shown["IpPermissions"] = [
+                {
+                    "ToPort": int(rule["toPort"]),
+                    "IpRanges": [{"CidrIp": each} for each in rule.get("cidrBlocks", ())],
+                }
+                for rule in entry.inputs["ingress"]
+            ]
         if entry.kind == "Subnet":
             shown["VpcId"] = entry.inputs["vpcId"]
         if entry.host:

@@ -40,6 +40,10 @@ class Gcp:
         ledger.add(self.entry_for(ledger, "Subnetwork", inputs, self.TARGET))
         return "theirs"
 
+    def ssh_sources(self, ledger):
+        (rule,) = [each for each in ledger.left if each.id.endswith("-ssh")]
+        return rule.inputs["sourceRanges"]
+
     def entry_for(self, ledger, kind, inputs, settings):
         zone, region = inputs.get("zone", ""), inputs.get("region", "")
         scope = f"zones/{zone}" if zone else f"regions/{region}" if region else "global"
@@ -87,6 +91,8 @@ class Gcp:
                 if ledger.may_create or not p.endswith(("es.create", "Jobs.create"))
             ]
             return 200, {"permissions": held}
+        if request.path.endswith("/services/iam.googleapis.com:enable"):
+            return ledger.apis["iam"].enable()
         if request.host.startswith("serviceusage"):
             own = {"effectiveLimit": str(ledger.quota)} if ledger.quota else {}
             buckets = [own, {"dimensions": {"region": "asia-east1"}, "effectiveLimit": "8"}]
@@ -99,6 +105,14 @@ class Gcp:
             limits = limits if place[1] else {"GPUS_ALL_REGIONS": ledger.quota}
             quotas = [{"metric": name, "limit": limit} for name, limit in limits.items()]
             return 200, {"name": place[1] or "", "quotas": quotas}
+        if offered := re.search(r"/aggregated/(machineTypes|acceleratorTypes)$", path):
+            name = re.fullmatch(r'name = "(.*)"', request.query["filter"])[1]
+            zones = ("us-central1-c", "us-central1-a", "europe-west4-a")
+            has = {f"zones/{zone}": {offered[1]: [{"name": name}]} for zone in zones}
+            return 200, {"items": has | {"zones/us-central1-f": {}}}
+        if request.method == "PATCH" and "/firewalls/" in path:
+            ledger.get(path).inputs |= json.loads(request.body)
+            return 200, {"name": "operation", "status": "RUNNING"}
         if path.endswith("/setIamPolicy"):
             ledger.get(path.rpartition("/")[0]).outputs["policy"] = json.loads(request.body)[
                 "policy"
@@ -176,7 +190,14 @@ class Gcp:
     def _shown(self, entry):
         shown = {
             key: entry.inputs[key]
-            for key in ("name", "description", "labels", "deploymentType", "scheduling")
+            for key in (
+                "name",
+                "description",
+                "labels",
+                "deploymentType",
+                "scheduling",
+                "sourceRanges",
+            )
             if key in entry.inputs
         }
         shown |= {"selfLink": entry.id, "network": entry.inputs.get("network")}

@@ -4,6 +4,7 @@ import json
 import re
 import time
 import uuid
+from collections import Counter, defaultdict
 from datetime import datetime
 from urllib.parse import parse_qsl, unquote
 
@@ -13,20 +14,34 @@ from support.cloud.ledger import Entry, Refusal
 class GoogleIam:
     DOMAIN = "iam.googleapis.com"
     may_make_accounts = True
+    # In a new project the API is off.
+    is_enabled = may_enable = True
     token_seconds = 3600
+    # How often a new account is unknown, and how long a new binding takes to hold.
+    unknown_times = lag_seconds = 0
 
     def __init__(self):
-        self.narrowed, self.bucket_policy = {}, {"etag": "0", "bindings": []}
+        self.narrowed, self._since = {}, {}
+        self.policies = defaultdict(lambda: {"etag": "0", "bindings": []})
 
     def error_body(self, refusal):
         return {"error": {"code": refusal.status, "status": refusal.code}}
 
+    def enable(self):
+        if not self.may_enable:
+            raise Refusal(403, "PERMISSION_DENIED")
+        self.is_enabled = True
+        return 200, {"name": "operations/1"}
+
     def answer(self, ledger, request):
+        if not self.is_enabled:
+            raise Refusal(403, "SERVICE_DISABLED")
         if not self.may_make_accounts:
             raise Refusal(403, "PERMISSION_DENIED")
         email, _, verb = request.path.partition("/serviceAccounts")[2].strip("/").partition(":")
         if verb:
-            return 200, json.loads(request.body)
+            self.unknown_times -= 1
+            return 200, json.loads(request.body) if self.unknown_times < 0 else {}
         if email:
             ledger.delete(email)
             return 200, {}
@@ -54,25 +69,33 @@ class GoogleIam:
         self.narrowed[token] = rules, time.time() + self.token_seconds
         return 200, {"access_token": token, "expires_in": self.token_seconds}
 
-    def answer_for_policy(self, request):
+    def answer_for_policy(self, request, bucket, is_uniform):
         if request.method == "PUT":
             given = json.loads(request.body)
-            if given["etag"] != self.bucket_policy["etag"] or given["version"] != 3:
+            if given["etag"] != self.policies[bucket]["etag"] or given["version"] != 3:
                 raise Refusal(412, "conditionNotMet")
-            self.bucket_policy = given | {"etag": uuid.uuid4().hex}
-        return 200, self.bucket_policy
+            if not is_uniform and any("condition" in each for each in given["bindings"]):
+                raise Refusal(412, "conditionNotMet", "Enable uniform bucket-level access")
+            pairs = Counter((b["role"], who) for b in given["bindings"] for who in b["members"])
+            if max(pairs.values(), default=0) > 20:
+                raise Refusal(400, "invalid", "Too many bindings for one role and principal")
+            for _, member in pairs:
+                self._since.setdefault(member, time.time())
+            self.policies[bucket] = given | {"etag": uuid.uuid4().hex}
+        return 200, self.policies[bucket]
 
-    def admit(self, request, key, now):
+    def admit(self, request, bucket, key, now):
         token = (request.headers["authorization"] or "").removeprefix("Bearer ")
+        member = f"serviceAccount:{token.removeprefix('granted/')}"
         bound = [
             (each["role"], each["condition"]["expression"])
-            for each in self.bucket_policy["bindings"]
-            if f"serviceAccount:{token.removeprefix('granted/')}" in each["members"]
+            for each in self.policies[bucket]["bindings"]
+            if member in each["members"] and time.time() > self._since[member] + self.lag_seconds
         ]
         rules, ends = self.narrowed.get(token, (bound, float("inf")))
         if now > ends:
             raise Refusal(401, "AuthenticationRequired")
-        name, is_read = f"projects/_/buckets/bucket/objects/{key}", request.method == "GET"
+        name, is_read = f"projects/_/buckets/{bucket}/objects/{key}", request.method == "GET"
         for role, expression in rules:
             starts = map(json.loads, re.findall(r'startsWith\((".*?")\)', expression))
             moments = re.findall(r'request\.time < timestamp\("(.*?)"\)', expression)

@@ -19,6 +19,7 @@ WAITS = {
     "gpuflow.infra.targets.machines.cloud.target._PREEMPTION_LAG_SECONDS": 0.5,
     "gpuflow.infra.targets.machines.cloud.target._REBOOT_SECONDS": 0,
     "gpuflow.infra.targets.machines.cloud.target.ENDS_AFTER_SECONDS": 8,
+    "gpuflow.infra.targets.machines.gcp.identity._POLL_SECONDS": 0.1,
     "gpuflow.infra.targets.machines.target._NEXT_BEAT_SECONDS": 6,
     "gpuflow.infra.targets.schedulers.managed.driver.PlatformDriver.poll_seconds": 0.3,
     "gpuflow.infra.targets.schedulers.managed.driver._REASON_SECONDS": 2,

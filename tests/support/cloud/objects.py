@@ -20,15 +20,24 @@ def error_xml(refusal):
 
 
 class FolderBucket:
-    def __init__(self, folder):
+    def __init__(self, folder, region="eu-west-1"):
+        # What its maker has asked for, in the words of its cloud's API.
+        self.region, self.settings = region, {}
         self.folder, self.uploads = folder, folder.with_name(f"{folder.name}-uploads")
         for each in (folder, self.uploads):
             each.mkdir(parents=True, exist_ok=True)
 
+    @property
+    def names(self):
+        return [str(p.relative_to(self.folder)) for p in self.folder.rglob("*") if p.is_file()]
+
     def answer(self, request, key):
         query = dict(parse_qsl(urlsplit(request.target).query, keep_blank_values=True))
+        if "lifecycle" in query:
+            self.settings["lifecycle"] = request.body.decode()
+            return 200, ""
         if not key:
-            return 200, self._listing(query) if query else "", {"x-amz-bucket-region": "eu-west-1"}
+            return 200, self._listing(query) if query else "", {"x-amz-bucket-region": self.region}
         if "uploads" in query:
             (self.uploads / (id := f"{uuid.uuid4().hex}+=")).mkdir()
             return 200, f"<Result><UploadId>{id}</UploadId></Result>"

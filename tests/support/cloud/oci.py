@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import threading
+import time
 import uuid
 from datetime import UTC, datetime, timedelta
 
@@ -47,6 +48,7 @@ class Oci:
         (folder / "oci").write_text(
             "[DEFAULT]\n" + "".join(f"{k}={v}\n" for k, v in settings.items())
         )
+        self._config, self._token = folder / "oci", None
         self._key_pem, self._certificate = key_pem, _certificate_for(key_pem)
         return {
             "OCI_CONFIG_FILE": str(folder / "oci"),
@@ -57,6 +59,9 @@ class Oci:
         ledger.add(vcn := self.entry_for(ledger, "Vcn", {}, self.TARGET))
         ledger.add(subnet := self.entry_for(ledger, "Subnet", {"vcnId": vcn.id}, self.TARGET))
         return subnet.id
+
+    def ssh_sources(self, ledger):
+        return [each.inputs["source"] for each in ledger.left if "tcpOptions" in each.inputs]
 
     def entry_for(self, ledger, kind, inputs, settings):
         id = f"ocid1.{kind.lower()}.oc1..{uuid.uuid4().hex}"
@@ -85,7 +90,7 @@ class Oci:
         service, region = request.host.split(".")[:2]
         if service == "auth":
             return 200, {"token": self._federate(request)}
-        if "ST$" in request.headers["authorization"]:
+        if "ST$" in request.headers["authorization"] and not self._is_session(request):
             self._admit_machine(request)
         if service == "limits":
             assert "/services/compute/limits/gpu" in request.path
@@ -93,6 +98,14 @@ class Oci:
         if not ledger.may_create and request.path.endswith("/instances"):
             raise _NOT_YOURS
         collection, _, id = request.path.removeprefix("/20160918/").partition("/")
+        if id.endswith("/actions/updateSecurityRules"):
+            for rule in json.loads(request.body)["securityRules"]:
+                assert rule["tcpOptions"]["destinationPortRange"] == {"min": 22, "max": 22}
+                ledger.get(rule["id"]).inputs["source"] = rule["source"]
+            return 200, {}
+        if id.endswith("/securityRules"):
+            rules = (each for each in ledger.left if each.owner == id.partition("/")[0])
+            return 200, [{"id": each.id, **each.inputs} for each in rules]
         if action := request.query.get("action"):
             return self._act(ledger, ledger.get(id), action)
         if (request.method, collection) == ("PUT", "bootVolumes"):
@@ -130,6 +143,18 @@ class Oci:
             item["lifecycleState"] = "ACTIVE" if ledger.exists(item["id"]) else "DELETED"
         listed = {"items": items} if kind == "ComputeCluster" else items
         return 200, listed, {"opc-next-page": token} if token else {}
+
+    def start_session(self, seconds=3600):
+        """Add the profile `session`, as `oci session authenticate` does. Return its token."""
+        claims = json.dumps({"exp": int(time.time()) + seconds}).encode()
+        self._token = f"e30.{base64.urlsafe_b64encode(claims).decode().rstrip('=')}."
+        (token := self._config.with_name("token")).write_text(self._token)
+        with self._config.open("a") as file:
+            file.write(f"[session]\nsecurity_token_file={token}\n")
+        return self._token
+
+    def _is_session(self, request):
+        return self._token and f'"ST${self._token}"' in request.headers["authorization"]
 
     def _act(self, ledger, entry, action):
         if "preemptibleInstanceConfig" in entry.inputs:

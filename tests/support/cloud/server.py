@@ -64,8 +64,13 @@ class Server(http.server.ThreadingHTTPServer):
             return self.clouds["oci"].metadata(self.ledger, request)
         if request.path.startswith("/gce/"):
             return self.clouds["gcp"].metadata(self.ledger, request)
+        if request.path.startswith("/imds/"):
+            return self.clouds["aws iam"].metadata(self.ledger, request)
+        if request.host == "checkip.amazonaws.com":
+            self.ledger.carry(request, False)
+            return 200, f"{self.ledger.own_address}\n"
         is_folder = request.host == self.server_address[0] or request.host.startswith("s3.")
-        is_store = is_folder or request.host == self.clouds["oci buckets"].DOMAIN
+        is_store = is_folder or request.host.startswith("objectstorage.")
         self.ledger.carry(request, is_store)
         if is_store and (refusal := self.ledger.refusal_for(request, None)):
             return refusal.status, error_xml(refusal)
@@ -78,6 +83,7 @@ class Server(http.server.ThreadingHTTPServer):
             return answer_for_buckets(self.ledger.network.shared / "gcs", request)
         matching = (each for each in self.clouds.values() if request.host.endswith(each.DOMAIN))
         cloud = max(matching, key=lambda each: len(each.DOMAIN))
+        cloud = self.clouds["oci buckets"] if is_store else cloud
         try:
             if hasattr(cloud, "EXPIRED") and (refusal := self.ledger.refusal_for(request, cloud)):
                 return refusal.status, cloud.expired_body(request)

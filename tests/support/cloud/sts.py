@@ -1,4 +1,4 @@
-"""AWS's federation tokens, and the check of a request against its token's session policy."""
+"""AWS's temporary keys, and the check of a request against their policy."""
 
 import json
 import re
@@ -21,6 +21,19 @@ class Sts:
 
     def __init__(self):
         self.tokens = {}
+        # The ids of the user's own keys that have expired.
+        self.expired_keys = set()
+
+    def keys_for(self, statements, ends, token_field="SessionToken"):
+        """`statements` returns what they allow at the time."""
+        key, (secret, token) = f"ASIA{uuid.uuid4().hex}", (f"granted/{uuid.uuid4()}" for _ in "12")
+        self.tokens[key] = Credentials(key, secret, token), statements, ends
+        return {"AccessKeyId": key, "SecretAccessKey": secret, token_field: token}
+
+    def has_expired(self, request):
+        return any(
+            f"={key}/" in (request.headers["authorization"] or "") for key in self.expired_keys
+        )
 
     def issue(self, given):
         seconds = int(given["DurationSeconds"])
@@ -30,10 +43,8 @@ class Sts:
             )
         if not 900 <= seconds <= 129_600 or len(given["Policy"]) > 2048:
             raise Refusal(400, "ValidationError")
-        key, secret, token = f"ASIA{len(self.tokens)}", *(f"granted/{uuid.uuid4()}" for _ in "12")
         ends = time.time() + min(seconds, self.longest_seconds)
-        self.tokens[key] = Credentials(key, secret, token), json.loads(given["Policy"]), ends
-        fields = {"AccessKeyId": key, "SecretAccessKey": secret, "SessionToken": token}
+        fields = self.keys_for(lambda: json.loads(given["Policy"])["Statement"], ends)
         fields["Expiration"] = datetime.fromtimestamp(ends, UTC).isoformat()
         listed = "".join(f"<{name}>{value}</{name}>" for name, value in fields.items())
         result = f"<Credentials>{listed}</Credentials>"
@@ -50,7 +61,7 @@ class Sts:
         if not signed or signed[1] not in self.tokens:
             raise Refusal(403, "InvalidAccessKeyId")
         key, region, service, names, signature = signed.groups()
-        credentials, policy, ends = self.tokens[key]
+        credentials, statements, ends = self.tokens[key]
         # botocore is the judge of our own signing.
         headers = {name: request.headers[name] for name in names.split(";")}
         again = AWSRequest(request.method, f"http://{headers['host']}{request.target}", headers)
@@ -62,11 +73,14 @@ class Sts:
             raise Refusal(403, "SignatureDoesNotMatch", credentials.token)
         if now > ends:
             raise Refusal(400, "ExpiredToken")
-        if not any(_allows(each, action, resource) for each in policy["Statement"]):
+        if not any(_allows(each, action, resource, now) for each in statements()):
             raise Refusal(403, "AccessDenied")
 
 
-def _allows(statement, action, resource):
+def _allows(statement, action, resource, now):
+    ends = statement.get("Condition", {}).get("DateLessThan", {}).get("aws:CurrentTime")
+    if ends and now >= datetime.fromisoformat(ends).timestamp():
+        return False
     actions, resources = (
         [each] if isinstance(each, str) else each
         for each in (statement["Action"], statement["Resource"])

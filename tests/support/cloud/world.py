@@ -2,7 +2,9 @@
 
 import functools
 import importlib.metadata
+import json
 import os
+import re
 import sys
 import time
 from collections import Counter
@@ -13,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from support.cloud import workspaces
 from support.cloud.aws import Aws
+from support.cloud.aws_iam import AwsIam
 from support.cloud.databricks import HOST, Databricks
 from support.cloud.gcp import Gcp
 from support.cloud.gcs import answer_for_buckets
@@ -28,6 +31,8 @@ from support.cloud.vertex import Vertex
 
 KINDS = ("gcp", "aws", "oci")
 STORES = {"gcp": "gs://bucket/ours", "aws": "s3://s3-bucket/ours", "oci": "oci://bucket@space/ours"}
+_TRUSTING = "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE", "SSL_CERT_FILE"
+_UNIFORM = {"uniformBucketLevelAccess": {"enabled": True}}
 
 
 class World(Ledger):
@@ -35,6 +40,7 @@ class World(Ledger):
         self.apis = {"gcp": Gcp(), "aws": Aws(), "oci": Oci()}
         self.apis |= {"vertex": Vertex(), "databricks": Databricks(), "oci buckets": OciBuckets()}
         self.apis["iam"], self.apis["secrets"], self.sts = GoogleIam(), SecretManager(), Sts()
+        self.apis["aws iam"] = AwsIam()
         for domain in ("accounts.cloud.databricks.com", "accounts.gcp.databricks.com"):
             self.apis[domain] = workspaces.DatabricksAccount(domain)
         super().__init__(network, self.apis)
@@ -42,6 +48,12 @@ class World(Ledger):
             "s3-bucket": FolderBucket(network.folder / "s3"),
             "bucket": FolderBucket(network.shared / "gcs/bucket"),
         }
+        self.buckets["bucket"].settings = {"iamConfiguration": _UNIFORM}
+        self.may_make_buckets, self.guest_variables = True, {}
+        # Names that somebody else has taken, and opened to us.
+        self.foreign_buckets = set()
+        # The controller's, as the internet sees it.
+        self.own_address = "203.0.113.7"
         # Faults that last: nobody reaches the stores, or the controller reaches nothing.
         self.is_store_away = self.is_controller_offline = False
         # The user's account: its quota of GPUs or their vCPUs, and what is wrong with it.
@@ -71,7 +83,7 @@ class World(Ledger):
             "DATABRICKS_TOKEN": "token",
             "DATABRICKS_CONFIG_FILE": os.devnull,
             "PULUMI_HOME": str(folder / "pulumi"),
-            **dict.fromkeys(("REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE"), str(folder / "authority.pem")),
+            **dict.fromkeys(_TRUSTING, str(folder / "authority.pem")),
         }
         (network.shared / "Volumes/main/ml/work").mkdir(parents=True)
         for kind in KINDS:
@@ -87,6 +99,7 @@ class World(Ledger):
 
     def guest_files(self, **variables):
         """With which a host finds the stand-ins."""
+        variables |= self.guest_variables
         variables |= {"https_proxy": self.url, "SSL_CERT_FILE": "/standin/authority.pem"}
         lines = "".join(f"{name}={value}\n" for name, value in variables.items())
         return {"environment": lines, "authority.pem": self._authority}
@@ -110,6 +123,12 @@ class World(Ledger):
         """For the state of the user's account. `api` is None for a store."""
         if not request.is_controllers:
             return None
+        if self.sts.has_expired(request):
+            return (
+                api.EXPIRED
+                if api
+                else Refusal(400, "ExpiredToken", "The provided token has expired.")
+            )
         if api is None:
             is_write = request.method in ("PUT", "POST")
             return Refusal(403, "AccessDenied") if self.is_store_read_only and is_write else None
@@ -125,13 +144,15 @@ class World(Ledger):
         super().happen(event, entry)
 
     def answer_for_store(self, request):
-        if request.path.endswith("/b/bucket/iam"):
-            return self.apis["iam"].answer_for_policy(request)
         if "/storage/v1/" in request.path:
-            return answer_for_buckets(self.network.shared / "gcs", request)
+            return self._answer_in_json(request)
         name, _, key = request.path[1:].partition("/")
-        if name == "bucket":
-            self.apis["iam"].admit(request, key, self.now())
+        if name in self.foreign_buckets:
+            return 403 if request.headers["x-amz-expected-bucket-owner"] else 200, ""
+        if name not in self.buckets:
+            return self._make_s3_bucket(request, name, key)
+        if self.buckets[name].folder.parent.name == "gcs":
+            self.apis["iam"].admit(request, name, key, self.now())
         elif not self.sts.is_users(request):
             arn = f"arn:aws:s3:::{name}/{key}"
             self.sts.admit(request, s3_action(request, key), arn, self.now())
@@ -139,6 +160,44 @@ class World(Ledger):
             if request.method == "GET" and not (self.buckets[name].folder / key).exists():
                 raise Refusal(403, "AccessDenied")
         return self.buckets[name].answer(request, key)
+
+    def _make_s3_bucket(self, request, name, key):
+        if key or request.method != "PUT":
+            raise Refusal(404, "NoSuchBucket")
+        if not self.may_make_buckets:
+            raise Refusal(403, "AccessDenied", "You are not authorized to perform: s3:CreateBucket")
+        region = re.search(r"/\d{8}/([\w-]+)/s3/", request.headers["authorization"])[1]
+        if (region == "us-east-1") == (b"LocationConstraint" in request.body):
+            raise Refusal(400, "InvalidLocationConstraint")
+        self.buckets[name] = FolderBucket(self.network.folder / name, region)
+        return 200, ""
+
+    def _answer_in_json(self, request):
+        name, _, rest = request.path.partition("/storage/v1/b")[2][1:].partition("/")
+        if not name and request.method == "GET":
+            names = (each for each in self.buckets if each.startswith(request.query["prefix"]))
+            return 200, {"items": [{"name": each} for each in names]}
+        if not name:
+            given = json.loads(request.body)
+            if not self.may_make_buckets or given["name"] in {*self.buckets, *self.foreign_buckets}:
+                raise Refusal(409 if self.may_make_buckets else 403, "storage.buckets.create")
+            made = FolderBucket(self.network.shared / "gcs" / given["name"], given["location"])
+            self.buckets[given["name"]], made.settings = made, given
+            return 200, given
+        settings = self.buckets[name].settings if name in self.buckets else None
+        if settings is not None and rest == "iam":
+            is_uniform = _UNIFORM.items() <= settings.get("iamConfiguration", {}).items()
+            return self.apis["iam"].answer_for_policy(request, name, is_uniform)
+        if settings is not None and not rest:
+            return 200, {"name": name, **settings}
+        return answer_for_buckets(self.network.shared / "gcs", request)
+
+    @property
+    def staged(self):
+        """The names of the objects in each staging bucket."""
+        found = {name: each.names for name, each in self.buckets.items()}
+        found |= {name: [*each] for (_, name), each in self.apis["oci buckets"].buckets.items()}
+        return {name: names for name, names in found.items() if name.startswith("gpuflow-")}
 
     @property
     def billing(self):

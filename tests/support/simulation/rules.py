@@ -18,11 +18,11 @@ class Rules:
         self.breaches.append(f"{rule}: {text}")
         self._world.log(f"BREACH of {rule}: {text}")
 
-    def before_change(self, key, data):
+    def before_change(self, store, key, data):
         """`data` is None for a delete."""
         who = clock.current()
         if key.startswith((f"{self._run}/checkpoints/", f"{self._run}/model/")):
-            self._check_work(who, key, data)
+            self._check_work(who, store, key, data)
         elif key.endswith(".json") and key.startswith(("clusters/", f"{self._run}/record")):
             self._check_record(who, key, data)
 
@@ -46,7 +46,11 @@ class Rules:
         files, record = self._world.store.files, self._world.record()
         if billing := [each.id for each in self._world.rented if each.bills]:
             self.breach("billing", f"{billing} are left after the reaper's last round")
-        if max(self._stored_steps(), default=0) < self._best_step:
+        # A write that was on its way when the lease was lost cannot be stopped.
+        staged = [key for each in self._world.staging.values() for key in each.files]
+        if staged and not {"pause", "down"} & {*self._world.played}:
+            self.breach("billing", f"{staged} are left in the staging bucket")
+        if max(self._stored_steps([self._world.store]), default=0) < self._best_step:
             self.breach("stored copy", f"step {self._best_step} was stored, and is gone")
         promotions = [key for key in files if "/promotions/" in key]
         versions = [key for key in files if "/versions/" in key]
@@ -55,14 +59,18 @@ class Rules:
         if record and not (record["status"] == "completed" and record["torn_down"] and promotions):
             self.breach("progress", f"with no fault left, the run ends as {record['status']}")
 
-    def _check_work(self, who, key, data):
+    def _check_work(self, who, store, key, data):
         if runner := getattr(who, "runner", None):
             newest = max(int(each.rpartition("/")[2]) for each in self._world.groups)
             if (own := runner.launch.number) < newest:
                 self.breach("one owner", f"attempt {own} changes {key} after {newest} has begun")
-        if self._has_model and "/model/" in key and (data is None or key.endswith(".pt")):
+        home, description = self._world.store, f"{self._run}/model/gpuflow.json"
+        is_spare = store is not home and description in home.files
+        is_change = data is None or (key.endswith(".pt") and data != store.files.get(key))
+        if description in store.files and "/model/" in key and is_change and not is_spare:
             self.breach("stored copy", f"{who.name} changes {key} of a complete model")
-        if data is None and max(self._stored_steps(but=key), default=0) < self._best_step:
+        left = self._stored_steps([home, *self._world.staging.values()], but=(store, key))
+        if data is None and max(left, default=0) < self._best_step:
             self.breach("stored copy", f"{who.name} deletes {key} of the newest checkpoint")
         if data and key.endswith("manifest.json"):
             self._best_step = max(self._best_step, json.loads(data)["step"])
@@ -82,9 +90,10 @@ class Rules:
         if is_gone and billing and not world.has_had("pause"):
             self.breach("billing", f"{who.name} calls the run torn down, and {billing} bill")
 
-    def _stored_steps(self, but=None):
-        files = self._world.store.files
-        for key in self._world.store.below(f"{self._run}/checkpoints"):
-            save = key.replace("manifest.json", "0/save")
-            if key.endswith("manifest.json") and save in files and but not in (key, save):
-                yield json.loads(files[key])["step"]
+    def _stored_steps(self, stores, but=None):
+        for store in stores:
+            for key in store.below(f"{self._run}/checkpoints"):
+                save = key.replace("manifest.json", "0/save")
+                is_left = but not in ((store, key), (store, save))
+                if key.endswith("manifest.json") and save in store.files and is_left:
+                    yield json.loads(store.files[key])["step"]

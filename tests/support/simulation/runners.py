@@ -68,6 +68,7 @@ class Runner:
         self._salvaging = self._settings.get("salvaging")
         self._ranks = self._salvaging or list(range(len(launch.nodes)))
         self.is_direct = store is None or bool(store["grant"])
+        self.volume = self.world.store_at(store["location"]) if store else self.world.store
         self.relay = None if self.is_direct else _Relayed(self, store["sizes"])
         self._store = FencedStorage(
             self.relay or _Direct(self), launch.keys, lambda: self.world.now
@@ -276,7 +277,7 @@ class _Direct:
         def call(*arguments):
             try:
                 if not self._runner.host.is_cut_off:
-                    return getattr(self._runner.world.store, method)(*arguments)
+                    return getattr(self._runner.volume, method)(*arguments)
             except TryAgain:
                 pass
             raise Failure("The store cannot be reached", "transient")

@@ -113,8 +113,12 @@ class Account:
         self._call("look up")
         return {}
 
-    def make_identity(self, target, tags):
+    def make_identity(self, target, tags, uses_bucket_until):
         return None
+
+    def make_bucket(self, zone):
+        self._call("make a bucket")
+        return "s3://staging"
 
     def find(self, tag, value, only_instances=False):
         return [

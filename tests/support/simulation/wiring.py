@@ -101,6 +101,9 @@ def simulating():
     def account(place):
         return vendor.Account(SshNode.world, place)
 
+    def open_bucket(url, place):
+        return SshNode.world.store_at(url)
+
     def play(seed):
         SshNode.world = world = World(seed)
         try:
@@ -118,6 +121,8 @@ def simulating():
     own = {"account": account, "errors": vendor.ERRORS, "needs": ()}
     edges = {
         "core.run.lease.ProcessId": _ProcessId,
+        "core.run.checkpoints.has_checksum": lambda path, _: path.exists(),
+        "infra.targets.mirror.in_parallel": lambda work, items: list(map(work, items)),
         "infra.lifecycle.watchdog._start": _Watchdog,
         "infra.lifecycle.watchdog.open_store": lambda _: SshNode.world.store,
         "infra.setup.install.install_software": _install_software,
@@ -141,7 +146,7 @@ def simulating():
             patch.setattr(f"gpuflow.{name}", stand_in)
         patch.setattr(stage, "task", _task)
         patch.setattr(stage, "task_run", SimpleNamespace(run_count=1))
-        cloud = replace(aws.CLOUD, program=_program, **own)
+        cloud = replace(aws.CLOUD, program=_program, open_bucket=open_bucket, **own)
         patch.setitem(registry.BACKENDS, "aws", CloudBackend(cloud))
         platform = replace(vertex.PLATFORM, request=_request, **own)
         patch.setitem(registry.BACKENDS, "vertex", PlatformBackend(platform))

@@ -22,6 +22,7 @@ from support.simulation.rules import Rules
 from support.simulation.store import MemoryStore
 
 LIMIT_SECONDS = 2400
+EMPTY_ZIP = b"PK\x05\x06" + bytes(18)
 # Teardown reports any exception and goes on, which must not hide a mistake in the code.
 _BUG = re.compile(r"\b(Assertion|Attribute|Index|Key|Name|Runtime|Type|UnboundLocal|Value)Error\b")
 # These last for a while. "offline" cuts the controller off from everything.
@@ -33,18 +34,18 @@ _OF_CONTROLLERS = "kill", "kill", "kill", "pause", "pause", "interrupt"
 _RIVALS = "down", "resume", "attach", "reap"
 FAULTS = *_OUTAGES, *_TRAPS, *_OF_NODES, *_OF_NODES, *_OF_CONTROLLERS, *_RIVALS
 # About how many steps a controller takes in a run with no fault.
-_STEPS = {"folder": 420, "bucket": 260, "job": 260}
+_STEPS = {"folder": 420, "bucket": 260, "job": 260, "staged": 420}
 
 
 @cache
 def _job(kind, nodes):
     target = {"kind": "aws", "zones": ["us-east-1a", "us-east-1b"], "machine": "c6i.large"}
-    target |= {"nodes": nodes, "allow_from": ["203.0.113.7/32"]}
+    target |= {"nodes": nodes, "allow_from": ["203.0.113.7/32"], "staging": kind != "folder"}
     if kind == "job":
         target = {"kind": "vertex", "project": "test-project", "regions": ["us-east1", "us-west1"]}
         target |= {"machine": "n1-standard-4", "groups": [{"name": "worker"}] * (nodes - 1)}
     document = {"name": "test", "target": target | {"preflight": False}}
-    document |= {"store": "/store" if kind == "folder" else "gs://bucket/store"}
+    document |= {"store": "/store" if kind in ("folder", "staged") else "gs://bucket/store"}
     document |= {"train": {"command": "true"}, "limits": {"max_duration": LIMIT_SECONDS}}
     return job_from(document)
 
@@ -55,7 +56,9 @@ class World(Scheduler):
     def __init__(self, seed):
         super().__init__()
         self._dice = dice = random.Random(seed)
-        self.kind, self._nodes = dice.choice(list(_STEPS)), dice.choice([1, 2])
+        self.kind, self._nodes = dice.choice(["folder", "bucket", "job"]), dice.choice([1, 2])
+        # Not by the dice, so that the other seeds of known races play as they did.
+        self.kind = "staged" if self.kind != "job" and seed % 5 == 1 else self.kind
         self._detaches = self.kind != "folder" and dice.random() < 0.3
         self._warm_seconds = 300 * (self.kind != "job" and dice.random() < 0.15)
         self.listing_lag, self._has_reaper = dice.choice([0, 0, 15, 45]), dice.random() < 0.3
@@ -66,7 +69,8 @@ class World(Scheduler):
         for _ in range(dice.choice([1, 2, 2, 3])):
             self._faults[step] = dice.choice(FAULTS)
             step += 1 + dice.randrange(dice.choice([10, 150]))
-        self.store, self.rules = MemoryStore(self, self.kind == "folder"), Rules(self)
+        self.store, self.staging = MemoryStore(self, _job(self.kind, self._nodes).store), {}
+        self.rules = Rules(self)
         self.rented, self.groups, self.trainings, self.lines = [], {}, {}, []
         self.played = []
         self._until, self._traps, self.steps, self._began = {}, [], 0, self.now
@@ -150,6 +154,11 @@ class World(Scheduler):
         """Return whether the run is within the last minutes that its limits allow."""
         return self.now > self.record()["rentals"][-1]["deadline"] - 300
 
+    def store_at(self, location):
+        if location == self.store.location:
+            return self.store
+        return self.staging.setdefault(location, MemoryStore(self, location))
+
     def rented_with(self, id):
         return self.rented[int(id.rpartition(".")[2])]
 
@@ -213,7 +222,9 @@ class World(Scheduler):
         job = _job(self.kind, self._nodes)
         facts = {"name": job.name, "target": job.target.kind, "job": job.model_dump(mode="json")}
         record = RunRecord(run_id=self.run_id, started_at=datetime.now(UTC), **facts)
-        with ownership.new_run(Prepared(job, self.store, record), RunLog(), self._options) as run:
+        inputs = {"code.zip": EMPTY_ZIP} if self.kind == "staged" else {}
+        prepared = Prepared(job, self.store, record, inputs=inputs)
+        with ownership.new_run(prepared, RunLog(), self._options) as run:
             run_stages(run)
 
     def _resume(self):

@@ -1,5 +1,7 @@
 """Implements the `aws` target, on Amazon EC2."""
 
+from gpuflow.core.cloud_settings import aws_region
+from gpuflow.core.job.clouds import AwsTarget
 from gpuflow.core.run.cluster import Place
 from gpuflow.infra.targets.billing import aws_catalog as catalog
 from gpuflow.infra.targets.billing.vendor import Account
@@ -14,6 +16,14 @@ curl -sf -m 2 -H "X-aws-ec2-metadata-token: $token" $at/meta-data/spot/instance-
 """
 
 
+def _defaults(target: AwsTarget) -> dict[str, str]:
+    return {} if target.zones else {"region": aws_region() or "us-east-1"}
+
+
+def _bucket_name(target: AwsTarget) -> str:
+    return f"s3://gpuflow-ACCOUNT-{catalog.region_of(target.zones_to_try[0])}"
+
+
 def _account(place: Place) -> Account:
     from gpuflow.infra.targets.machines.aws.account import CloudAccount
 
@@ -22,6 +32,7 @@ def _account(place: Place) -> Account:
 
 CLOUD = Cloud(
     kind="aws",
+    defaults=_defaults,
     check=catalog.check,
     offer=catalog.offer,
     gpu_machines=catalog.gpu_machines,
@@ -29,7 +40,11 @@ CLOUD = Cloud(
     errors=ERRORS,
     place=lambda _target, zone: {"kind": "aws", "region": catalog.region_of(zone)},
     account=_account,
-    needs=("pulumi", "pulumi_aws", "boto3"),
+    needs=("pulumi", "pulumi_aws", "boto3", "s3fs"),
+    bindable_stores=("s3://",),
+    bucket_name=_bucket_name,
+    staging_rights="s3:* on buckets named gpuflow-*, and iam:* on roles and instance profiles with "
+    "the path /gpuflow/, or for a target.instance_profile that may use those buckets",
     keeps_deadline=False,
     can_keep_disks=lambda settings: not settings.get("instance_store"),
     spot_notice=_SPOT_NOTICE,

@@ -13,17 +13,30 @@ import jmespath
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
-from gpuflow.core.errors import GpuflowError, NoCapacity
+from gpuflow.core import clock
+from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
 from gpuflow.core.job.clouds import AwsTarget
 from gpuflow.core.run.cluster import Place
-from gpuflow.core.store.s3 import federation_token
+from gpuflow.core.store.s3 import address_of, federation_token, statements_for
 from gpuflow.infra.targets.billing.aws_catalog import IMAGES, image_of
 from gpuflow.infra.targets.billing.errors import Denied
-from gpuflow.infra.targets.billing.vendor import CloudResource, Quota, SignIn, State
+from gpuflow.infra.targets.billing.vendor import (
+    DEADLINE_TAG,
+    RUN_TAG,
+    STORE_TAG,
+    CloudResource,
+    Quota,
+    SignIn,
+    State,
+)
+from gpuflow.infra.targets.machines.aws import bucket, identity
 from gpuflow.infra.targets.machines.aws.preflight import dry_runs, vcpu_quotas
 from gpuflow.infra.targets.machines.cloud.contract import MachineAccount
+from gpuflow.training.formats.grant import BY_ROLE, Grant, Scope
 
 _CONFIG = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard"})
+# A change in IAM usually holds within seconds.
+_SETTLE_SECONDS = 120
 
 
 class _Kind(NamedTuple):
@@ -116,6 +129,18 @@ class CloudAccount(MachineAccount):
     def quotas(self, target: AwsTarget, zone: str, known: Mapping[str, str]) -> list[Quota]:
         return vcpu_quotas(self._client("service-quotas"), target, known)
 
+    def zones_offering(self, target: AwsTarget) -> list[str]:
+        def zones_of(machine: str) -> set[str]:
+            pages = self._ec2.get_paginator("describe_instance_type_offerings").paginate(
+                LocationType="availability-zone",
+                Filters=[{"Name": "instance-type", "Values": [machine]}],
+            )
+            # The names of local zones are longer, and they have other prices.
+            return {z for z in pages.search("InstanceTypeOfferings[].Location") if z[:-1] == region}
+
+        region = self.place["region"]
+        return list(set.intersection(*(zones_of(each.machine) for each in target.node_groups())))
+
     def look_up(self, target: AwsTarget, zone: str) -> dict[str, str]:
         known = self._subnet(target.network.subnet, zone) if target.network.subnet else {}
         for group in target.node_groups():
@@ -143,7 +168,56 @@ class CloudAccount(MachineAccount):
                     found.append(
                         CloudResource(title, item[kind.id], tags, kind.bills, known_state, item)
                     )
-        return found
+        roles = () if only_instances else identity.listed(self._client("iam"))
+        return found + [each for each in roles if each.tags.get(tag) == value]
+
+    def admit(self, store_id: str, run_id: str, source: str) -> bool:
+        has_moved, wanted = False, {"Name": f"tag:{RUN_TAG}", "Values": [run_id]}
+        for group in self._describe(_KINDS["security group"], wanted):
+            if {"Key": STORE_TAG, "Value": store_id} not in group["Tags"]:
+                continue
+            found = jmespath.search("IpPermissions[?ToPort==`22`].IpRanges[].CidrIp", group) or []
+            if source not in found:
+                self._ec2.authorize_security_group_ingress(**_ssh_rule(group, [source]))
+            if others := [each for each in found if each != source]:
+                self._ec2.revoke_security_group_ingress(**_ssh_rule(group, others))
+            has_moved |= found != [source]
+        return has_moved
+
+    def make_bucket(self, zone: str) -> str:
+        return bucket.make_bucket(self._client("s3"), self.place["account"])
+
+    def make_identity(
+        self, target: AwsTarget, tags: Mapping[str, str], uses_bucket_until: float | None
+    ) -> str | None:
+        """Give the machines a role, unless they need no rights or a federation token will do."""
+        has_reservation = any(group.reservation is True for group in target.node_groups())
+        until = uses_bucket_until or (has_reservation and int(tags[DEADLINE_TAG]))
+        if not until or self._has_token_until(until):
+            return None
+        return target.instance_profile or identity.create(self._client("iam"), tags)
+
+    def bind(self, who: str, location: str, scope: Scope, until: float) -> Grant:
+        url, region = address_of(location)
+        settles_at = 0.0
+        # A role of the user's is left as it is, and has to have the rights already.
+        if identity.is_ours(who):
+            statements = statements_for(location, scope, region)
+            identity.allow(self._client("iam"), who, "store", statements, until)
+            settles_at = clock.now() + _SETTLE_SECONDS
+        return Grant("s3", until, {"": url}, BY_ROLE | {"region": region}, settles_at)
+
+    def _has_token_until(self, until: float) -> bool:
+        # Only an IAM user gets one, and asking as anybody else raises an alarm in some accounts.
+        if ":user/" not in self._identity["Arn"]:
+            return False
+        trial = [{"Action": "sts:GetCallerIdentity", "Resource": "*"}]
+        try:
+            return federation_token(self.place["region"], trial, until)[1] > until - 60
+        except TryAgain:
+            raise
+        except GpuflowError:
+            return False
 
     def addresses(self, instance: CloudResource) -> tuple[str | None, str | None]:
         return instance.detail.get("PrivateIpAddress"), instance.detail.get("PublicIpAddress")
@@ -173,12 +247,18 @@ class CloudAccount(MachineAccount):
         arns = [each.detail["CapacityReservationArn"] for each in own]
         allowed = {"Action": "ec2:CancelCapacityReservation", "Resource": arns}
         start = f"{self._ec2.meta.endpoint_url}/?Action=CancelCapacityReservation"
+        region = self.place["region"]
+        if who and identity.is_ours(who):
+            identity.allow(self._client("iam"), who, "ending", [allowed], until)
+        by_role = BY_ROLE | {"region": region}
         return {
             "urls": [f"{start}&CapacityReservationId={e.id}&Version=2016-11-15" for e in own],
-            "credentials": federation_token(self.place["region"], [allowed], until)[0],
+            "credentials": by_role if who else federation_token(region, [allowed], until)[0],
         }
 
     def delete(self, found: CloudResource) -> None:
+        if found.kind == identity.KIND:
+            return identity.delete(self._client("iam"), found.id)
         kind = _KINDS[found.kind]
         if found.kind == "internet gateway":
             for each in found.detail.get("Attachments", ()):
@@ -229,6 +309,12 @@ class CloudAccount(MachineAccount):
         if not images:
             raise missing
         return images[0]
+
+
+def _ssh_rule(group: dict[str, Any], sources: list[str]) -> dict[str, Any]:
+    ranges = [{"CidrIp": each} for each in sources]
+    rule = {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22, "IpRanges": ranges}
+    return {"GroupId": group["GroupId"], "IpPermissions": [rule]}
 
 
 def _is_spot(instance: CloudResource) -> bool:

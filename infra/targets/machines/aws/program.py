@@ -64,7 +64,7 @@ class Program:
         return vpc, subnet
 
     def _security_group(self) -> None:
-        sources = self._target.allow_from or [self._spec.known["subnet range"]]
+        sources = self._spec.ssh_sources(self._target)
         ssh = {"protocol": "tcp", "from_port": 22, "to_port": 22, "cidr_blocks": sources}
         self._add(
             "SecurityGroup",
@@ -122,7 +122,7 @@ class Program:
             "network-interface",
             *(["spot-instances-request"] if group.spot else []),
         ]
-        profile = target.instance_profile
+        profile = target.instance_profile or spec.known.get(contract.IDENTITY)
         self._add(
             "LaunchTemplate",
             f"{group.name}-template",

@@ -8,7 +8,8 @@ from gpuflow.core.errors import BadInput
 from gpuflow.core.job.clouds import CloudTarget, NodeGroup
 from gpuflow.core.job.schema import Job
 from gpuflow.core.run.cluster import ClusterRecord
-from gpuflow.core.store import Store
+from gpuflow.core.store import Store, is_bucket
+from gpuflow.core.store.filesystems import ENDPOINT_SCHEMES
 from gpuflow.core.units import duration
 from gpuflow.infra.targets.base import (
     GpuMachine,
@@ -19,13 +20,14 @@ from gpuflow.infra.targets.base import (
     Unsupported,
     refused_at,
 )
+from gpuflow.infra.targets.billing.accounts import Session
 from gpuflow.infra.targets.billing.backend import RentedBackend, planned_state
 from gpuflow.infra.targets.billing.catalog import require_gpus_on_all_or_none
 from gpuflow.infra.targets.machines.cloud.contract import Cloud
 from gpuflow.infra.targets.machines.cloud.request import node_price, nodes_of, resources_for
 
 _KEPT_DISKS = (
-    "With a folder as the store, a machine that has begun to train keeps its disk at the deadline. "
+    "With no staging, a machine that has begun to train keeps its disk at the deadline. "
     "That bills until its work is fetched, or `gpuflow down` gives it up."
 )
 
@@ -37,6 +39,14 @@ class CloudBackend(RentedBackend):
         from gpuflow.infra.targets.machines.cloud.target import CloudMachines
 
         return CloudMachines(cluster, store, owner, self.vendor)
+
+    def defaults(self, config: CloudTarget) -> dict[str, Any]:
+        usual = self.vendor.defaults(config)
+        return {name: value for name, value in usual.items() if getattr(config, name) is None}
+
+    def zones_offering(self, config: CloudTarget) -> list[str]:
+        session = Session(self.vendor, self.vendor.place(config, config.zones_to_try[0]))
+        return sorted(session.call_now(lambda account: account.zones_offering(config)))
 
     def check(self, path: str, job: Job, config: CloudTarget) -> None:
         with refused_at(path):
@@ -54,8 +64,8 @@ class CloudBackend(RentedBackend):
             require_gpus_on_all_or_none(gpus)
 
     def check_detaching(self, job: Job, config: Any, store: Store, seconds: float) -> None:
-        # Machines with an identity get their access through that, once it is made.
-        if not store.location.startswith(self.vendor.bindable_stores):
+        # Only making the machines' identity and the staging bucket shows whether that is allowed.
+        if not (config.staging or store.location.startswith(self.vendor.bindable_stores)):
             super().check_detaching(job, config, store, seconds)
 
     def check_warm(self, config: CloudTarget) -> None:
@@ -69,8 +79,23 @@ class CloudBackend(RentedBackend):
         return self.vendor.gpu_machines()
 
     def price_places(self, config: CloudTarget) -> list[str]:
-        regions = (self.vendor.place(config, zone).get("region") for zone in config.zones)
-        return [*config.zones, *filter(None, regions)]
+        regions = (self.vendor.place(config, zone).get("region") for zone in config.zones_to_try)
+        return [*config.zones_to_try, *filter(None, regions)]
+
+    def store_terms(self, job: Job, config: CloudTarget) -> str:
+        if config.staging and _is_out_of_reach(job.store):
+            return (
+                "The nodes write to the staging bucket, so this machine may sleep or detach. The "
+                "model and the last checkpoint come to the store, and the bucket is emptied."
+            )
+        if config.staging:
+            return (
+                f"The nodes read and write {job.store} themselves or, if your sign-in gives them "
+                "no lasting access to that, the staging bucket."
+            )
+        if (job.store or "").startswith(self.vendor.bindable_stores):
+            return f"The nodes read and write {job.store} themselves."
+        return super().store_terms(job, config)
 
     def hourly_cost(self, config: CloudTarget) -> float | None:
         prices = [node_price(self.vendor, config, group) for group in nodes_of(config).values()]
@@ -83,16 +108,20 @@ class CloudBackend(RentedBackend):
         resources = resources_for(self.vendor, config, state, ids, "<host key>", state.deadline)
         groups = [self._group_plan(config, group) for group in config.node_groups()]
         notes = [*self._warnings(config)]
-        if self.vendor.can_keep_disks(config.model_dump()):
+        is_relayed = not config.staging and _is_out_of_reach(job.store)
+        if is_relayed and self.vendor.can_keep_disks(config.model_dump()):
             notes.append(_KEPT_DISKS)
-        return self._plan(config, seconds, resources, notes, groups=groups)
+        if not (config.allow_from or config.network.private):
+            notes.append("SSH is open only to this machine's public address, wherever that moves.")
+        bucket = self.vendor.bucket_name(config) if config.staging else None
+        return self._plan(config, seconds, resources, notes, groups=groups, bucket=bucket)
 
     def _checked_gpus(self, job: Job, config: CloudTarget, group: NodeGroup) -> int | None:
         if group.spot and group.reservation:
             raise Unsupported(
                 "spot machines cannot use a reservation. Set spot or reservation to false."
             )
-        if isinstance(group.reservation, str) and len(config.zones) > 1:
+        if isinstance(group.reservation, str) and len(config.zones) != 1:
             raise Unsupported("an existing reservation lies in one zone. List only that in zones.")
         if job.limits.max_cost and node_price(self.vendor, config, group) is None:
             raise Unsupported(
@@ -102,10 +131,10 @@ class CloudBackend(RentedBackend):
         return self.vendor.offer(config, group).gpus
 
     def _group_plan(self, config: CloudTarget, group: NodeGroup) -> GroupPlan:
-        gpus, price = self.vendor.offer(config, group).gpus, node_price(self.vendor, config, group)
-        cost = price and round(price * group.nodes, 4)
+        offer, price = self.vendor.offer(config, group), node_price(self.vendor, config, group)
+        cost, disk = price and round(price * group.nodes, 4), offer.disk_gb or group.disk_gb
         return GroupPlan(
-            group.name, group.nodes, group.machine, gpus, group.disk_gb, group.spot, cost
+            group.name, group.nodes, group.machine, offer.gpus, disk, group.spot, cost, offer.image
         )
 
     def _warnings(self, config: CloudTarget) -> list[str]:
@@ -123,3 +152,8 @@ class CloudBackend(RentedBackend):
         }
         own = dict.fromkeys(filter(None, (self.vendor.offer(config, g).note for g in groups)))
         return [*(text for text, applies in notes.items() if applies), *own]
+
+
+def _is_out_of_reach(store: str | None) -> bool:
+    """Return whether nodes can have no access of their own to this store, whoever signs in."""
+    return not is_bucket(store) or str(store).startswith(ENDPOINT_SCHEMES)

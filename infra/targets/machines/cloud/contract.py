@@ -9,6 +9,9 @@ from datetime import UTC, datetime
 from typing import Any, Generic, Protocol, TypeVar
 
 from gpuflow.core.job.clouds import CloudTarget, NodeGroup
+from gpuflow.core.run.cluster import Place
+from gpuflow.core.store import Store
+from gpuflow.core.store.bucket import BucketStore
 from gpuflow.infra.pulumi.resources import Resource
 from gpuflow.infra.targets.base import GpuMachine, Unsupported
 from gpuflow.infra.targets.billing.catalog import Offer
@@ -17,6 +20,8 @@ from gpuflow.training.formats.grant import Grant, Scope
 
 # The key in `known` of what `make_identity` has answered.
 IDENTITY = "identity"
+# The key in `known` of the controller's public address, if SSH is open to that alone.
+OWN_ADDRESS = "your address"
 # A reservation that is in use cannot be deleted, so it expires after its machines.
 RESERVATION_LAG_SECONDS = 300
 
@@ -48,6 +53,11 @@ class StackSpec:
     def name(self, part: str) -> str:
         return f"{self.prefix}-{part}"
 
+    def ssh_sources(self, target: CloudTarget) -> list[str]:
+        if target.allow_from:
+            return target.allow_from
+        return [self.known["subnet range" if target.network.private else OWN_ADDRESS]]
+
     def time(self, later_by: int = 0) -> str:
         return f"{datetime.fromtimestamp(self.deadline + later_by, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
@@ -65,10 +75,23 @@ class MachineAccount(Account, Protocol):
     def start(self, instance: CloudResource, until: float) -> None:
         """Start a stopped machine. A cloud that keeps the deadline itself gets this one."""
 
-    def make_identity(self, target: Any, tags: Mapping[str, str]) -> str | None:
+    def admit(self, store_id: str, run_id: str, source: str) -> bool:
+        """Open the run's SSH to this range alone. Return whether it was open to another."""
+
+    def make_bucket(self, zone: str) -> str:
+        """Return the URL of the staging bucket of a zone's region, which is made if absent."""
+
+    def zones_offering(self, target: Any) -> list[str]:
+        """Return the zones of the target's region that offer all of its machines."""
+        return list(target.zones)
+
+    def make_identity(
+        self, target: Any, tags: Mapping[str, str], uses_bucket_until: float | None
+    ) -> str | None:
         """Create the identity with which the machines call the cloud's API, if they need one.
 
-        `find` lists it among the run's resources.
+        `uses_bucket_until` is set if they are to use a bucket of this cloud. `find` lists the
+        identity among the run's resources.
         """
         return None
 
@@ -85,11 +108,17 @@ class MachineAccount(Account, Protocol):
 
 @dataclass(frozen=True)
 class Cloud(Vendor, Generic[_Target]):
-    # These three need neither the SDK nor a network. The first two raise Unsupported.
+    # These need neither the SDK nor a network. The first three raise Unsupported.
+    # The fields that a target leaves out, as the user's usual configuration has them.
+    defaults: Callable[[_Target], dict[str, Any]]
     check: Callable[[_Target], None]
     offer: Callable[[_Target, NodeGroup], Offer]
     program: Callable[[_Target, StackSpec], list[Resource]]
     gpu_machines: Callable[[], list[GpuMachine]]
+    # For `plan`: the URL of the staging bucket. What only the account knows is in capitals.
+    bucket_name: Callable[[_Target], str]
+    # What a user has to be allowed for a staging bucket, and for the nodes' access to it.
+    staging_rights: str
     # Whether the cloud itself ends a machine at its deadline. Else a timer on the machine does.
     keeps_deadline: bool
     # A shell line that succeeds on a spot machine that is about to be taken.
@@ -98,5 +127,7 @@ class Cloud(Vendor, Generic[_Target]):
     can_keep_disks: Callable[[dict[str, Any]], bool] = field(default=lambda _: True)
     # How the URLs begin for which `bind` gives a grant.
     bindable_stores: tuple[str, ...] = ()
+    # Opens a folder of the staging bucket, with the sign-in of the cluster's place.
+    open_bucket: Callable[[str, Place], Store] = field(default=lambda url, _: BucketStore(url))
     # The longest that the cloud lets the target's machines run.
     longest_seconds: Callable[[_Target], float] = field(default=lambda _: math.inf)

@@ -19,8 +19,8 @@ BOOT_SECONDS = 300.0
 _FIRST_PAUSE_SECONDS = 600
 _DISKS = ("volume", "boot volume")
 CHECK_ADDRESS = (
-    "the cloud lists it as running, and SSH does not reach it. If this machine is on another "
-    "network by now, go back to an address in target.allow_from"
+    "the cloud lists it as running, and SSH does not reach it. See that this machine's network "
+    "lets SSH out, and that its address is in any target.allow_from"
 )
 
 

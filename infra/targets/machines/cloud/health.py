@@ -104,8 +104,8 @@ class HealthCheck:
         if not any(machine and machine.root for machine in self._state.nodes.values()):
             raise GpuflowError(
                 f"No node has answered in {waited}: {self._silent[silent[0]]}\nCheck that "
-                "target.allow_from holds the address from which this machine connects, and that "
-                "the image runs boot scripts. If the machines are only slow, raise "
-                "target.wait_for_node."
+                "SSH is open to the address from which this machine connects. Behind a proxy or a "
+                "VPN, give that in target.allow_from. The image has to run boot scripts. If the "
+                "machines are only slow, raise target.wait_for_node."
             )
         self.lost = {name: f"no answer in {waited}: {self._silent[name]}" for name in silent}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
@@ -24,7 +24,7 @@ from gpuflow.infra.pulumi.passphrase import passphrase
 from gpuflow.infra.remote.connect import Route, peer_address
 from gpuflow.infra.remote.node import Node, Role
 from gpuflow.infra.remote.ssh import SshNode
-from gpuflow.infra.targets.base import Owner, Unusable
+from gpuflow.infra.targets.base import Owner, Status, Unusable
 from gpuflow.infra.targets.billing.errors import Denied
 from gpuflow.infra.targets.billing.resources import RentedResources
 from gpuflow.infra.targets.billing.sweep import settled_at, sweep
@@ -33,10 +33,10 @@ from gpuflow.infra.targets.billing.vendor import (
     CloudResource,
     Machine,
     ZoneState,
-    own_tags,
 )
 from gpuflow.infra.targets.custody import Holdings, keeps_disk_at_deadline, require_expendable
-from gpuflow.infra.targets.machines.cloud.contract import IDENTITY, Cloud
+from gpuflow.infra.targets.machines.cloud.address import SshSource
+from gpuflow.infra.targets.machines.cloud.contract import Cloud
 from gpuflow.infra.targets.machines.cloud.disks import CHECK_ADDRESS, KeptDisks
 from gpuflow.infra.targets.machines.cloud.guest import (
     SCRATCH,
@@ -49,8 +49,11 @@ from gpuflow.infra.targets.machines.cloud.guest import (
 from gpuflow.infra.targets.machines.cloud.health import HealthCheck, is_alive
 from gpuflow.infra.targets.machines.cloud.keys import SshKeys, derive_keys
 from gpuflow.infra.targets.machines.cloud.request import nodes_of, resources_for
+from gpuflow.infra.targets.machines.cloud.rights import NodeRights
+from gpuflow.infra.targets.machines.cloud.staging import Staging
 from gpuflow.infra.targets.machines.target import Machines
 from gpuflow.training.formats.grant import Grant, Scope
+from gpuflow.training.formats.launch import Launch
 
 # A spot machine's programs may fail a little before the cloud lists it as taken.
 _PREEMPTION_LAG_SECONDS = 15.0
@@ -74,6 +77,12 @@ class CloudMachines(Machines):
         self._vendor, self._rented = cloud, RentedResources(cluster, store, owner, cloud)
         super().__init__(cluster, store, Owner(self._rented.save, owner.confirm))
         self._connections: dict[tuple[str, str, str | None], SshNode] = {}
+        self._staging = Staging(cluster, store, self._rented, cloud, owner.confirm)
+        self._rights, self._ssh = NodeRights(cluster, self._rented, cloud), SshSource(self._rented)
+
+    @property
+    def volume(self) -> Store:
+        return self._staging.volume if self._staging.is_used else self._store
 
     @property
     def _state(self) -> ZoneState:
@@ -93,13 +102,18 @@ class CloudMachines(Machines):
     async def provision(self, job: Job, config: CloudTarget) -> list[Node]:
         self._config, self._groups = config, nodes_of(config)
         self._use([])
+        await self._ssh.update()
         if not self._rented.has_begun:
             login = derive_keys(passphrase(), salt := secrets.token_hex(16)).login_public
             nodes_to_be = dict.fromkeys(self._groups)
             await self._rented.begin(config, salt=salt, login_public=login, nodes=nodes_to_be)
+            if not (config.allow_from or config.network.private):
+                await self._ssh.find()
             self._rented.note_asking()
-            await self._make_identity()
+            await self._rights.arrange(config, self._store, self._staging)
             await self._create()
+        elif self._state.is_ending:
+            raise Unusable("An earlier teardown did not finish, so that is done first")
         elif self._state.is_creating:
             raise Unusable("An earlier create did not finish, so all that it made is removed first")
         elif not self._has_keys():
@@ -125,9 +139,20 @@ class CloudMachines(Machines):
                 "This machine lacks the run's passphrase, and so its SSH key. Set "
                 "PULUMI_CONFIG_PASSPHRASE to the one that the run was started with."
             )
+        if known:
+            await self._ssh.update()
         nodes = [self._connection(name, each) for name, each in known.items()]
         unreached = await try_on_all(nodes, SshNode.reach)
         return [node for node in nodes if node not in unreached]
+
+    async def status(self) -> Status:
+        status = await super().status()
+        if status.phase == "succeeded" and self._staging.is_used and self._is_training:
+            # The last events go first, as they would be lost if the fetch failed.
+            if status.events:
+                return Status("running", events=status.events)
+            await self._staging.fetch()
+        return status
 
     def can_be_taken(self) -> bool:
         return self._rented.has_begun and self._has_keys()
@@ -135,6 +160,8 @@ class CloudMachines(Machines):
     async def keep_until(self, nodes: list[Node], deadline: float) -> None:
         if self._state.is_creating or len(nodes) < len(self._state.nodes):
             raise GpuflowError("not all of them answer")
+        if self._staging.is_used:
+            await self._staging.remove_run()
         await self._allow_ending()
         await self._keep_disks(nodes, False)
         for node in nodes:
@@ -142,6 +169,7 @@ class CloudMachines(Machines):
         await on_all(nodes, self._set_timer)
 
     async def raise_if_node_lost(self, after_failure: bool) -> None:
+        await self._ssh.update()
         # A cloud that does not answer says nothing about the nodes, which train on.
         with suppress(TryAgain, Denied):
             await self._raise_if_unlisted()
@@ -152,7 +180,13 @@ class CloudMachines(Machines):
     async def teardown(self) -> None:
         self.close()
         may_be_unlisted = self._rented.has_begun and self._may_be_unlisted()
+        if self._staging.is_used and not self._cluster.is_idle:
+            self._state.is_ending = True
+            self._try_to_save()
+        # The machines go first, since they bill while a large model is fetched.
         await self._rented.delete(may_be_unlisted, self._has_keys, self._end_without_api)
+        if self._staging.is_used:
+            await self._staging.remove_all()
 
     def close(self) -> None:
         super().close()
@@ -185,22 +219,20 @@ class CloudMachines(Machines):
         if errors := await try_on_all(nodes, _reach_and_move_timer):
             raise Unusable(f"The warm machines cannot be used: {next(iter(errors.values()))}")
 
-    async def _make_identity(self) -> None:
-        """Give the machines an identity with which to end themselves, if they could use it.
+    @property
+    def _is_training(self) -> bool:
+        return self._attempt.purpose == "train"
 
-        Only idle nodes, and those that use the store themselves, know when they are done.
-        """
-        if self._store.is_folder and not self._cluster.warmth:
-            return
-        tags = own_tags(*self._rented.ids, self._state.deadline)
-        with self._optional("A machine whose work is stored can only power off"):
-            who = await self._rented.session.call(
-                lambda each: each.make_identity(self._config, tags)
-            )
-            self._state.known |= {IDENTITY: who} if who else {}
+    async def _send_inputs(self, launch: Launch) -> None:
+        if self._staging.is_used:
+            await self._staging.send(launch)
+
+    def _as_nodes_see(self, launch: Launch) -> Launch:
+        is_staged = self._staging.is_used and launch.purpose == "train"
+        return self._staging.mirror.as_mirrored(launch) if is_staged else launch
 
     async def _ending(self) -> dict[str, Any]:
-        if self._store.is_folder:
+        if self.volume.is_folder:
             if self._cluster.warmth:
                 # Its timer, and not the cloud, keeps the run's deadline.
                 await self._allow_ending()
@@ -210,34 +242,11 @@ class CloudMachines(Machines):
         return {"ends_after": stays, "release": await self._allow_ending()}
 
     async def _allow_ending(self) -> dict[str, Any] | None:
-        who, until, release = self._state.known.get(IDENTITY), self._state.deadline, None
-        with self._optional("Not all that bills can end itself once the work is stored"):
-            if who or any(group.reservation is True for group in self._groups.values()):
-                found = await self._rented.session.find(*self._rented.ids)
-                release = await self._rented.session.call(
-                    lambda a: a.allow_ending(who, found, until)
-                )
-        return release
+        has_reservation = any(group.reservation is True for group in self._groups.values())
+        return await self._rights.allow_ending(has_reservation)
 
     def _grant(self, scope: Scope) -> Grant:
-        who, location, until = self._state.known.get(IDENTITY), self._store.location, self._timer
-        if who and location.startswith(self._vendor.bindable_stores):
-            with self._optional("The nodes' access to the store has to be renewed"):
-                grant: Grant = self._rented.session.call_now(
-                    lambda a: a.bind(who, location, scope, until)
-                )
-                return grant
-        return super()._grant(scope)
-
-    @contextmanager
-    def _optional(self, consequence: str) -> Iterator[None]:
-        """Tolerate a missing right in the block, unless the run is to be detached."""
-        try:
-            yield
-        except TryAgain:
-            raise
-        except GpuflowError as error:
-            self._require_no_controller(f"{consequence}: {error}")
+        return self._rights.grant(self.volume, scope, self._timer)
 
     @property
     def _disks(self) -> KeptDisks:
@@ -359,6 +368,7 @@ class CloudMachines(Machines):
             held = await self._held_among(health.lost, health.present.values())
             if held.keys() == health.lost.keys() and {*held.values()} == {CHECK_ADDRESS}:
                 self._say_waiting(next(iter(held)))
+                await self._ssh.update()
                 continue
             stopped = {name: why for name, why in held.items() if why != CHECK_ADDRESS}
             require_expendable(Holdings(unasked=stopped), is_demanded=False)

@@ -18,11 +18,18 @@ from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
 from gpuflow.core.job.clouds import OWN_TAG_PREFIX, GcpTarget
 from gpuflow.core.run.cluster import Place
 from gpuflow.core.store.gcs import bound_grant
-from gpuflow.infra.targets.billing.gcp_catalog import region_of
+from gpuflow.infra.targets.billing.gcp_catalog import attached_gpus, region_of
 from gpuflow.infra.targets.billing.google import SCOPES, google_sign_in, granted
-from gpuflow.infra.targets.billing.vendor import CloudResource, Quota, SignIn, State
+from gpuflow.infra.targets.billing.vendor import (
+    RUN_TAG,
+    STORE_TAG,
+    CloudResource,
+    Quota,
+    SignIn,
+    State,
+)
 from gpuflow.infra.targets.machines.cloud.contract import MachineAccount
-from gpuflow.infra.targets.machines.gcp import identity, preflight
+from gpuflow.infra.targets.machines.gcp import bucket, identity, preflight
 from gpuflow.training.formats.grant import Grant, Scope
 
 _SECONDS = 60
@@ -66,6 +73,42 @@ class CloudAccount(MachineAccount):
         return preflight.gpu_quotas(
             target, region, compute_v1.ProjectsClient(**signed).get(**where)
         )
+
+    def zones_offering(self, target: GcpTarget) -> list[str]:
+        def zones_of(kind: Any, field: str, name: str) -> set[str]:
+            request = {"project": self._project, "filter": f'name = "{name}"'}
+            listed = kind(credentials=self._credentials).aggregated_list(request, timeout=_SECONDS)
+            return {zone.rpartition("/")[2] for zone, scoped in listed if getattr(scoped, field)}
+
+        found = []
+        for group in target.node_groups():
+            # A custom machine is in no list. Its family's usual ones stand for it.
+            family, is_custom, _ = group.machine.partition("custom-")
+            machine = f"{family or 'n1-'}standard-4" if is_custom else group.machine
+            found.append(zones_of(compute_v1.MachineTypesClient, "machine_types", machine))
+            if gpus := attached_gpus(group):
+                found.append(
+                    zones_of(compute_v1.AcceleratorTypesClient, "accelerator_types", gpus[0])
+                )
+        return [zone for zone in set.intersection(*found) if region_of(zone) == target.region]
+
+    def admit(self, store_id: str, run_id: str, source: str) -> bool:
+        has_moved = False
+        for rule in self._list("firewall"):
+            tags = _found("firewall", rule).tags
+            is_ours = (tags.get(STORE_TAG), tags.get(RUN_TAG)) == (store_id, run_id)
+            if is_ours and rule.name.endswith("-ssh") and list(rule.source_ranges) != [source]:
+                self._clients["firewall"].patch_unary(
+                    project=self._project,
+                    firewall=rule.name,
+                    firewall_resource=compute_v1.Firewall(source_ranges=[source]),
+                    timeout=_SECONDS,
+                )
+                has_moved = True
+        return has_moved
+
+    def make_bucket(self, zone: str) -> str:
+        return bucket.make_bucket(self._project, zone)
 
     def look_up(self, target: GcpTarget, zone: str) -> dict[str, str]:
         known = self._subnet(target, zone)
@@ -137,7 +180,9 @@ class CloudAccount(MachineAccount):
         zone = instance.detail.zone.rpartition("/")[2]
         return {"project": self._project, "zone": zone, "instance": instance.id}
 
-    def make_identity(self, target: GcpTarget, tags: Mapping[str, str]) -> str | None:
+    def make_identity(
+        self, target: GcpTarget, tags: Mapping[str, str], uses_bucket_until: float | None
+    ) -> str | None:
         return target.service_account or identity.create(self._project, tags)
 
     def allow_ending(self, who: str | None, found: list[CloudResource], until: float) -> None:

@@ -15,6 +15,8 @@ from typing import Any
 METADATA = os.environ.get("GCE_METADATA_HOST", "metadata.google.internal")
 # A reservation that is in use cannot be deleted, so it is set to expire after its machines.
 LAG_SECONDS = 300
+# The right to delete may take minutes to hold. The machine's timer allows this program eleven.
+PAUSES = (5, 20, 40, 60, 60, 60, 60, 60, 60, 0)
 
 
 def main(mode: str, *reservations: str) -> None:
@@ -22,11 +24,14 @@ def main(mode: str, *reservations: str) -> None:
     if mode == "check":
         return
     # A machine that has stopped is no longer deleted at its deadline.
-    for pause in () if mode == "keep" else (5, 20, 40, 0):
+    for pause in () if mode == "keep" else PAUSES:
         try:
             return delete(reservations)
         except OSError as error:
             print(error)
+            # The machine has no service account, so waiting cannot help.
+            if getattr(error, "code", None) == 404 and METADATA in getattr(error, "url", ""):
+                break
         time.sleep(pause)
     subprocess.call(["poweroff"])
 

@@ -27,7 +27,7 @@ def needed_permissions(target: GcpTarget) -> list[str]:
 
 def gpu_quotas(target: GcpTarget, region: Any, project: Any) -> list[Quota]:
     """Return the GPU quotas that the target needs, from the region's and the project's."""
-    needed, page = Counter[tuple[str, bool]](), quota_page(target.project)
+    needed, page = Counter[tuple[str, bool]](), quota_page(str(target.project))
     for group in target.node_groups():
         gpus = catalog.attached_gpus(group) or catalog.own_gpus(group.machine)
         # A reservation that exists has been counted already.

@@ -60,7 +60,7 @@ def _firewall(target: GcpTarget, spec: contract.StackSpec) -> list[Resource]:
         scope = {"network": network, "target_tags": [spec.prefix], "priority": priority}
         return _described("Firewall", spec, name, direction="INGRESS", **scope, **inputs)
 
-    sources = target.allow_from or [spec.known["subnet range"]]
+    sources = spec.ssh_sources(target)
     everything = [{"protocol": "all"}]
     rules = [
         rule("peers", 10, source_tags=[spec.prefix], allows=everything),

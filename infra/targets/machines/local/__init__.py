@@ -18,5 +18,7 @@ class LocalBackend(Backend):
         if not store.is_folder:
             super().check_detaching(job, config, store, seconds)
 
-    def store_terms(self, job: Job) -> str:
-        return super().store_terms(job) if is_bucket(job.store) else "The nodes see the store."
+    def store_terms(self, job: Job, config: Any) -> str:
+        return (
+            super().store_terms(job, config) if is_bucket(job.store) else "The nodes see the store."
+        )

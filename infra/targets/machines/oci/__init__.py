@@ -4,9 +4,12 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from gpuflow.core.cloud_settings import oci_config_file, oci_settings
 from gpuflow.core.home import gpuflow_home
 from gpuflow.core.job.clouds import OciTarget
 from gpuflow.core.run.cluster import Place
+from gpuflow.core.store.bucket import BucketStore
+from gpuflow.infra.targets.base import Unsupported
 from gpuflow.infra.targets.billing.vendor import Account
 from gpuflow.infra.targets.machines.cloud.contract import Cloud
 from gpuflow.infra.targets.machines.oci import catalog
@@ -17,6 +20,17 @@ from gpuflow.training.formats.files import digest_of
 
 def _place(target: OciTarget, _zone: str) -> Place:
     return target.model_dump(include={"kind", "region", "compartment", "profile", "auth"})
+
+
+def _defaults(target: OciTarget) -> dict[str, str | None]:
+    usual = oci_settings(target.profile)
+    for name in ("region", "compartment"):
+        if not (getattr(target, name) or usual[name]):
+            raise Unsupported(
+                f"the profile {usual['profile']} in {oci_config_file()} names no {name}. Run "
+                f"`oci session authenticate`, or set {name} here."
+            )
+    return usual
 
 
 def _account(place: Place) -> Account:
@@ -39,6 +53,7 @@ def _provider_env() -> dict[str, str]:
 
 CLOUD = Cloud(
     kind="oci",
+    defaults=_defaults,
     check=catalog.check,
     offer=catalog.offer,
     gpu_machines=catalog.gpu_machines,
@@ -46,7 +61,10 @@ CLOUD = Cloud(
     errors=ERRORS,
     place=_place,
     account=_account,
-    needs=("pulumi", "pulumi_oci", "oci"),
+    needs=("pulumi", "pulumi_oci", "oci", "ocifs"),
+    bucket_name=lambda target: f"oci://{catalog.bucket_name(str(target.compartment))}@NAMESPACE",
+    staging_rights="`manage object-family` in the compartment",
+    open_bucket=lambda url, place: BucketStore(url, place=place),
     provider_env=_provider_env,
     keeps_deadline=False,
     # A cluster network goes as a whole, with its members' disks.

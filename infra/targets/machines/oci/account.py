@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import oci
@@ -13,9 +11,17 @@ from oci.auth.security_token_container import SecurityTokenContainer
 from gpuflow.core.errors import GpuflowError, NoCapacity, TryAgain
 from gpuflow.core.job.clouds import NodeGroup, OciTarget
 from gpuflow.core.run.cluster import Place
-from gpuflow.infra.targets.billing.vendor import CloudResource, Quota, SignIn, State
+from gpuflow.core.store.oci_sign_in import sign_in
+from gpuflow.infra.targets.billing.vendor import (
+    RUN_TAG,
+    STORE_TAG,
+    CloudResource,
+    Quota,
+    SignIn,
+    State,
+)
 from gpuflow.infra.targets.machines.cloud.contract import MachineAccount
-from gpuflow.infra.targets.machines.oci.catalog import IMAGES, gpus_by_limit
+from gpuflow.infra.targets.machines.oci.catalog import IMAGES, bucket_name, gpus_by_limit
 from gpuflow.infra.targets.machines.oci.terminate import PAUSES_BILLING
 
 _SECONDS = 10, 60
@@ -35,6 +41,7 @@ _KINDS = {
     "vcn": ("VirtualNetwork", "delete"),
 }
 _GONE = ("TERMINATED", "DELETED")
+_KEPT_OF_A_RULE = "id", "direction", "protocol", "source_type", "tcp_options"
 _STATES: dict[str, State] = {
     **dict.fromkeys(("PROVISIONING", "STARTING"), "starting"),
     **dict.fromkeys(("STOPPING", "STOPPED"), "stopped"),
@@ -45,7 +52,7 @@ _STATES: dict[str, State] = {
 class CloudAccount(MachineAccount):
     def __init__(self, place: Place) -> None:
         self.place, self._compartment = place, place["compartment"]
-        self._config, self._signer = _sign_in(place)
+        self._config, self._signer = sign_in(place)
 
     def sign_in(self) -> SignIn:
         self._client(oci.identity.IdentityClient).list_availability_domains(self._compartment)
@@ -104,6 +111,50 @@ class CloudAccount(MachineAccount):
                     bills, known = verb == "terminate", _STATES.get(state, "ready")
                     found.append(CloudResource(kind, item.id, tags, bills, known, item))
         return found
+
+    def admit(self, store_id: str, run_id: str, source: str) -> bool:
+        network, models, has_moved = self._core("VirtualNetwork"), oci.core.models, False
+        for group in self._all("VirtualNetwork", "list_network_security_groups"):
+            tags = group.freeform_tags or {}
+            is_ours = (tags.get(STORE_TAG), tags.get(RUN_TAG)) == (store_id, run_id)
+            if not is_ours or group.lifecycle_state in _GONE:
+                continue
+            # In place, so that each rule keeps the id by which Pulumi knows it.
+            changed = [
+                models.UpdateSecurityRuleDetails(
+                    **{name: getattr(rule, name) for name in _KEPT_OF_A_RULE}, source=source
+                )
+                for rule in network.list_network_security_group_security_rules(group.id).data
+                if rule.tcp_options and rule.source != source
+            ]
+            if changed:
+                rules = models.UpdateNetworkSecurityGroupSecurityRulesDetails(
+                    security_rules=changed
+                )
+                network.update_network_security_group_security_rules(group.id, rules)
+                has_moved = True
+        return has_moved
+
+    def make_bucket(self, zone: str) -> str:
+        """Return the staging bucket's URL. Object Storage encrypts every bucket."""
+        storage = self._client(oci.object_storage.ObjectStorageClient)
+        namespace, name = storage.get_namespace().data, bucket_name(self._compartment)
+        details = oci.object_storage.models.CreateBucketDetails(
+            name=name, compartment_id=self._compartment, public_access_type="NoPublicAccess"
+        )
+        try:
+            storage.create_bucket(namespace, details)
+        except oci.exceptions.ServiceError as error:
+            if error.status not in (404, 409):
+                raise
+            # OCI answers alike if the bucket exists, and if we may not create one.
+            try:
+                storage.get_bucket(namespace, name)
+            except oci.exceptions.ServiceError as refusal:
+                if refusal.status != 404:
+                    raise
+                raise GpuflowError(f"You may not create or use the bucket {name}") from None
+        return f"oci://{name}@{namespace}"
 
     def addresses(self, instance: CloudResource) -> tuple[str | None, str | None]:
         for each in self._all("Compute", "list_vnic_attachments", instance_id=instance.id):
@@ -177,20 +228,3 @@ class CloudAccount(MachineAccount):
                 "or to an image's OCID."
             )
         return str(images[0].id)
-
-
-def _sign_in(place: Place) -> tuple[dict[str, Any], Any]:
-    region = {"region": place["region"]}
-    if place["auth"] == "instance_principal":
-        return region, oci.auth.signers.InstancePrincipalsSecurityTokenSigner()
-    file = os.environ.get("OCI_CONFIG_FILE", oci.config.DEFAULT_LOCATION)
-    config = oci.config.from_file(file, place["profile"]) | region
-    if place["auth"] == "api_key":
-        return config, oci.signer.Signer.from_config(config)
-    if "security_token_file" not in config:
-        raise GpuflowError(
-            f"The profile {place['profile']} has no token. Run `oci session authenticate`."
-        )
-    token = Path(config["security_token_file"]).expanduser().read_text().strip()
-    key = oci.signer.load_private_key_from_file(config["key_file"], config.get("pass_phrase"))
-    return config, oci.auth.signers.SecurityTokenSigner(token, key)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpuflow.core.job.clouds import AUTO_IMAGE, NodeGroup, OciTarget
 from gpuflow.infra.targets.base import GpuMachine, Unsupported
 from gpuflow.infra.targets.billing.catalog import HOURS_A_MONTH, Offer, built_in_gpus
+from gpuflow.training.formats.files import digest_of
 
 
 class _Shape(NamedTuple):
@@ -108,13 +109,20 @@ def offer(target: OciTarget, group: NodeGroup) -> Offer:
         raise Unsupported(reasons[0])
     disk = group.disk_gb * _DISK_GB_MONTH / HOURS_A_MONTH
     price = known.price if known else None
+    image = " ".join(IMAGES.get(group.image, [group.image]))
     if not target.rdma:
-        return Offer(gpus, price, disk)
-    return Offer(gpus, price, disk, "RDMA", True, fabric_env=_nccl_settings(group.machine))
+        return Offer(gpus, price, disk, image=image)
+    settings = _nccl_settings(group.machine)
+    return Offer(gpus, price, disk, "RDMA", True, fabric_env=settings, image=image)
 
 
 def gpu_machines() -> list[GpuMachine]:
     return [GpuMachine(name, *each[:3], PRICE_TERMS) for name, each in _SHAPES.items()]
+
+
+def bucket_name(compartment: str) -> str:
+    """Return the name of a compartment's staging bucket. Each region has names of its own."""
+    return f"gpuflow-{digest_of(compartment)}"
 
 
 def gpus_by_limit(target: OciTarget) -> Counter[str]:

@@ -30,7 +30,7 @@ class Program:
         self._target, self._spec, self._domain = target, spec, spec.known["availability domain"]
         provider = {
             "region": target.region,
-            "auth": _AUTH[target.auth],
+            "auth": _AUTH[target.auth or "api_key"],
             "config_file_profile": None if target.auth == "instance_principal" else target.profile,
             "retry_duration_seconds": _RETRY_SECONDS,
         }
@@ -87,7 +87,7 @@ class Program:
             "out": {"direction": "EGRESS", **_ANYWHERE},
             "peers": {"source": group, "source_type": "NETWORK_SECURITY_GROUP"},
         }
-        for index, source in enumerate(self._target.allow_from or [self._peers]):
+        for index, source in enumerate(self._spec.ssh_sources(self._target)):
             rules[f"ssh_{index}"] = {"source": source, "source_type": "CIDR_BLOCK", **ssh}
         usual = {"network_security_group_id": group, "direction": "INGRESS", "protocol": "all"}
         kind = _type("NetworkSecurityGroupSecurityRule")

@@ -33,7 +33,7 @@ class KubernetesBackend(SchedulerBackend):
                 "s3://, gs:// or oci:// URL; or else name a claim here, and set store to where "
                 "this machine has mounted it."
             )
-        if config.store_secret and not str(job.store).startswith("s3://"):
+        if config.store_secret and not str(job.store).startswith("s3"):
             raise BadInput(f"{path}: store_secret is for an s3:// store. Remove it.")
 
     def check_installed(self) -> None:
@@ -57,7 +57,7 @@ class KubernetesBackend(SchedulerBackend):
         if not config.claim and not config.store_secret:
             super().check_detaching(job, config, store, seconds)
 
-    def store_terms(self, job: Job) -> str:
+    def store_terms(self, job: Job, config: KubernetesTarget) -> str:
         return f"The pods read and write {job.store or 'the store'} themselves."
 
     def plan(self, job: Job, config: KubernetesTarget, seconds: float) -> TargetPlan:

@@ -11,16 +11,19 @@ from typing import Any
 from kubernetes import client, config
 from urllib3.exceptions import HTTPError
 
-from gpuflow.core.errors import GpuflowError, TryAgain
+from gpuflow.core import clock
+from gpuflow.core.errors import GpuflowError, SignInLapsed, TryAgain
 from gpuflow.infra.targets.schedulers.kubernetes.manifest import Object
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _TIMEOUT_SECONDS = 10, 60
+_CONFLICT_PAUSE_SECONDS, _CONFLICT_SECONDS = 0.2, 10
 _GROUPS = {"jobs": "apis/batch/v1"}
-_REMEDIES = {
-    401: "Sign in to the cluster again.",
-    403: "Ask the cluster's administrator, and see the Role in docs/kubernetes.md.",
-}
+_FORBIDDEN = "Ask the cluster's administrator, and see the Role in docs/kubernetes.md."
+_SIGN_IN = (
+    "Sign in to the cluster again, as with `aws sso login` or `gcloud auth login`, so that "
+    "`kubectl get jobs` works."
+)
 
 
 class Refused(GpuflowError):
@@ -29,14 +32,22 @@ class Refused(GpuflowError):
         self.status = status
 
 
+class _Conflict(TryAgain):
+    """Another change has come between, as to the namespace's quota. Nothing was created."""
+
+
 class Namespace:
     """Calls block."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._settings, self.context = settings, settings["context"]
+        self._connect()
+
+    def _connect(self) -> None:
         """Connect by the kubeconfig or, in a pod that has none, by its service account."""
+        settings, own = self._settings, client.Configuration()
         file = settings["kubeconfig"] or os.environ.get("KUBECONFIG", "~/.kube/config")
         has_file = any(Path(each).expanduser().is_file() for each in file.split(os.pathsep))
-        self.context, own = settings["context"], client.Configuration()
         try:
             if not has_file and not self.context and "KUBERNETES_SERVICE_HOST" in os.environ:
                 config.load_incluster_config(own)
@@ -51,7 +62,7 @@ class Namespace:
         own.retries = 0
         self.name: str = settings["namespace"] or usual
         self.server: str = own.host
-        self.client = client.ApiClient(own)
+        self.client, self._has_lapsed = client.ApiClient(own), False
 
     def __str__(self) -> str:
         return f"the namespace {self.name} at {self.server}"
@@ -62,11 +73,17 @@ class Namespace:
 
     def ensure(self, made: Object) -> None:
         """Create an object. If it exists, an earlier call of ours made it and lost the reply."""
-        try:
-            self.create(made)
-        except Refused as refusal:
-            if refusal.status != 409:
-                raise
+        for _ in clock.Polls(_CONFLICT_PAUSE_SECONDS, _CONFLICT_SECONDS):
+            try:
+                self.create(made)
+                return
+            except _Conflict as error:
+                conflict = error
+            except Refused as refusal:
+                if refusal.status != 409:
+                    raise
+                return
+        raise conflict
 
     def get(self, kind: str, name: str) -> Object | None:
         return self._unless_absent("GET", self._path(kind, name))
@@ -82,6 +99,9 @@ class Namespace:
 
     def call(self, method: str, path: str, body: Object | None = None, **query: str) -> Object:
         form = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        if self._has_lapsed:
+            # The client never renews a plugin's certificate, nor reads the kubeconfig again.
+            self._connect()
         try:
             request = self.client.param_serialize(
                 method,
@@ -97,12 +117,17 @@ class Namespace:
             raise TryAgain(f"Kubernetes cannot be reached at {self.server}: {error}") from None
         if response.status < 300:
             return dict(json.loads(data))
-        said = (
-            json.loads(data).get("message") if data[:1] == b"{" else data.decode(errors="replace")
-        )
+        answer = json.loads(data) if data[:1] == b"{" else {}
+        said = answer.get("message") or data.decode(errors="replace")
         if response.status >= 500 or response.status == 429:
             raise TryAgain(f"Kubernetes has failed at {self.server}: {said}")
-        remedy = _REMEDIES.get(response.status, "Correct the job's target.")
+        if answer.get("reason") == "Conflict":
+            raise _Conflict(f"Kubernetes is busy at {self.server}: {said}")
+        # When a sign-in plugin fails, the client goes on with its old token or with none.
+        if response.status == 401 or "system:anonymous" in said:
+            self._has_lapsed = True
+            raise SignInLapsed(f"Kubernetes refuses: {said}\n{_SIGN_IN}")
+        remedy = _FORBIDDEN if response.status == 403 else "Correct the job's target."
         raise Refused(f"Kubernetes refuses: {said}\n{remedy}", response.status)
 
     def _load(self, file: str, own: Any) -> str:

@@ -19,6 +19,7 @@ from gpuflow.core.job.queued import KubernetesTarget
 from gpuflow.core.job.schema import Job
 from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import ClusterRecord
+from gpuflow.core.run.record import find_record
 from gpuflow.core.store import Store
 from gpuflow.core.units import duration
 from gpuflow.infra.remote.commands import runner_archive
@@ -31,6 +32,7 @@ from gpuflow.infra.targets.schedulers.driver import Driver, node_name
 from gpuflow.infra.targets.schedulers.kubernetes import manifest, state
 from gpuflow.infra.targets.schedulers.kubernetes.api import Namespace
 from gpuflow.infra.targets.schedulers.kubernetes.grants import grant_for
+from gpuflow.infra.targets.schedulers.kubernetes.kueue import why_suspended
 from gpuflow.infra.targets.schedulers.kubernetes.manifest import Manifest, Object
 from gpuflow.infra.targets.schedulers.kubernetes.shell import PodShell
 from gpuflow.training.formats import ticket
@@ -65,7 +67,8 @@ class KubernetesDriver(Driver):
     async def stage(
         self, job: Job, config: KubernetesTarget, launch: Launch, secrets: dict[str, str]
     ) -> list[Object]:
-        made = Manifest(job, config, self._cluster.id, self.name, self._cluster.seconds_left)
+        cluster, shard_bytes = self._cluster, max(node.shard_bytes for node in launch.nodes)
+        made = Manifest(job, config, cluster.id, self.name, cluster.seconds_left, shard_bytes)
         location = manifest.STORE_MOUNT if config.claim else self._store.location
         # A pod sees all of its node's cores, and threads for all would slow everybody there.
         cores = config.cpus or _CORES_PER_GPU * config.gpus or 1
@@ -108,6 +111,12 @@ class KubernetesDriver(Driver):
     @cached_property
     def _api(self) -> Namespace:
         return Namespace(self._cluster.settings | self._cluster.state)
+
+    @cached_property
+    def _has_fitted(self) -> bool:
+        """Return whether the run has lost nodes, which shows that the cluster can have such."""
+        record = find_record(self._store, self._cluster.id)
+        return bool(record and record.recoveries)
 
     def _describe(self, reports: AttemptReports) -> Status | None:
         if (job := self._live_job()) is None:
@@ -163,8 +172,11 @@ class KubernetesDriver(Driver):
             f"involvedObject.uid={each['metadata']['uid']}" for each in (job, *pending[:1])
         )
         events = [e for each in selectors for e in self._api.find("events", fieldSelector=each)]
-        reason = state.why_waiting(job, pods, events)
-        may_wait = bool(self._cluster.settings["create_timeout"])
+        if job["spec"].get("suspend"):
+            reason = why_suspended(self._api, job)
+        else:
+            reason = state.why_waiting(job, pods, events)
+        may_wait = bool(self._cluster.settings["create_timeout"]) or self._has_fitted
         is_troubled = state.hopeless(reason, events, True, may_wait)
         self._troubled_at = min(self._troubled_at, clock.monotonic()) if is_troubled else math.inf
         has_lasted = clock.monotonic() - self._troubled_at > PATIENCE_SECONDS

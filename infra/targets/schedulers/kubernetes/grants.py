@@ -15,7 +15,7 @@ def grant_for(store: Store, settings: Mapping[str, Any], scope: Scope, until: fl
     if settings["store_secret"]:
         from gpuflow.core.store.s3 import address_of
 
-        url, region = address_of(store.location.removeprefix("s3://"))
+        url, region = address_of(store.location)
         # The pods add the keys.
         return Grant("s3", math.inf, {"": url}, {"region": region})
     try:
@@ -26,5 +26,5 @@ def grant_for(store: Store, settings: Mapping[str, Any], scope: Scope, until: fl
         remedy = " Or name a Secret that has keys for the bucket in target.store_secret."
         raise GpuflowError(
             f"The pods cannot be given access to the store: {error}"
-            + remedy * store.location.startswith("s3://")
+            + remedy * store.location.startswith("s3")
         ) from None

@@ -17,12 +17,16 @@ from gpuflow.training.formats.launch import ARCHIVE
 
 Object = dict[str, Any]
 DEFAULT_IMAGE = "pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime"
+# The other has no C compiler, which `train.compile` needs.
+COMPILING_IMAGE = DEFAULT_IMAGE.replace("runtime", "devel")
 CONTAINER = "main"
 STORE_MOUNT = "/gpuflow/store"
 LOGIN = ".dockerconfigjson"
 # What a pod has for its last checkpoint, and for how long a finished Job stays.
 GRACE_SECONDS, TTL_SECONDS = 120, 600
 _SECRET, _SCRATCH, _USERS_KEYS = "/gpuflow/job", "/gpuflow/scratch", "/gpuflow/keys"
+# The disk for saves and requirements. Autopilot gives a CPU pod at most 10 GiB in all.
+_SPARE_MIB, _SPARE_WITH_GPUS_MIB = 4 << 10, 20 << 10
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Manifest:
     run_id: str
     name: str
     seconds: float
+    # The most that any pod fetches.
+    shard_bytes: int = 0
 
     @property
     def leader(self) -> str:
@@ -83,13 +89,15 @@ class Manifest:
             for name, (path, _) in volumes.items()
         ]
         runner = [environment.python or "python3", f"{_SECRET}/{ARCHIVE}"]
+        spare = _SPARE_WITH_GPUS_MIB if config.gpus else _SPARE_MIB
+        disk = f"{spare + math.ceil(self.shard_bytes / 2**20)}Mi"
+        requests = _given({"cpu": config.cpus, "ephemeral-storage": disk}) | limits
+        usual_image = COMPILING_IMAGE if self.job.train.compile else DEFAULT_IMAGE
         container = {
             "name": CONTAINER,
-            "image": environment.image or DEFAULT_IMAGE,
+            "image": environment.image or usual_image,
             "command": [*runner, "kubernetes", _SECRET, _SCRATCH, _USERS_KEYS],
-            "resources": _given(
-                {"limits": limits, "requests": _given({"cpu": config.cpus}) | limits}
-            ),
+            "resources": _given({"limits": limits, "requests": requests}),
             "volumeMounts": mounts,
             # So that a runner which cannot start needs no right to read logs.
             "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -107,10 +115,10 @@ class Manifest:
             "imagePullSecrets": [{"name": name} for name in pull_secrets],
         }
         # Otherwise an autoscaler would end a running job to pack its nodes.
-        annotations = {
-            "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-            "karpenter.sh/do-not-disrupt": "true",
-        }
+        annotations = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+        # Karpenter would not evict such a pod from a spot node, so it would die with no warning.
+        if not _asks_for_spot(config):
+            annotations["karpenter.sh/do-not-disrupt"] = "true"
         metadata = {"labels": {RUN_TAG: self.run_id}, "annotations": annotations}
         return {"metadata": metadata, "spec": _given(spec)}
 
@@ -171,6 +179,12 @@ def patched(ours: Any, theirs: Any) -> Any:
     for at, each in enumerate(theirs, len(ours)):
         own[each.get("name", at)] = patched(own.get(each.get("name", at)), each)
     return list(own.values())
+
+
+def _asks_for_spot(config: KubernetesTarget) -> bool:
+    theirs = config.pod.get("spec", {})
+    placing = [theirs.get(key) for key in ("nodeSelector", "affinity", "tolerations")]
+    return "spot" in str([config.node_selector, config.tolerations, *placing]).lower()
 
 
 def _metadata(name: str, run_id: str) -> Object:

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from gpuflow.core.errors import GpuflowError
 from gpuflow.core.job.queued import KubernetesTarget
 from gpuflow.core.job.schema import Job
-from gpuflow.core.store import keys, open_store
-from gpuflow.infra.targets.checks import CheckResult, checked, failure
+from gpuflow.core.store import keys, store_of
+from gpuflow.infra.targets.checks import CheckResult, checked, failure, unchecked
 from gpuflow.infra.targets.schedulers.kubernetes.api import Namespace
 from gpuflow.infra.targets.schedulers.kubernetes.grants import grant_for
+from gpuflow.infra.targets.schedulers.kubernetes.kueue import check_queue
 from gpuflow.infra.targets.schedulers.kubernetes.manifest import planned
 from gpuflow.training.formats.grant import Scope
 
@@ -30,10 +31,15 @@ def results(job: Job, config: KubernetesTarget) -> Iterator[CheckResult]:
         api = Namespace(config.model_dump())
     except GpuflowError as error:
         yield failure("kubeconfig", error)
-        return
-    yield (rights := checked("permissions", lambda: _permissions(api)))
-    if not rights.has_failed:
-        yield checked("manifest", lambda: _manifest(api, job, config))
+        yield from unchecked("kubeconfig", "permissions", "manifest")
+    else:
+        yield (rights := checked("permissions", lambda: _permissions(api)))
+        if rights.has_failed:
+            yield from unchecked("permissions", "manifest")
+        else:
+            yield checked("manifest", lambda: _manifest(api, job, config))
+            if queue := config.queue:
+                yield checked("queue", lambda: check_queue(api, queue))
     if not config.claim:
         yield checked("store", lambda: _store(job, config))
 
@@ -61,6 +67,6 @@ def _manifest(api: Namespace, job: Job, config: KubernetesTarget) -> str:
 
 
 def _store(job: Job, config: KubernetesTarget) -> str:
-    store, scope = open_store(job.store), Scope([keys.probe("")], [keys.probe("")])
+    store, scope = store_of(job), Scope([keys.probe("")], [keys.probe("")])
     grant_for(store, config.model_dump(), scope, time.time() + 3600)
     return f"The pods can be given access to {store.location}"

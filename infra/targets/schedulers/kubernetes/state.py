@@ -20,11 +20,12 @@ _CERTAIN = {
     r"serviceaccount .* not found": "Correct target.service_account.",
     r"persistentvolumeclaim .* not found": "Correct target.claim, or the claim in target.pod.",
     r"violates PodSecurity|must specify|maximum .* usage": "Set that in target, or in target.pod.",
+    r"LocalQueue .* doesn't exist": "Correct target.queue.",
 }
-_LASTING = {
-    r"ErrImagePull|ImagePullBackOff": _PULLING,
-    r"CreateContainer\w*Error|(secret|configmap) .* not found": "Correct target, or target.pod.",
-}
+_MISCONFIGURED = re.compile(r"CreateContainer\w*Error|(secret|configmap) .* not found")
+_FAILED_PULL = re.compile(r"ErrImagePull|ImagePullBackOff")
+# It says the same of a node that is drained, restarting or new, and that may soon take the pod.
+_PASSING = re.compile(r"were unschedulable|node\.kubernetes\.io/|node\.cloudprovider")
 # The scheduler says so of each node that the pod would not fit even if it were empty.
 _FITS_NOWHERE = re.compile(r"0/(\d+) nodes are available: \1 Preemption is not helpful")
 # By the cluster autoscaler, and by Karpenter.
@@ -42,8 +43,9 @@ def ended(job: Object, pods: list[Object], with_runners: set[str]) -> Status | N
     }
     if "Complete" in conditions:
         return Status("succeeded", "complete")
-    # The other pods may still be storing a checkpoint, until this is set.
-    if (failed := conditions.get("Failed")) is None:
+    # The other pods may still be storing a checkpoint. Before 1.31, this does not wait for them.
+    failed = conditions.get("Failed")
+    if failed is None or any(pod["status"]["phase"] == "Running" for pod in pods):
         return None
     if failed["reason"] == "DeadlineExceeded":
         return Status("failed", "past its deadline", MustEnd("The Job's deadline has passed"))
@@ -61,8 +63,6 @@ def is_running(job: Object, pods: list[Object]) -> bool:
 
 def why_waiting(job: Object, pods: list[Object], events: list[Object]) -> str:
     """Explain why the Job waits. `events` are those of the Job and its pods, oldest first."""
-    if job["spec"].get("suspend"):
-        return "it is suspended, as by Kueue until its queue admits it"
     warnings = [
         f"{each['reason']}: {each['message']}" for each in events if each["type"] == "Warning"
     ]
@@ -79,17 +79,33 @@ def hopeless(
     reason: str, events: list[Object], has_lasted: bool, may_wait: bool
 ) -> GpuflowError | None:
     """Return an error if waiting cannot help. With `may_wait`, new nodes may yet be added."""
-    for pattern, remedy in (_CERTAIN | (_LASTING if has_lasted else {})).items():
+    for pattern, remedy in _CERTAIN.items():
         if re.search(pattern, reason):
             return PermanentError(f"The job cannot start: {reason}\n{remedy}")
+    if not has_lasted:
+        return None
+    if _MISCONFIGURED.search(reason):
+        return PermanentError(f"The job cannot start: {reason}\nCorrect target, or target.pod.")
+    if _FAILED_PULL.search(reason) and not _is_pulling(events):
+        return TryAgain(f"The job has not started: {reason}\n{_PULLING}")
     may_wait |= any(each["reason"] in _SCALING_UP for each in events)
-    if has_lasted and not may_wait and _FITS_NOWHERE.search(reason):
+    if not may_wait and _FITS_NOWHERE.search(reason) and not _PASSING.search(reason):
         return NoCapacity(
             f"No node could ever take the job's pods: {reason}\nAsk for less in target.gpus, cpus "
             "or memory, or correct node_selector and tolerations. To wait for new nodes, set "
             "target.create_timeout."
         )
     return None
+
+
+def _is_pulling(events: list[Object]) -> bool:
+    """Return whether a pull is under way. The pod shows the last one's failure until it ends."""
+
+    def last(*reasons: str) -> str:
+        times = (each.get("lastTimestamp") or "" for each in events if each["reason"] in reasons)
+        return max(times, default="")
+
+    return last("Pulling") > last("Failed")
 
 
 def _containers(pod: Object) -> list[Object]:

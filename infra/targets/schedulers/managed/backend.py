@@ -44,7 +44,7 @@ class PlatformBackend(RentedBackend, SchedulerBackend):
             problem = "The cluster that it makes would bill on after its job. Use a job cluster."
             raise BadInput(cannot_detach(problem))
 
-    def store_terms(self, job: Job) -> str:
+    def store_terms(self, job: Job, config: Any) -> str:
         return "The job reads and writes the store, or a copy of the run's part, as a mount."
 
     def hourly_cost(self, config: ManagedTarget) -> float | None:

@@ -42,7 +42,7 @@ class SlurmBackend(SchedulerBackend):
     def check_detaching(self, job: Job, config: SlurmTarget, store: Store, seconds: float) -> None:
         """Allow any run to detach, since its job uses only the shared folder."""
 
-    def store_terms(self, job: Job) -> str:
+    def store_terms(self, job: Job, config: SlurmTarget) -> str:
         return (
             "The job reads and writes the store, or a copy of the run's part, in a shared folder."
         )

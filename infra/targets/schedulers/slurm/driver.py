@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,6 +34,7 @@ _SAVE_SECONDS, _LEAVE_SECONDS = 120, 300
 # Sites ask that squeue be called seldom. The journals show a running job's progress.
 _LONGEST_PAUSE_SECONDS = 30
 _LOG_LINES = 15
+_BLACKWELL = re.compile(r"blackwell|(?<![a-z0-9])(g?b[123]00|rtx.?(pro|50\d0))", re.IGNORECASE)
 
 
 class SlurmDriver(Driver):
@@ -58,6 +60,17 @@ class SlurmDriver(Driver):
     def login_node(self, job: Job) -> Node | None:
         # A Python that is named may come from a module, which only the job loads.
         return None if job.environment.python else self._login.node
+
+    async def torch_backend(self, config: SlurmTarget) -> str | None:
+        """Choose a CUDA 12 build, since the login node cannot see the compute nodes' driver.
+
+        It runs on drivers from 525 on, and on every GPU before Blackwell.
+        """
+        if not config.gpus:
+            return None
+        partition = [f"--partition={config.partition}"] if config.partition else []
+        models = config.gpu or await self._login.ask("sinfo", "-h", "--format=%G %f", *partition)
+        return None if _BLACKWELL.search(models) else "cu126"
 
     async def stage(
         self, job: Job, config: SlurmTarget, launch: Launch, secrets: dict[str, str]
@@ -128,7 +141,7 @@ class SlurmDriver(Driver):
             return None
         self._adopt((job := jobs[0]).id)
         if job.state not in state.ENDED:
-            return state.live(job)
+            return state.live(job, "," in (self._cluster.settings["partition"] or ""))
         await to_thread_shielded(reports.read_on)
         log = await to_thread_shielded(self.volume.read, f"{reports.key}/{LOG}") or b""
         tail = "\n".join(log.decode(errors="replace").splitlines()[-_LOG_LINES:])

@@ -66,13 +66,13 @@ class Login:
         self._settings, self._run_id, self._reaching = settings, run_id, asyncio.Lock()
         self.is_here, self.root = not settings["login"], ""
         if self.is_here:
-            self.node: Node = LocalNode(Path("login"), Role())
+            self.node: Node = LocalNode(Path("login"), Role(is_login=True))
         else:
             route = Route(
                 *(settings[key] for key in ("login", "key", "known_hosts", "ssh_config", "jump"))
             )
             name = node_name(settings["login"])
-            self.node = _RoundRobin(name, Role(), route, settings["folder"], run_id)
+            self.node = _RoundRobin(name, Role(is_login=True), route, settings["folder"], run_id)
 
     async def reach(self) -> Node:
         """Connect to the login node, and set `root` to our folder there."""

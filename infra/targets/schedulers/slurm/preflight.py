@@ -10,7 +10,7 @@ from gpuflow.core.errors import GpuflowError, NoCapacity
 from gpuflow.core.job.queued import SlurmTarget
 from gpuflow.core.job.schema import Job
 from gpuflow.core.run.budget import longest_seconds
-from gpuflow.infra.targets.checks import CheckResult, failure
+from gpuflow.infra.targets.checks import CheckResult, failure, unchecked
 from gpuflow.infra.targets.schedulers.slurm.login import Login
 from gpuflow.infra.targets.schedulers.slurm.script import planned
 
@@ -29,4 +29,5 @@ async def _results(job: Job, config: SlurmTarget) -> list[CheckResult]:
             found.append(CheckResult(name, "ok", said.strip().removeprefix("sbatch: ")))
         except GpuflowError as error:
             found.append(replace(failure(name, error), is_capacity=isinstance(error, NoCapacity)))
+            found += unchecked(name, "batch script") if name == "login" else ()
     return found

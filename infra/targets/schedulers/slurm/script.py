@@ -10,16 +10,30 @@ from gpuflow.core.job.schema import Job
 from gpuflow.core.store import keys
 from gpuflow.infra.targets.schedulers.driver import job_name
 from gpuflow.training.formats.launch import ARCHIVE
-from gpuflow.training.formats.ticket import KEY_VARIABLE, REQUEUE, STOP
+from gpuflow.training.formats.ticket import KEY_VARIABLE, PREEMPTED, REQUEUE, STOP
 
 LOG = "slurm.log"
 # The batch script's signals: the time limit is near, and the job is to end.
 _NEAR_LIMIT, CANCELLING = "USR1", "USR2"
 # How long before its time limit a job saves. Slurm looks at the time only every half minute.
 _SHORTEST_LEAD, _USUAL_LEAD, _LONGEST_LEAD = 60, 120, 600
+_FIND_MODULE = """\
+# OpenHPC's profile defines `module` only outside a job.
+if ! type module >/dev/null 2>&1; then
+    nodes=$SLURM_NODELIST
+    unset SLURM_NODELIST
+    . /etc/profile
+    export SLURM_NODELIST=$nodes
+fi"""
 _BODY = f"""
 start=${{SLURM_RESTART_COUNT:-0}}
-trap 'touch "$folder/{STOP}$start"' {_NEAR_LIMIT}
+# With PreemptParameters=send_user_signal, a preemption comes as the time limit's signal.
+stop() {{
+    scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]' &&
+        touch "$folder/{PREEMPTED}$start"
+    touch "$folder/{STOP}$start"
+}}
+trap stop {_NEAR_LIMIT}
 trap 'is_cancelled=yes; touch "$folder/{STOP}$start"' {CANCELLING}
 
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
@@ -75,6 +89,7 @@ def batch_script(
         "#!/bin/bash -l",
         *(f"#SBATCH {_quoted(each)}" for each in (*own, "--requeue", *config.options)),
         "",
+        *([_FIND_MODULE] if config.modules else []),
         *(f"module load {module} || exit" for module in config.modules),
         *(f"{key}={_assigned(value)}" for key, value in variables.items()),
         *([f"export {KEY_VARIABLE}={key}"] if key else []),

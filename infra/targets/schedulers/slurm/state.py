@@ -13,12 +13,13 @@ ENDED = (
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL"),
     *("DEADLINE", "OUT_OF_MEMORY"),
 )
-# Reasons for which Slurm would keep a job in its queue for ever.
+# Reasons for which Slurm would keep a job in its queue for ever. InvalidAccount and InvalidQOS are
+# not among them: sbatch refuses a wrong one, and a sound job shows them while slurmdbd is away.
 _NEVER = {
     r"PartitionTimeLimit|WallDurationPerJob": "Lower target.time. The job is queued again as often "
     "as it needs.",
-    r"InvalidAccount|AccountNotAllowed": "Correct target.account.",
-    r"InvalidQOS|QOSNotAllowed": "Correct target.qos.",
+    r"AccountNotAllowed": "Correct target.account.",
+    r"QOSNotAllowed": "Correct target.qos.",
     r"DependencyNeverSatisfied": "Correct target.options.",
 }
 _TOO_LARGE = re.compile(
@@ -27,10 +28,19 @@ _TOO_LARGE = re.compile(
 _OUT_OF_MEMORY = re.compile(r"oom.kill|Out Of Memory|[Ee]xceeded (job |step )?memory limit")
 
 
-def live(job: Listed) -> Status:
+def live(job: Listed, has_other_partitions: bool = False) -> Status:
+    """Return the status of a job that is queued or running."""
     if job.state in ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT"):
         return Status("running", "running")
     text = job.state.lower() + (f": {job.reason}" if job.reason != "None" else "")
+    if re.search(r"launch.failed.requeued.held|JobHoldMaxRequeue", job.reason):
+        error = TryAgain(f"A node has failed to start the job {job.id}, so Slurm holds that")
+        return Status("failed", text, error)
+    if re.search(r"[Hh]eld", job.reason):
+        return Status("waiting", f"{text}. `scontrol release {job.id}` lets it start")
+    # The reason is only that of the partition which Slurm has tried last.
+    if has_other_partitions and "Dependency" not in job.reason:
+        return Status("waiting", text)
     never = f"Slurm will never start the job {job.id}: {job.reason}."
     for pattern, remedy in _NEVER.items():
         if re.search(pattern, job.reason):
