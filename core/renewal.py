@@ -11,6 +11,8 @@ _RENEWALS = {
     ),
     r"LoginRefreshRequired|LoginTokenLoadError": "Sign in again with `aws login`.",
     r"ExpiredToken|RequestExpired|provided token has expired|credentials are still expired"
+    # S3's answer to a HEAD request has no text, and is a bare 400 if the keys have expired.
+    r"|\(400\) when calling the Head|Errno 22\] Bad Request"
     r"|NoCredentialsError|No valid credential sources": (
         "Sign in again with `aws sso login` or `aws login`, or renew the keys in "
         "~/.aws/credentials. A running gpuflow cannot see new keys in your shell's variables."

@@ -10,7 +10,6 @@ import botocore.session
 from s3fs import S3FileSystem
 
 from gpuflow.core.errors import BadInput
-from gpuflow.core.store.filesystems import ENDPOINT_SCHEMES
 
 # Most such services refuse the checksums that AWS's SDK adds by default.
 _CHECKSUMS = "request_checksum_calculation", "response_checksum_validation"
@@ -19,7 +18,7 @@ _CHECKSUMS = "request_checksum_calculation", "response_checksum_validation"
 class EndpointFileSystem(S3FileSystem):  # type: ignore[misc]
     """Its URLs are as in s3+https://HOST/BUCKET/FOLDER."""
 
-    protocol = ENDPOINT_SCHEMES
+    protocol = "s3+https", "s3+http"
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:

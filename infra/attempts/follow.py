@@ -23,6 +23,7 @@ from gpuflow.training.formats.launch import LAUNCH, Launch
 
 # The end of a rental is needed for teardown.
 _TEARDOWN_SECONDS = 300
+_OUTAGE_POLL_SECONDS = 2.0
 
 
 class LimitReached(MustEnd):
@@ -144,7 +145,7 @@ class Follower:
             # The attempt goes on, so an outage only delays the news.
             if str(error) != self._complaint:
                 note(f"{error}\nAsking again")
-            self._complaint = str(error)
+            self._complaint, self._pause = str(error), max(self._pause, _OUTAGE_POLL_SECONDS)
             return
         self._unread += status.events
         if status.phase == "running" or status.events:

@@ -32,7 +32,7 @@ class Staging:
         confirm: Callable[[], None],
     ) -> None:
         self._cluster, self._store, self._rented = cluster, store, rented
-        self._cloud, self._confirm = cloud, confirm
+        self._cloud, self._confirm, self._is_fetching = cloud, confirm, False
 
     @property
     def is_used(self) -> bool:
@@ -62,7 +62,9 @@ class Staging:
         """Bring the model and the last checkpoint to the store, unless that has been done."""
         if not self._rented.state.has_staged_work:
             return
-        note(f"Fetching the run's work from {self.volume.location}")
+        if not self._is_fetching:
+            note(f"Fetching the run's work from {self.volume.location}")
+        self._is_fetching = True
         await to_thread_shielded(self.mirror.fetch_all, False)
         self._rented.state.has_staged_work = False
         self._rented.save()
