@@ -12,7 +12,6 @@ import typer
 
 from gpuflow.cli.terminal import JsonOption, StoreOption, console, print_json, silence_prefect, tell
 from gpuflow.core.errors import BadInput
-from gpuflow.core.registry.gate import draft_version
 from gpuflow.core.registry.versions import Promotion, Version, Versions
 from gpuflow.core.report.words import failed_checks
 from gpuflow.core.run.record import find_record
@@ -155,6 +154,8 @@ def _version_of_run(store: Store, name: str) -> str:
         tell(
             f"Warning: {name} has not met the gate. `gpuflow resume {record.sweep}` judges the best"
         )
+        from gpuflow.core.registry.gate import draft_version
+
         run = Run.take(store, name, "promote")
         with run.lease:
             run.record.version = Versions(store, record.name).add(draft_version(run)).version

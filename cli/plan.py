@@ -64,7 +64,7 @@ def _print_target(target: TargetPlan, title: str, said: set[str]) -> None:
             (
                 *(group.name, group.machine + (" (spot)" if group.spot else "")),
                 *(group.image or "the platform's", group.nodes),
-                *("?" if group.gpus is None else group.gpus, group.disk_gb),
+                *("?" if group.gpus is None else group.gpus, group.volume_gb or group.disk_gb),
                 dollars(group.hourly_cost) if group.hourly_cost else "?",
             )
             for group in target.groups

@@ -1,11 +1,10 @@
 # The smallest real job on AWS: one T4 for about a quarter of an hour.
 #   gpuflow plan examples/aws.yaml
-#   gpuflow run examples/aws.yaml --set target.allow_from=YOUR_ADDRESS
+#   gpuflow run examples/aws.yaml
 name: digits-aws
 target:
   kind: aws
-  zones: [us-east-1a, us-east-1b]         # tried in order
-  allow_from: [203.0.113.7/32]            # the only addresses that may reach SSH
+  zones: [us-east-1a, us-east-1b]         # tried in order; default: those of your region
   nodes: 1
   machine: g4dn.xlarge
   # For a cluster: nodes: 2, machine: p4d.24xlarge, efa: true, instance_store: true

@@ -17,6 +17,7 @@ from pathlib import Path
 from gpuflow.core import GpuflowError, Job
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.infra.targets.billing.vendor import RUN_TAG
+from gpuflow.infra.targets.completion import with_machines
 from gpuflow.infra.targets.registry import backend_of, session_for
 from gpuflow.training.formats.events import redactor
 
@@ -39,7 +40,7 @@ def main(arguments, program=(sys.executable, "-c", "from gpuflow.cli.main import
     parser.add_argument("settings", nargs="*", metavar="A.B=VALUE", help="as for --set")
     given = parser.parse_args(arguments)
     file, settings = EXAMPLES / f"{given.target}.yaml", [*LIMITS, *given.settings]
-    job = Job.load(file, parse_assignments(settings))
+    job = with_machines(Job.load(file, parse_assignments(settings)))
 
     def gpuflow(command):
         argv = [*program, command, str(file), "--json", *(f"--set={each}" for each in settings)]
@@ -59,7 +60,7 @@ def main(arguments, program=(sys.executable, "-c", "from gpuflow.cli.main import
         has_passed, lines = prove(job, gpuflow)
     finally:
         signal.signal(signal.SIGINT, before)
-    names = "gpuflow", "prefect", "torch"
+    names = "gpuflow", "prefect"
     about = f"{platform.platform()}, Python {platform.python_version()}, "
     about += ", ".join(f"{name} {version(name)}" for name in names)
     title = f"# Smoke test on {given.target}: {'PASSED' if has_passed else 'FAILED'}"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
 from gpuflow.training.formats.checkpoints import CheckpointStore, StoredCheckpoint
-from gpuflow.training.formats.files import FormatError, has_checksum
+from gpuflow.training.formats.files import FormatError, has_checksum, leaves_folder
 
 
 class Checkpoints(CheckpointStore):
@@ -23,6 +23,8 @@ class Checkpoints(CheckpointStore):
         self, source: Store, stored: StoredCheckpoint, confirm: Callable[[], None]
     ) -> None:
         """Copy a checkpoint here. `confirm` may raise before the commit, which prunes others."""
+        if any(leaves_folder(stored.key(file)) for file in stored.checkpoint.files):
+            raise FormatError("a file's name leads out of its folder")
         ours = self.newest()
         have = {(ours.key(file), file.sha256) for file in ours.checkpoint.files} if ours else set()
         for file in stored.checkpoint.files:

@@ -179,6 +179,8 @@ class GroupPlan:
     spot: bool
     hourly_cost: float | None
     image: str | None = None
+    # The disk as it is requested, with the room that its image takes.
+    volume_gb: int | None = None
 
 
 @dataclass(frozen=True)

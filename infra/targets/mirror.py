@@ -12,7 +12,7 @@ from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.store import Store, keys
 from gpuflow.core.units import count
 from gpuflow.training.formats.checkpoints import KEPT_CHECKPOINTS, OTHER_PLACES
-from gpuflow.training.formats.files import FormatError
+from gpuflow.training.formats.files import FormatError, leaves_folder
 from gpuflow.training.formats.launch import LAUNCH, Launch
 from gpuflow.training.formats.storage import in_parallel
 
@@ -110,6 +110,9 @@ class Mirror:
         if not (is_complete or _is_whole(source.read(last))):
             return False
         files = {f"{folder}/{name}" for name in source.sizes(folder)}
+        for key in sorted(filter(leaves_folder, files)):
+            note(f"{source.url(key)} is left out, as its name leads out of the model's folder")
+            files.remove(key)
         for part in (files - {last}, files & {last}):
             self._confirm()
             _copy(source, destination, {key: key for key in part})

@@ -31,7 +31,7 @@ def probe(*arguments):
     return subprocess.run(argv, capture_output=True, text=True)
 
 
-def test_help_imports_neither_torch_nor_prefect():
+def test_help_imports_nothing_heavy():
     result = probe("--help")
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "heavy: []")
 

@@ -187,7 +187,7 @@ def test_another_process_follows_cancels_and_tears_down_from_the_record_alone(ca
             same = await heir.provision(job, config)
             assert [(n.name, n.machine) for n in same] == [(n.name, n.machine) for n in nodes]
             assert await follower.join()
-            while not Checkpoints(store, run.id).newest():
+            while not Checkpoints(heir.volume, run.id).newest():
                 assert not (await heir.status()).has_ended
                 await asyncio.sleep(heir.poll_seconds)
 

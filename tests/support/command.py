@@ -16,6 +16,9 @@ from support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
+_UNCONFIGURED = dict.fromkeys(
+    ("AWS_CONFIG_FILE", "CLOUDSDK_CONFIG", "OCI_CONFIG_FILE", "OCI_CLI_RC_FILE"), os.devnull
+)
 _OFFLINE = """
 import sys
 def refuse(event, arguments):
@@ -31,7 +34,7 @@ main()
 def offline(*arguments):
     """The command with no network, no credentials and no cloud's SDK."""
     argv = [sys.executable, "-c", _OFFLINE, *map(str, arguments)]
-    return subprocess.run(argv, capture_output=True, text=True, env={})
+    return subprocess.run(argv, capture_output=True, text=True, env=_UNCONFIGURED)
 
 
 class Invocation:

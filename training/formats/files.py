@@ -74,6 +74,11 @@ def has_checksum(path: Path, sha256: str) -> bool:
     return path.is_file() and sha256_of(path) == sha256
 
 
+def leaves_folder(key: str) -> bool:
+    """Return whether a key, which a bucket takes literally, would lead elsewhere as a path."""
+    return ".." in key.split("/")
+
+
 def digest_of(*values: Any) -> str:
     """Return a short, stable hash of JSON values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]

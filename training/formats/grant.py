@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .files import leaves_folder
+
 # In AWS credentials, in place of keys: the machine is to use those of its own role.
 BY_ROLE = {"source": "role"}
 
@@ -17,10 +19,10 @@ class Scope:
     writable: list[str]
 
     def may_write(self, key: str) -> bool:
-        return key.startswith(tuple(self.writable)) and ".." not in key.split("/")
+        return key.startswith(tuple(self.writable)) and not leaves_folder(key)
 
     def may_read(self, key: str) -> bool:
-        is_input = key.startswith(tuple(self.readable)) and ".." not in key.split("/")
+        is_input = key.startswith(tuple(self.readable)) and not leaves_folder(key)
         return is_input or self.may_write(key)
 
 

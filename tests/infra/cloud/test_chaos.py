@@ -86,7 +86,8 @@ def test_a_resume_joins_the_machines_of_a_killed_owner_or_without_its_passphrase
 ):
     command = 'cd "$GPUFLOW_CHECKPOINT_DIR"; [ ! -e state ] || exit 0; echo 1 >state; '
     waiting = "until [ -e /shared/go ]; do sleep 0.1; done"
-    run = impatient.start("run", impatient.job(document(cloud.target("aws"), command + waiting)))
+    target = cloud.target("aws", staging=has_passphrase)
+    run = impatient.start("run", impatient.job(document(target, command + waiting)))
     run.until_said("Stored checkpoint 1")
     run.process.kill()
     run.process.wait()

@@ -25,9 +25,15 @@ def seconds_until(text):
     return datetime.fromisoformat(text).timestamp() - time.time()
 
 
+def example(kind):
+    """A cloud's example, with the settings that a user's configuration would have."""
+    own = VARIANTS[kind].keys() & {"project", "region", "compartment"}
+    return EXAMPLES / f"{kind}.yaml", *(f"--set=target.{k}={VARIANTS[kind][k]}" for k in own)
+
+
 @pytest.mark.parametrize(("kind", "price"), [("gcp", 0.9187), ("aws", 0.5485), ("oci", 2.0058)])
 def test_the_examples_plan_with_no_credentials_network_or_sdk(kind, price):
-    plan = json.loads(offline("plan", EXAMPLES / f"{kind}.yaml", "--json").stdout)
+    plan = json.loads(offline("plan", *example(kind), "--json").stdout)
     assert (plan["hourly_cost"], plan["max_cost"]) == (price, round(price, 2))
     assert all(each.keys() == {"type", "name", "inputs"} for each in plan["resources"])
     assert plan["resources"][-1]["type"].endswith(":Instance")
@@ -35,7 +41,7 @@ def test_the_examples_plan_with_no_credentials_network_or_sdk(kind, price):
 
 def test_a_plan_reads_well_and_a_run_names_the_missing_extra(tmp_path):
     fallback = f"fallbacks=[{json.dumps(AWS)}]"
-    printed = offline("plan", EXAMPLES / "gcp.yaml", "--set", fallback).stdout
+    printed = offline("plan", *example("gcp"), "--set", fallback).stdout
     for text in (
         "Fallback: aws",
         "An hour costs: $0.92",
@@ -43,7 +49,7 @@ def test_a_plan_reads_well_and_a_run_names_the_missing_extra(tmp_path):
         "Left out: traffic",
     ):
         assert text in printed
-    run = offline("run", EXAMPLES / "gcp.yaml", "--set", f"store={tmp_path}")
+    run = offline("run", *example("gcp"), "--set", f"store={tmp_path}")
     assert (run.returncode, "gpuflow[gcp]" in run.stderr) == (2, True), run.stderr
 
 

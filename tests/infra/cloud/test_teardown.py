@@ -12,6 +12,7 @@ from gpuflow.core.run.record import load_record
 from gpuflow.core.store import open_store, store_id
 from gpuflow.infra.lifecycle.reaper import Reaped, reap
 from gpuflow.infra.targets.billing.accounts import remember_place
+from gpuflow.infra.targets.completion import with_machines
 from gpuflow.infra.targets.registry import backend_of, session_for
 from support.cloud.ledger import Refusal
 from support.cloud.variants import job_on
@@ -24,7 +25,7 @@ WAITING = "touch /shared/began; until [ -e /shared/go ]; do sleep 0.1; done"
 
 
 def has_used(store, cloud, kind):
-    target = job_on(cloud.target(kind)).target
+    target = with_machines(job_on(cloud.target(kind))).target
     session = session_for(backend_of(kind).vendor.place(target, target.zones[0]))
     remember_place(store, session.call_now(lambda account: account.place))
 

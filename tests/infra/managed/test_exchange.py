@@ -1,6 +1,8 @@
 """The files through which a managed job and its controller talk."""
 
+import hashlib
 import json
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +10,7 @@ from gpuflow.core import GpuflowError
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.store import keys, open_store
 from gpuflow.infra.targets.mirror import Mirror
-from gpuflow.training.formats.checkpoints import Checkpoint
+from gpuflow.training.formats.checkpoints import Checkpoint, SavedFile
 from support.cloud.ledger import Refusal
 from support.waiting import wait_for
 
@@ -28,6 +30,23 @@ def test_a_manifest_or_a_description_that_is_seen_half_written_is_waited_for(sto
         mirror.fetch_all(has_succeeded=False)
         assert all(map(volume.read, files))
         assert [store.read(key) for key in files] == [None if length else c for c in files.values()]
+
+
+@pytest.mark.slow
+def test_nothing_that_a_node_has_named_is_fetched_to_outside_the_runs_folder(bucket, store, said):
+    import boto3
+
+    volume, climbing = open_store(f"{bucket}/staged"), "../../../../../escaped"
+    file = SavedFile(0, climbing, 0, hashlib.sha256().hexdigest())
+    saved = Checkpoints(volume, "run").begin(Checkpoint([file], 7))
+    volume.write(f"{saved.folder}/manifest.json", saved.manifest())
+    volume.write(keys.model_description("run"), b'{"run_id": "run"}')
+    for key in (saved.key(file), f"runs/run/model/{climbing}"):
+        boto3.client("s3").put_object(Bucket=bucket[5:], Key=f"staged/{key}", Body=b"")
+    Mirror(store, volume, "run", confirm=lambda: None).fetch_all(has_succeeded=True)
+    assert store.sizes("runs/run").keys() == {"model/gpuflow.json"}
+    assert [line for line in said if "leads out of" in line] == said and len(said) == 2
+    assert not list(Path(store.location).parents[1].rglob("escaped"))
 
 
 @pytest.mark.slow

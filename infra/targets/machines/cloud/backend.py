@@ -132,10 +132,9 @@ class CloudBackend(RentedBackend):
 
     def _group_plan(self, config: CloudTarget, group: NodeGroup) -> GroupPlan:
         offer, price = self.vendor.offer(config, group), node_price(self.vendor, config, group)
-        cost, disk = price and round(price * group.nodes, 4), offer.disk_gb or group.disk_gb
-        return GroupPlan(
-            group.name, group.nodes, group.machine, offer.gpus, disk, group.spot, cost, offer.image
-        )
+        asked = group.name, group.nodes, group.machine, offer.gpus, group.disk_gb, group.spot
+        cost = price and round(price * group.nodes, 4)
+        return GroupPlan(*asked, cost, offer.image, offer.disk_gb or group.disk_gb)
 
     def _warnings(self, config: CloudTarget) -> list[str]:
         groups = config.node_groups()
