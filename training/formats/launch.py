@@ -17,6 +17,8 @@ LAUNCH = "launch.json"
 ARCHIVE = "runner.pyz"
 # In a node's folder: the program's variables, for a shell to read.
 VARIABLES = "variables.sh"
+# In a node's attempt folder: the seconds for which the machine is not to end itself.
+STAY = "stay"
 # For a run with no limits.
 LONGEST_OUTAGE_SECONDS = 24 * 3600
 

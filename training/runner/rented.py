@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..formats.events import Journal
+from ..formats.launch import STAY
 from .machine import NodeInfo
 from .signing import aws_headers
 
@@ -40,7 +41,12 @@ def start_ending(host: NodeInfo, seconds: float) -> None:
 
 
 def end_machine(seconds: float, release: dict[str, Any] | None) -> None:
+    """End this machine after some time. It runs in the folder of the attempt that is over."""
     time.sleep(seconds)
+    # A controller is replacing another node, and has further use for this one.
+    with suppress(OSError, ValueError):
+        while time.time() < Path(STAY).stat().st_mtime + float(Path(STAY).read_text()):
+            time.sleep(1)
     for url in release["urls"] if release else ():
         assert release
         for pause in (5, 20, 0):

@@ -54,6 +54,8 @@ class SshNode:
             self._machine.keeps_disk = "rm -f" not in line
         elif line.endswith("signals/done"):
             self._machine.delete("a controller")
+        elif "/stay " in line:
+            self._host.ending = None
         elif argv[-1].isdigit():
             self._machine.set_timer(int(argv[-1]))
         elif argv[-1] == self.folder:

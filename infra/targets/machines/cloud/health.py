@@ -80,10 +80,12 @@ class HealthCheck:
 
     async def _try_to_reach(self, name: str, listed: dict[str, CloudResource]) -> None:
         machine = self._state.nodes[name]
+        # On GCP, a machine that Pulumi has made anew has its forerunner's id, and another address.
+        may_have_moved = name in self._silent
         self._silent[name] = "it is still starting"
         if machine is None or (found := listed[machine.id]).state != "ready":
             return
-        if not machine.root:
+        if may_have_moved or not machine.root:
             addresses = await self._session.call(lambda account: account.addresses(found))
             machine.private_address, machine.public_address = addresses
         if not (

@@ -53,7 +53,7 @@ from gpuflow.infra.targets.machines.cloud.rights import NodeRights
 from gpuflow.infra.targets.machines.cloud.staging import Staging
 from gpuflow.infra.targets.machines.target import Machines
 from gpuflow.training.formats.grant import Grant, Scope
-from gpuflow.training.formats.launch import Launch
+from gpuflow.training.formats.launch import STAY, Launch
 
 # A spot machine's programs may fail a little before the cloud lists it as taken.
 _PREEMPTION_LAG_SECONDS = 15.0
@@ -424,6 +424,7 @@ class CloudMachines(Machines):
         return self._connections[key]
 
     async def _replace(self, names: list[str]) -> None:
+        await self._keep_survivors(names)
         await self._delete_machines_of(names)
         self._state.nodes |= dict.fromkeys(names)
         try:
@@ -437,6 +438,22 @@ class CloudMachines(Machines):
             self._state.nodes = rest
             self._state.is_creating, self._state.had_failed_create = False, True
             self._rented.save()
+
+    async def _keep_survivors(self, lost: list[str]) -> None:
+        """Keep the other machines from ending themselves before the new ones have come."""
+        if not (self._cluster.attempt and self._attempt.is_unattended):
+            return
+        seconds = self._config.create_timeout + self._config.wait_for_node
+
+        async def keep(node: SshNode) -> None:
+            await node.reach()
+            line = 'echo "$1" >"$0.new" && mv "$0.new" "$0"'
+            await node.run(["sh", "-c", line, f"{self._folder_on(node)}/{STAY}", str(seconds)])
+
+        others = ((name, each) for name, each in self._state.nodes.items() if name not in lost)
+        await try_on_all(
+            [self._node(name, each) for name, each in others if each and each.root], keep
+        )
 
     async def _delete_machines_of(self, names: list[str], not_before: float = 0) -> None:
         ids = {each.id for name in names if (each := self._state.nodes[name])}
