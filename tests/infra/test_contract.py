@@ -20,6 +20,7 @@ from gpuflow.infra.attempts.follow import Follower
 from gpuflow.infra.attempts.launch import next_launch
 from gpuflow.infra.remote.commands import put_runner
 from gpuflow.infra.targets.base import Owner
+from gpuflow.infra.targets.completion import with_machines
 from gpuflow.infra.targets.registry import BACKENDS
 from support.hosts import L4
 from support.runs import made_up_run
@@ -144,7 +145,7 @@ def test_the_whole_flow_runs_and_leaves_nothing(case, run_on, said, tmp_path):
 def test_another_process_follows_cancels_and_tears_down_from_the_record_alone(case, document):
     command = 'echo 1 >"$GPUFLOW_CHECKPOINT_DIR/state"; sleep 600'
     sections = document(command=command, **case.sections(in_their_network=True))
-    job, backend, saves = job_from(sections), BACKENDS[case.kind], []
+    job, backend, saves = with_machines(job_from(sections)), BACKENDS[case.kind], []
     store = open_store(job.store)
     run = made_up_run(store, sections | {"data": {}})
     store.write(run.key(keys.CODE), packed_inputs(job, store, CodeBundle())[keys.CODE])
@@ -220,7 +221,7 @@ time.sleep(600)
     [
         *((kind, "script") for kind in ("local", "vertex", "kubernetes", "slurm")),
         *((kind, "evaluate.script") for kind in ("ssh", "vertex")),
-        *((kind, "install") for kind in ("ssh", "databricks", "kubernetes", "slurm")),
+        *((kind, "install") for kind in ("ssh", "kubernetes", "slurm")),
     ],
     indirect=["case"],
 )

@@ -1,12 +1,10 @@
 """`gpuflow check`, and the same checks at the start of a run."""
 
-import base64
 import io
 import json
 import os
 import tarfile
 import time
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -67,7 +65,7 @@ def having(status, checks):
 def test_each_fault_is_named_with_its_remedy_and_a_run_creates_nothing(cloud, check, run_on, kind):
     target = cloud.target(kind, gpu=True)
     healthy = check(target, store=STORES[kind])
-    assert {each["status"] for each in healthy} == {"ok"}
+    assert [each["name"] for each in healthy if each["status"] != "ok"] == ["target staging"]
     assert "target quota" in [each["name"] for each in healthy]
     for fault, (state, name, texts) in FAULTS.items():
         # The store of an account whose credentials have expired would be a second failure.
@@ -95,12 +93,8 @@ def test_the_platforms_are_checked_too(cloud, check):
 
 
 def test_credentials_that_end_before_the_run_would_draw_a_warning(cloud, check, monkeypatch):
-    claims = base64.urlsafe_b64encode(json.dumps({"exp": int(time.time()) + 3000}).encode())
-    config = Path(os.environ["OCI_CONFIG_FILE"])
-    config.with_name("token").write_text(f"e30.{claims.decode().rstrip('=')}.")
-    config.write_text(f"{config.read_text()}security_token_file={config.with_name('token')}\n")
-    monkeypatch.setattr(cloud.apis["oci"], "_admit_machine", lambda _: None)
-    target = cloud.target("oci", auth="security_token")
+    cloud.apis["oci"].start_session(3000)
+    target = cloud.target("oci", profile="session")
     assert "and the run may take 24h" in str(having("warning", check(target)))
     assert not having("warning", check(target, limits={"max_duration": "30m"}))
     monkeypatch.setenv("AWS_SESSION_TOKEN", "token")

@@ -90,4 +90,5 @@ def test_the_zones_are_those_of_the_region_that_offer_the_machine(cloud, tmp_pat
     assert {each["name"]: each["status"] for each in checks if each["status"] != "ok"} == {
         **dict.fromkeys(("job", "target credentials"), "failed"),
         **{f"target {name}": "skipped" for name in ("zones", "listing", "permissions", "quota")},
+        "target staging": "skipped",
     }

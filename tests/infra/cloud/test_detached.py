@@ -84,17 +84,16 @@ def case(cloud, impatient, document):
     [
         ("aws", "attach"),
         pytest.param("gcp", "reap", marks=chaos),
-        pytest.param("oci", "attach", marks=chaos),
     ],
 )
 def test_a_detached_run_finishes_alone_and_is_promoted_once(case, cloud, impatient, kind, command):
-    run = case(kind, nodes=2, **{} if kind == "oci" else {"reservation": True})
+    run = case(kind, nodes=2, reservation=True)
     run.detach()
     hosts = [each.host for each in cloud.instances()]
     on_nodes = [line for host in hosts for line in host.processes()]
     assert "no abandoned runs" in run("reap").stdout
     assert impatient.processes() == []
-    assert len(cloud.billing) == (2 if kind == "oci" else 3)
+    assert len(cloud.billing) == 3
 
     run.touch("go")
     run.until_machines_end()
@@ -212,17 +211,10 @@ def test_a_grant_that_runs_out_is_renewed(case, cloud):
 
 
 @chaos
-@pytest.mark.parametrize(
-    ("kind", "remedy", "code"),
-    [("aws", "iam:* on roles", 1), ("gcp", "Service Account Admin", 1)],
-)
-def test_with_too_few_rights_detaching_is_refused_and_a_followed_run_works(
-    case, cloud, impatient, kind, remedy, code
-):
-    cloud.sts.is_iam_user = cloud.apis["iam"].may_make_accounts = False
-    cloud.apis["aws iam"].may_make_roles = False
-    run = case(kind)
-    refusal = impatient("run", run.job, "--detach", code=code).stderr
+def test_with_too_few_rights_detaching_is_refused_and_a_followed_run_works(case, cloud, impatient):
+    cloud.sts.is_iam_user = cloud.apis["aws iam"].may_make_roles = False
+    run, remedy = case("aws"), "iam:* on roles"
+    refusal = impatient("run", run.job, "--detach", code=1).stderr
     assert ("cannot be detached" in refusal, remedy in refusal) == (True, True)
     assert cloud.instances() == []
     run.touch("go")

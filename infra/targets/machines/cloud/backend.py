@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from gpuflow.core.errors import BadInput
@@ -23,6 +24,7 @@ from gpuflow.infra.targets.base import (
 from gpuflow.infra.targets.billing.accounts import Session
 from gpuflow.infra.targets.billing.backend import RentedBackend, planned_state
 from gpuflow.infra.targets.billing.catalog import require_gpus_on_all_or_none
+from gpuflow.infra.targets.checks import CheckResult
 from gpuflow.infra.targets.machines.cloud.contract import Cloud
 from gpuflow.infra.targets.machines.cloud.request import node_price, nodes_of, resources_for
 
@@ -62,6 +64,12 @@ class CloudBackend(RentedBackend):
                 gpus.append(self._checked_gpus(job, config, group))
         with refused_at(path):
             require_gpus_on_all_or_none(gpus)
+
+    def check_access(self, job: Job, config: Any, is_thorough: bool) -> Iterator[CheckResult]:
+        yield from super().check_access(job, config, is_thorough)
+        if config.staging:
+            text = f"only a run tries this, before it rents. It takes {self.vendor.staging_rights}"
+            yield CheckResult("staging", "skipped", text)
 
     def check_detaching(self, job: Job, config: Any, store: Store, seconds: float) -> None:
         # Only making the machines' identity and the staging bucket shows whether that is allowed.

@@ -128,6 +128,8 @@ class CloudMachines(Machines):
             node.address, node.interface = peer_address(own, node.facts, len(self._groups) == 1)
         # Here already, before the driver's install is paid for.
         await on_all(nodes, self._set_timer)
+        if self._cluster.detaches:
+            await self._allow_ending()
         await on_all(nodes, SshNode.make_folder)
         return self._use(nodes)
 
