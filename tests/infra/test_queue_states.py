@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import os
 import subprocess
 from types import SimpleNamespace
 
 import pytest
 
 from gpuflow.core.errors import GpuflowError, NoCapacity, SignInLapsed, TryAgain
+from gpuflow.infra.remote.commands import BUILD_ENV
 from gpuflow.infra.targets.schedulers.kubernetes import api, kueue
 from gpuflow.infra.targets.schedulers.kubernetes import state as pods
 from gpuflow.infra.targets.schedulers.slurm import state as slurm
@@ -131,3 +133,27 @@ def test_modules_load_where_the_profile_defines_them_only_outside_a_job(tmp_path
     start = script[: script.index("module load")] + "module load cuda"
     done = subprocess.run(["bash", "-c", start], env={"SLURM_NODELIST": "n1"}, capture_output=True)
     assert done.stdout == b"load cuda on n1\n"
+
+
+@pytest.mark.parametrize(
+    ("moment", "marks"), [("None", {"stop-0"}), ("2027", {"stop-0", "preempted-0"})]
+)
+def test_a_preemption_that_comes_as_the_time_limits_signal_is_told_from_it(tmp_path, moment, marks):
+    job = job_on({"kind": "slurm"})
+    script = planned(job, job.target, 3600)
+    traps = script[script.index("start=") : script.index("first=")]
+    line = f'folder=.; scontrol() {{ echo "PreemptTime={moment}"; }}\n{traps}\nkill -USR1 $$'
+    (folder := tmp_path / "attempt").mkdir()
+    subprocess.run(["bash", "-c", line], cwd=folder, check=True)
+    assert {path.name for path in folder.iterdir()} == marks
+
+
+def test_a_shared_environment_rests_on_a_python_of_uvs_own(tmp_path):
+    (uv := tmp_path / "uv").write_text(f'#!/bin/sh\necho "$@" >>{tmp_path}/calls')
+    uv.chmod(0o755)
+    given = {"UV": uv, "ENV": tmp_path / "env", "BASE_PYTHON": ">=3.10", "REQUIREMENTS": ""}
+    variables = {
+        f"GPUFLOW_{name}": str(value) for name, value in (given | {"IS_SHARED": 1}).items()
+    }
+    subprocess.run(["sh", BUILD_ENV, "torch"], env=os.environ | variables, check=True)
+    assert (tmp_path / "calls").read_text().splitlines()[0].endswith("venv --managed-python")

@@ -13,6 +13,7 @@ from gpuflow.training.runner import machine
 from gpuflow.training.runner.diagnosis import Failure
 from gpuflow.training.runner.meeting import Meeting
 from gpuflow.training.runner.peers import listen, reachable
+from gpuflow.training.runner.programs import Programs
 
 
 def test_a_queued_node_is_waited_for_and_one_that_is_cut_off_for_minutes(tmp_path):
@@ -50,8 +51,24 @@ def test_a_mig_slice_counts_as_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-1,MIG-2")
     assert [gpu["uuid"] for gpu in machine.visible_gpus()["gpus"]] == ["MIG-1", "MIG-2"]
+
+
+def test_a_sites_interface_is_kept_and_with_no_compiler_torch_does_without_triton(
+    tmp_path, monkeypatch
+):
+    def variables():
+        launch = SimpleNamespace(nodes=[SimpleNamespace(processes=1)], number=1, env={})
+        host = machine.NodeInfo(0, "", 0, 0, str(tmp_path), "", {})
+        host.addresses, host.gpus = ["127.0.0.1"], ["GPU-a"]
+        return Programs(launch, host, 0, [])._defaults()
+
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    assert variables()["NCCL_SOCKET_IFNAME"] == "=lo"
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "ib0")
+    monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
-    assert not machine.can_compile()
+    assert "NCCL_SOCKET_IFNAME" not in variables()
+    assert variables()["TORCH_DISABLE_NATIVE_JIT"] == "1"
 
 
 def test_a_file_that_nfs_calls_stale_is_read_again(tmp_path, monkeypatch):
