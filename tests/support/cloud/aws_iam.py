@@ -39,7 +39,7 @@ class AwsIam:
         name = given.get("RoleName") or given.get("InstanceProfileName")
         role, profile = (_live(ledger, f"{kind}/{name}") for kind in ("role", "profile"))
         if action == "ListRoles":
-            roles = (each.inputs for each in ledger.left if each.kind == "Role")
+            roles = (each.inputs for each in ledger.left if each.id.startswith("role/"))
             return _members("Roles", (_fields(each, "RoleName", "Description") for each in roles))
         if action in ("CreateRole", "CreateInstanceProfile"):
             kind, id = ("Role", "role") if action == "CreateRole" else ("Profile", "profile")
