@@ -96,7 +96,9 @@ class BootingHost(Host):
             "var/lib/cloud/seed/nocloud/meta-data": f"instance-id: {self.name}",
             # With no other source, it asks no metadata address.
             "etc/cloud/cloud.cfg.d/99-test.cfg": "datasource_list: [NoCloud]\n"
-            "network: {config: disabled}\napt_preserve_sources_list: true\n",
+            "network: {config: disabled}\napt_preserve_sources_list: true\n"
+            # The image has no locales, and after that module's failure the boot script may not run.
+            "locale: false\n",
             "etc/apt/sources.list": "deb [trusted=yes] file:/mirror/debian ./\n",
             "etc/apt/apt.conf.d/test": f'Acquire::https {{ Proxy "{proxy}"; CaInfo "/etc/ca"; }}',
             "etc/ca": given["authority.pem"],
