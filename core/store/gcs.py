@@ -16,7 +16,7 @@ from urllib.parse import quote
 import google.auth
 import requests
 from google.auth import downscoped
-from google.auth.exceptions import GoogleAuthError, TransportError
+from google.auth.exceptions import GoogleAuthError, RefreshError, TransportError
 from google.auth.transport.requests import AuthorizedSession, Request
 
 from gpuflow.core.clock import Polls
@@ -118,7 +118,8 @@ def unbind(path: str, prefix: str) -> None:
 
 
 def soft_delete_costs(bucket: str) -> str | None:
-    with suppress(GoogleRefusal):
+    """Return a warning if the bucket is known to keep deleted objects."""
+    with suppress(GpuflowError):
         policy = google_call("GET", f"{buckets_url()}/{bucket}").get("softDeletePolicy", {})
         if days := int(policy.get("retentionDurationSeconds", 0)) // 86400:
             return (
@@ -213,6 +214,6 @@ def _explained(what: str) -> Iterator[None]:
     except (TransportError, requests.RequestException) as error:
         raise TryAgain(f"{what}: {error}") from None
     except GoogleAuthError as error:
-        if renewal := renewal_for(describe(error)):
+        if isinstance(error, RefreshError) and (renewal := renewal_for(describe(error))):
             raise SignInLapsed(f"{what}: {error}\n{renewal}") from None
         raise GpuflowError(f"{what}: {error}") from None

@@ -33,7 +33,7 @@ class NodeRights:
         self._cluster, self._rented, self._cloud = cluster, rented, cloud
 
     async def arrange(self, config: CloudTarget, store: Store, staging: Staging) -> None:
-        """Give the machines to be a lasting way to the store, or else to the staging bucket.
+        """Arrange lasting access for the machines, to the store or else to the staging bucket.
 
         This comes before anything is rented, so a new right settles while the machines boot.
         """

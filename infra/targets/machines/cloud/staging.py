@@ -80,6 +80,10 @@ class Staging:
         try:
             await self.fetch()
             if not self._cluster.is_idle:
+                # Not by the record alone, which a superseded owner's last write may have set back.
+                description = keys.model_description(self._cluster.run_id)
+                if await to_thread_shielded(self._store.read, description) is None:
+                    await to_thread_shielded(self.mirror.fetch_all, False)
                 # A later owner must not take a folder that is half deleted for a run's work.
                 self._rented.save()
             await to_thread_shielded(self.volume.revoke, granted)
