@@ -47,6 +47,12 @@ def test_a_deleted_pod_saves_out_of_turn_and_the_next_job_goes_on_from_there(
     assert "Continuing from the checkpoint of step" in run.stderr
 
 
+def test_pods_that_cannot_reach_each_other_end_their_job_and_say_why(sections, run_on):
+    no_names = {"spec": {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}}
+    with pytest.raises(GpuflowError, match=r"(?s)did not connect.*cannot reach each other"):
+        run_on(**sections(nodes=2, pod=no_names))
+
+
 def test_a_bucket_may_be_reached_with_a_secret_of_the_users(kubernetes, sections, bucket, run_on):
     keys = (f"--from-literal={name}=a" for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
     kubernetes.kubectl("create", "secret", "generic", "s3-keys", *keys)
