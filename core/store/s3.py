@@ -22,7 +22,7 @@ _CONFIG = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard
 # With no style named, a presigned URL has the global host, which redirects to the region's.
 _SIGNING = _CONFIG.merge(Config(signature_version="s3v4", s3={"addressing_style": "path"}))
 # What STS accepts.
-_SHORTEST_SECONDS, LONGEST_SECONDS, _POLICY_CHARACTERS = 900, 129_600, 2048
+_SHORTEST_SECONDS, _LONGEST_SECONDS, _POLICY_CHARACTERS = 900, 129_600, 2048
 _WRITING = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
 
 
@@ -87,7 +87,7 @@ def federation_token(
             f"A token's policy may have {_POLICY_CHARACTERS} characters, and this one has "
             f"{len(policy)}. Choose a store with a shorter bucket and folder, or a shorter name."
         )
-    seconds = min(max(math.ceil(until - time.time()), _SHORTEST_SECONDS), LONGEST_SECONDS)
+    seconds = min(max(math.ceil(until - time.time()), _SHORTEST_SECONDS), _LONGEST_SECONDS)
     try:
         given = (
             boto3.Session()

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpuflow.core import clock
 from gpuflow.core.errors import BadInput, GpuflowError, MustEnd, TryAgain
+from gpuflow.core.progress import note
 from gpuflow.core.run.checkpoints import Checkpoints
 from gpuflow.core.store import Store, is_bucket, keys
 from gpuflow.core.store.base import NO_BUCKET
@@ -103,9 +104,16 @@ def why_no_lasting_grant(
 def usual_scope(run_id: str) -> Scope:
     """Return what all launches of a run have in common, for a grant that is made before any."""
     names = keys.CHECKPOINTS, keys.MODEL, keys.DATASET, keys.CODE, keys.REQUIREMENTS
-    checkpoints, model, *inputs = (keys.of_run(run_id, name) for name in names)
+    checkpoints, model, dataset, code, requirements = (keys.of_run(run_id, name) for name in names)
     own = keys.attempt(run_id, 1), checkpoints, model, keys.SHARDS
-    return StoreKeys(*own, inputs[0], inputs[1], inputs[2], None, None).scope
+    return StoreKeys(*own, dataset, code, requirements, pretrained=None, champion=None).scope
+
+
+def require_no_controller(problem: str, detaches: bool) -> None:
+    """Report a problem that ties the run to this process. For a run that detaches, raise."""
+    if detaches:
+        raise MustEnd(cannot_detach(problem))
+    note(problem)
 
 
 def cannot_detach(problem: str) -> str:

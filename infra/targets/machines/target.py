@@ -11,12 +11,18 @@ from functools import partial
 from typing import Any
 
 from gpuflow.core.concurrency import on_all, to_thread_shielded, try_on_all
-from gpuflow.core.errors import GpuflowError, MustEnd, Superseded
+from gpuflow.core.errors import GpuflowError, Superseded
 from gpuflow.core.progress import note
 from gpuflow.core.store import keys
 from gpuflow.infra.remote.commands import remove
 from gpuflow.infra.remote.node import Node
-from gpuflow.infra.targets.access import Access, cannot_detach, hand_over, open_access, sizes_for
+from gpuflow.infra.targets.access import (
+    Access,
+    hand_over,
+    open_access,
+    require_no_controller,
+    sizes_for,
+)
 from gpuflow.infra.targets.base import Events, Status, Target
 from gpuflow.infra.targets.custody import Holdings, may_hold_only_copy
 from gpuflow.infra.targets.machines.runners import POLL_SECONDS, Provider, Runners
@@ -60,7 +66,7 @@ class Machines(Target):
         if not (access.problem and self._cluster.detaches):
             await runners.start(nodes, attempt.addresses, secrets, access, **ending)
         if access.problem:
-            self._require_no_controller(access.problem)
+            require_no_controller(access.problem, self._cluster.detaches)
         elif access.grant:
             note(f"The nodes read and write {self.volume.location} themselves")
         attempt.is_unattended = not access.problem
@@ -221,12 +227,6 @@ class Machines(Target):
     async def _ending(self) -> dict[str, Any]:
         """Return the settings with which a runner ends its own machine."""
         return {}
-
-    def _require_no_controller(self, problem: str) -> None:
-        """Report a problem that ties the run to this process. For a detached run, raise."""
-        if self._cluster.detaches:
-            raise MustEnd(cannot_detach(problem))
-        note(problem)
 
     async def _access(self, launch: Launch, nodes: list[Node]) -> Access:
         await to_thread_shielded(hand_over, self.volume, launch)

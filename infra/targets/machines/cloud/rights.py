@@ -8,14 +8,13 @@ from functools import partial
 from typing import Any
 
 from gpuflow.core.concurrency import to_thread_shielded
-from gpuflow.core.errors import GpuflowError, MustEnd, Superseded, TryAgain
+from gpuflow.core.errors import GpuflowError, Superseded, TryAgain
 from gpuflow.core.job.clouds import CloudTarget
-from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import ClusterRecord
 from gpuflow.core.store import Store
 from gpuflow.infra.targets.access import (
     RELAYED,
-    cannot_detach,
+    require_no_controller,
     usual_scope,
     why_no_lasting_grant,
 )
@@ -54,7 +53,7 @@ class NodeRights:
             with self._optional(f"{RELAYED}, as there is no staging bucket for the nodes"):
                 await self._stage(staging)
         elif problem and is_own:
-            self._require_no_controller(problem)
+            require_no_controller(problem, self._cluster.detaches)
 
     def grant(self, store: Store, scope: Scope, until: float) -> Grant:
         if self._can_bind(store):
@@ -116,11 +115,5 @@ class NodeRights:
         except GpuflowError as error:
             # The vendor's general remedy is about other rights.
             said = str(error).removesuffix(self._cloud.errors.remedy).strip()
-            self._require_no_controller(
-                f"{consequence}: {said}\nAsk for {self._cloud.staging_rights}."
-            )
-
-    def _require_no_controller(self, problem: str) -> None:
-        if self._cluster.detaches:
-            raise MustEnd(cannot_detach(problem))
-        note(problem)
+            problem = f"{consequence}: {said}\nAsk for {self._cloud.staging_rights}."
+            require_no_controller(problem, self._cluster.detaches)

@@ -149,7 +149,8 @@ class CloudMachines(Machines):
 
     async def status(self) -> Status:
         status = await super().status()
-        if status.phase == "succeeded" and self._staging.is_used and self._is_training:
+        is_staged = self._staging.is_used and self._attempt.purpose == "train"
+        if is_staged and status.phase == "succeeded":
             # The last events go first, as they would be lost if the fetch failed.
             if status.events:
                 return Status("running", events=status.events)
@@ -220,10 +221,6 @@ class CloudMachines(Machines):
         nodes = [self._node(name, each) for name, each in self._state.nodes.items() if each]
         if errors := await try_on_all(nodes, _reach_and_move_timer):
             raise Unusable(f"The warm machines cannot be used: {next(iter(errors.values()))}")
-
-    @property
-    def _is_training(self) -> bool:
-        return self._attempt.purpose == "train"
 
     async def _send_inputs(self, launch: Launch) -> None:
         if self._staging.is_used:
