@@ -90,8 +90,9 @@ image: install system-packages tools
 		sh tests/support/host/build_image.sh .tools/image $(BIN)/python; \
 	fi
 
+# These tests wait much of the time, so it takes five at once to fill two cores.
 chaos: install system-packages tools container-image kubernetes image keras weights
-	$(BIN)/pytest -n 4 --dist worksteal -m chaos
+	$(BIN)/pytest -n 5 --dist worksteal -m chaos
 
 # On a real account, for at most $2. For example: TARGET=aws
 smoke: .venv/runs
