@@ -8,6 +8,7 @@ import sys
 import tempfile
 import uuid
 from contextlib import ExitStack, closing, nullcontext
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,23 @@ def pytest_configure(config):
 def pytest_unconfigure():
     _for_all_workers.close()
     shutil.rmtree(_prefect_home, ignore_errors=True)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Order the tests so that each of xdist's workers ends with a share of the simulation.
+
+    Each takes one stretch of the list. The test beds wait much, so if they came last, they would
+    leave the cores idle.
+    """
+    simulated = [each for each in items if each.path.name == "test_simulation.py"]
+    shares = [[] for _ in range(int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))]
+    for path, tests in groupby(items, lambda each: each.path):
+        if path.name != "test_simulation.py":
+            min(shares, key=len).extend(tests)
+    for each in simulated:
+        min(shares, key=len).append(each)
+    items[:] = [each for share in shares for each in share]
 
 
 def pytest_runtest_setup(item):

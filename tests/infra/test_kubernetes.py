@@ -188,7 +188,9 @@ def test_a_busy_cluster_is_waited_for_and_the_reason_is_shown(
         "image": f"{kubernetes.registry}/public",
         "resources": {"requests": {"cpu": cores}},
     }
-    kubernetes.create("Pod", "hog", spec={"containers": [hog], "terminationGracePeriodSeconds": 0})
+    kubernetes.create("Pod", "hog", spec={"containers": [hog], "terminationGracePeriodSeconds": 1})
+    # Deleted by force while it starts, a pod can leave the runtime stuck and the node not ready.
+    kubernetes.kubectl("wait", "pod/hog", "--for=condition=Ready", "--timeout=120s")
 
     def make_room(update):
         if "Insufficient cpu" in getattr(update, "text", ""):
