@@ -7,7 +7,7 @@ KUBERNETES := kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34
 # Compiling only what is imported, when it is, takes a quarter of the time of compiling it all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install system-packages tools container-image kubernetes keras weights image run smoke test chaos test-fast test-gpu test-oldest bench bench-gpu .links lint format constraints
+.PHONY: install system-packages tools container-image kubernetes keras weights image run smoke test chaos test-fast test-models test-gpu test-oldest bench bench-gpu .links lint format constraints
 
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python \
 	--constraint constraints.txt --editable
@@ -28,7 +28,7 @@ run: .venv/runs
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) '.[aws,databricks,gcp,kubernetes,mlflow,oci,torch,vertex]' --group dev
+	$(INSTALL) '.[aws,databricks,gcp,kubernetes,llm,mlflow,oci,onnx,torch,vertex]' --group dev
 	touch $@ .venv/runs
 
 # The programs that test hosts are made of. Without root they stay missing, and those tests skip.
@@ -80,7 +80,7 @@ weights: install tools
 
 test: install system-packages tools container-image kubernetes
 	$(BIN)/pytest -n 3 --dist worksteal
-	@echo 'Left out for their length: the tests that only `make chaos` runs.'
+	@echo 'Left out for their length: the tests that only `make chaos` and `make test-models` run.'
 
 # A bare Debian for the test hosts that really boot, with the wheels of torch. 4 GB.
 image: install system-packages tools
@@ -103,9 +103,15 @@ smoke: .venv/runs
 test-fast: install
 	$(BIN)/pytest -n 2 -m "not slow"
 
+# Tests talk to no other host, so the models are fetched for them. 540 MB, from Hugging Face.
+test-models: install system-packages tools
+	HF_HUB_CACHE=.tools/huggingface $(BIN)/python -c 'from gpuflow.training.formats.hub import fetch_model; \
+		[*map(fetch_model, ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilbert-base-uncased"])]'
+	$(BIN)/pytest -m models
+
 # Needs no Prefect, so it runs on most GPU machines as they come.
 test-gpu: .links
-	PYTHONPATH=.links $(PYTHON) -m pytest -m gpu tests/training/trainer
+	PYTHONPATH=.links $(PYTHON) -m pytest -m gpu tests/training/trainer tests/text/test_sft_ranks.py
 
 test-oldest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
@@ -113,10 +119,11 @@ test-oldest: $(BIN)/uv
 		torch==2.6.0 torchvision==0.21.0 pytest pytest-timeout
 	.venv-oldest/bin/pytest tests/training
 
-# All but the first two need root, for their test hosts.
+# All but the first three need root, for their test hosts.
 bench: install system-packages tools
 	$(INSTALL) . --group bench
 	$(BIN)/python benchmarks/trainers.py
+	$(BIN)/python benchmarks/sft.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/slow_link.py
 	$(BIN)/python benchmarks/overlap.py
@@ -125,6 +132,7 @@ bench: install system-packages tools
 
 bench-gpu: .links
 	PYTHONPATH=$(CURDIR)/.links $(PYTHON) benchmarks/gpu.py
+	PYTHONPATH=$(CURDIR)/.links $(PYTHON) benchmarks/sft.py --device cuda
 
 # The folders as the package that they install as. mypy cannot see through an editable install.
 .links:

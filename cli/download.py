@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +20,7 @@ from gpuflow.core.registry.versions import Versions
 from gpuflow.core.run.record import find_record
 from gpuflow.core.store import keys, open_store
 from gpuflow.core.units import count, size
-from gpuflow.training.formats.files import CHUNK_BYTES, partial_path
+from gpuflow.training.formats.files import CHUNK_BYTES, FormatError, partial_path
 from gpuflow.training.formats.model import DESCRIPTION
 from gpuflow.training.formats.storage import in_parallel
 
@@ -25,15 +28,23 @@ ModelArgument = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="A job's name, NAME@VERSION, a run, a folder or a URL."),
 ]
+FolderArgument = Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.")]
 
 
-def download(
-    model: ModelArgument,
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
-    store: StoreOption = None,
-) -> None:
+def download(model: ModelArgument, folder: FolderArgument, store: StoreOption = None) -> None:
     """Copy a model folder out of its store."""
     location, folder = locate_model(model, store), folder.expanduser()
+    with filling(folder, last=DESCRIPTION) as scratch:
+        sizes = copy_model(location, scratch)
+    print(f"Copied {count(len(sizes), 'file')} ({size(sum(sizes))}) to {folder}")
+
+
+@contextmanager
+def filling(folder: Path, last: str) -> Iterator[Path]:
+    """Yield a scratch folder, whose files move to an empty folder if the block succeeds.
+
+    The file `last` goes last, so that what is cut short does not pass for a model.
+    """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(f"FOLDER: {folder} is there already, and is no empty folder. Name another.")
     try:
@@ -41,13 +52,25 @@ def download(
     except OSError as error:
         raise BadInput(f"FOLDER: {folder} cannot be written: {error.strerror}") from None
     try:
-        sizes = copy_model(location, scratch)
-        # The description goes last, so that what is cut short does not pass for a model.
-        for path in sorted(scratch.iterdir(), key=lambda each: each.name == DESCRIPTION):
+        yield scratch
+        for path in sorted(scratch.iterdir(), key=lambda each: each.name == last):
             path.rename(folder / path.name)
     finally:
         shutil.rmtree(scratch)
-    print(f"Copied {count(len(sizes), 'file')} ({size(sum(sizes))}) to {folder}")
+
+
+@contextmanager
+def model_folder(model: str, store: str | None) -> Iterator[Path]:
+    """Yield the model's folder on this machine, which is a copy if the model is in a bucket."""
+    try:
+        if not is_url(location := locate_model(model, store)):
+            yield Path(location)
+            return
+        with tempfile.TemporaryDirectory(prefix="gpuflow-") as folder:
+            copy_model(location, Path(folder))
+            yield Path(folder)
+    except FormatError as error:
+        raise BadInput(str(error)) from None
 
 
 def locate_model(model: str, location: str | None) -> str:

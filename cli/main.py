@@ -16,6 +16,7 @@ from gpuflow.cli import (
     clusters,
     deploying,
     download,
+    export,
     models,
     offers,
     plan,
@@ -59,6 +60,7 @@ for command in (
     models.promote,
     download.download,
     predict.predict,
+    export.export,
 ):
     app.command()(command)
 app.command("exec")(runs.execute)

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuflow.cli.terminal import JsonOption, SetOption, console, print_json, printable
-from gpuflow.core.errors import BadInput
+from gpuflow.core.errors import BadInput, TryAgain
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.problems import suggestion
-from gpuflow.core.job.schema import Job
+from gpuflow.core.job.schema import Job, uses_transformers
+from gpuflow.core.progress import note
 from gpuflow.core.units import count, dollars, duration
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def plan(
     """Show what a run would create and cost. Only to find zones does it ask a cloud."""
     from gpuflow.infra.targets.plan import plan_for
 
-    planned = plan_for(Job.load(job_file, parse_assignments(assignments or [])))
+    planned = plan_for(Job.load(job_file, parse_assignments(assignments or [])), _fitted_to_model)
     if as_json:
         first, *fallbacks = map(asdict, planned.targets)
         limits = {"max_cost": planned.max_cost, "max_duration": planned.max_duration}
@@ -42,6 +43,20 @@ def plan(
         _print_target(target, "Fallback" if index else "Target", said)
     within = f", within {duration(planned.max_duration)}" if planned.max_duration else ""
     print(f"The most that the run can cost: {dollars(planned.max_cost)}{within}")
+
+
+def _fitted_to_model(job: Job) -> Job:
+    if not uses_transformers(job):
+        return job
+    from gpuflow.data.hf_models import find_base_model
+    from gpuflow.infra.targets.gpu_memory import with_room_for
+
+    try:
+        base = find_base_model(job)
+    except TryAgain as error:
+        note(f"The GPU memory is estimated when it runs, as it cannot be now: {error}")
+        return job
+    return with_room_for(job, base.size, base.max_length(job))
 
 
 def _print_target(target: TargetPlan, title: str, said: set[str]) -> None:

@@ -11,11 +11,12 @@ import typer
 
 from gpuflow.cli.download import ModelArgument
 from gpuflow.cli.prediction import predictions
-from gpuflow.cli.terminal import JsonOption, SetOption, StoreOption, print_json, tell
+from gpuflow.cli.terminal import JsonOption, SetOption, StoreOption, print_json, telling_notes
 from gpuflow.core.job.document import parse_assignments
-from gpuflow.core.progress import Note, Update, listening
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+# A language model's answer keeps its line breaks and tabs.
+_CONTROL_IN_ANSWERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # A number, or a bare sign.
 _HARMLESS = re.compile(r"[-+]+|[-+](\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 
@@ -23,7 +24,8 @@ _HARMLESS = re.compile(r"[-+]+|[-+](\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 def predict(
     model: ModelArgument,
     inputs: Annotated[
-        list[str], typer.Argument(metavar="INPUT...", help="Images, tables or arrays, or folders.")
+        list[str],
+        typer.Argument(metavar="INPUT...", help="Images, tables, arrays, prompts or folders."),
     ],
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -47,9 +49,13 @@ def predict(
             "--keep", metavar="COLUMN", help="Copy a column, such as an id. May be repeated."
         ),
     ] = None,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option("--max-tokens", metavar="N", help="The longest answer. Default: 512."),
+    ] = None,
     assignments: SetOption = None,
 ) -> None:
-    """Predict with a trained model. Prints CSV: input, row, label, confidence."""
+    """Predict with a trained model. Prints CSV: input, row, and a label or an answer."""
     skipped: list[str] | None = [] if skip_unreadable else None
     answers = predictions(
         model,
@@ -59,9 +65,10 @@ def predict(
         threshold=threshold,
         keep=keep or (),
         overrides=parse_assignments(assignments or []),
+        max_tokens=max_tokens,
         skipped=skipped,
     )
-    with listening(_tell_notes):
+    with telling_notes():
         if as_json:
             found = {"predictions": list(answers)}
             print_json(found if skipped is None else found | {"skipped": skipped})
@@ -73,18 +80,14 @@ def predict(
                 writer.writerow(
                     map(_inert, [*answer, *(f"probability_{name}" for name in by_class)])
                 )
-            writer.writerow(map(_inert, [*answer.values(), *by_class.values()]))
+            control = _CONTROL_IN_ANSWERS if "finished" in answer else _CONTROL
+            writer.writerow(_inert(v, control) for v in [*answer.values(), *by_class.values()])
 
 
-def _inert(value: Any) -> Any:
+def _inert(value: Any, control: re.Pattern[str] = _CONTROL) -> Any:
     """Escape text that a spreadsheet or a terminal would otherwise run."""
     if not isinstance(value, str):
         return value
-    text = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", value)
+    text = control.sub(lambda found: f"\\x{ord(found[0]):02x}", value)
     is_formula = text.lstrip().startswith(tuple("=+-@")) and not _HARMLESS.fullmatch(text)
     return ("'" if is_formula else "") + text
-
-
-def _tell_notes(update: Update) -> None:
-    if isinstance(update, Note):
-        tell(update.text)

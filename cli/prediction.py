@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from gpuflow.cli.download import copy_model, locate_model
+from gpuflow.cli.download import model_folder
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.data import Data
 from gpuflow.core.job.document import with_overrides
-from gpuflow.core.job.fields import is_url
 from gpuflow.core.job.problems import explain
 from gpuflow.core.progress import Note, Update, listening, note
-from gpuflow.core.torch_environment import make_torch_importable
-from gpuflow.training.formats.files import FormatError
-from gpuflow.training.formats.model import REPORT, ModelDescription
+from gpuflow.core.torch_environment import TORCH, make_importable, text_modules
+from gpuflow.training.formats.model import BASE, REPORT, ModelDescription
 from gpuflow.training.tasks.classification import positive_class
 
 Location = str | os.PathLike[str]
 
 _OWN_KEYS = "input", "row", "label", "confidence", "probabilities"
+_OWN_KEYS_OF_ANSWERS = "input", "row", "answer", "finished"
 _FROM_TRAINING = "missing", "decimal", "encoding", "day_first"
 
 
@@ -39,6 +36,7 @@ def predict(
     probabilities: bool = False,
     threshold: float | None = None,
     keep: str | Sequence[str] = (),
+    max_tokens: int | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> list[dict[str, Any]]:
     """Return what `gpuflow predict --json` has in `predictions`. Its warnings become Python's."""
@@ -59,6 +57,7 @@ def predict(
                 probabilities=probabilities,
                 threshold=threshold,
                 keep=kept,
+                max_tokens=max_tokens,
                 overrides=overrides or {},
             )
         )
@@ -76,24 +75,26 @@ def predictions(
     threshold: float | None,
     keep: Sequence[str],
     overrides: Mapping[str, Any],
+    max_tokens: int | None = None,
     skipped: list[str] | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Yield the predictions. Unreadable files go into `skipped` if given, or else raise."""
-    with _model_folder(model, store) as folder:
+    with model_folder(model, store) as folder:
         description = ModelDescription.load(folder)
-        make_torch_importable()
+        if description.preprocessing:
+            _check_options(description, probabilities, threshold, keep, max_tokens)
+        import_libraries(description, folder)
         from gpuflow.data.inputs import read_inputs
-        from gpuflow.training.trainer.inference import Predictor
+        from gpuflow.training.trainer.inference import predictor_for
 
-        predictor, classes = Predictor(folder, description), description.classes
+        predictor, classes = predictor_for(folder, description, max_tokens), description.classes
         data = _how_to_read(description.job["data"], overrides)
-        _check_options(description, probabilities, threshold, keep)
         positive = _positive_class(folder, classes) if threshold is not None else 0
         batches = (
             batch
             for location in inputs
             for batch in read_inputs(
-                location, predictor.preprocessing, data, predictor.load_image, skipped, keep
+                location, predictor.preprocessing, data, predictor.load, skipped, keep
             )
         )
         done = 0
@@ -105,6 +106,19 @@ def predictions(
                 yield {"input": file, "row": row, **dict(zip(keep, cells, strict=True)), **answer}
     if not done:
         raise BadInput("INPUT: there is nothing left to predict for")
+
+
+def import_libraries(description: ModelDescription, folder: Path, more: Sequence[str] = ()) -> None:
+    """Make what the model needs importable, and fetch an adapter's base from the Hub."""
+    architecture = description.architecture or {}
+    if "lora" not in architecture:
+        make_importable([*TORCH, *more])
+        return
+    make_importable([*text_modules(architecture["quantize"]), *more])
+    from gpuflow.data.hf_models import fetch_weights
+
+    if architecture["lora"] and not (folder / BASE).is_dir():
+        fetch_weights(architecture["name"])
 
 
 def _answer(
@@ -121,18 +135,27 @@ def _answer(
 
 
 def _check_options(
-    description: ModelDescription, probabilities: bool, threshold: float | None, keep: Sequence[str]
+    description: ModelDescription,
+    probabilities: bool,
+    threshold: float | None,
+    keep: Sequence[str],
+    max_tokens: int | None,
 ) -> None:
-    classes = len(description.classes)
+    classes, preprocessing = len(description.classes), description.preprocessing or {}
+    generates = preprocessing.get("generates")
+    if max_tokens is not None and not generates:
+        raise BadInput("--max-tokens: it is for a language model, and this model writes no text")
+    if max_tokens is not None and max_tokens < 1:
+        raise BadInput(f"--max-tokens: should be at least 1, not {max_tokens}")
     if probabilities and not classes:
-        raise BadInput("--probabilities: this model predicts a number, and has no classes")
+        raise BadInput("--probabilities: this model has no classes")
     if threshold is not None and classes != 2:
         raise BadInput(f"--threshold: it is for two classes, and this model has {classes}")
     if threshold is not None and not 0 <= threshold <= 1:
         raise BadInput(f"--threshold: should be a probability from 0 to 1, not {threshold:g}")
-    if keep and (description.preprocessing or {}).get("kind") != "table":
+    if keep and preprocessing["kind"] not in ("table", "text"):
         raise BadInput("--keep: it names a table's column, and this model takes no tables")
-    if taken := [name for name in keep if name in _OWN_KEYS]:
+    if taken := [n for n in keep if n in (_OWN_KEYS_OF_ANSWERS if generates else _OWN_KEYS)]:
         raise BadInput(f"--keep {taken[0]}: the output has a column of that name. Rename yours.")
 
 
@@ -152,16 +175,3 @@ def _how_to_read(trained_with: dict[str, Any], overrides: Mapping[str, Any]) -> 
         return Data(**with_overrides({"data": document}, overrides)["data"])
     except ValidationError as error:
         raise BadInput(explain(error, Data, "--set")) from None
-
-
-@contextmanager
-def _model_folder(model: str, store: str | None) -> Iterator[Path]:
-    try:
-        if not is_url(location := locate_model(model, store)):
-            yield Path(location)
-            return
-        with tempfile.TemporaryDirectory(prefix="gpuflow-") as folder:
-            copy_model(location, Path(folder))
-            yield Path(folder)
-    except FormatError as error:
-        raise BadInput(str(error)) from None

@@ -15,7 +15,7 @@ from gpuflow.core.job.data import Data
 from gpuflow.data.tables.inputs import read_rows
 from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.model import ModelDescription
-from gpuflow.training.trainer.inference import Predictor
+from gpuflow.training.trainer.inference import predictor_for
 
 _BATCH = 64
 
@@ -27,7 +27,7 @@ def _load_pyfunc(path: str) -> _Model:
 class _Model:
     def __init__(self, folder: Path) -> None:
         description = ModelDescription.load(folder)
-        self._predictor, self._data = Predictor(folder, description), description.job["data"]
+        self._predictor, self._data = predictor_for(folder, description), description.job["data"]
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
         batches = self._batches(model_input) if len(model_input) else ()
@@ -35,7 +35,7 @@ class _Model:
         index = model_input.index if isinstance(model_input, pd.DataFrame) else None
         return pd.DataFrame(answers, index, list(self._predictor.task.prediction_columns))
 
-    def _batches(self, given: Any) -> Iterator[Array]:
+    def _batches(self, given: Any) -> Iterator[Any]:
         kind = self._predictor.preprocessing["kind"]
         if kind == "table":
             yield from self._rows(given)
@@ -43,7 +43,11 @@ class _Model:
         for start in range(0, len(given), _BATCH):
             if kind == "images":
                 files = given["image"].iloc[start : start + _BATCH]
-                yield np.stack([self._predictor.load_image(bytes(each)) for each in files])
+                yield np.stack([self._predictor.load(bytes(each)) for each in files])
+            elif kind == "text":
+                key = "prompt" if self._predictor.task.generates else "text"
+                texts = given.iloc[start : start + _BATCH, 0]
+                yield [self._predictor.load({key: each}) for each in texts]
             else:
                 yield given[start : start + _BATCH]
 

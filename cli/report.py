@@ -11,13 +11,14 @@ from gpuflow.cli.terminal import console, printable
 from gpuflow.core.report.words import in_full, metric_label
 from gpuflow.core.result import NodeSummary, RunResult
 from gpuflow.core.run.scores import MATRIX_CLASSES, commonest_mistakes
-from gpuflow.core.units import dollars, duration
+from gpuflow.core.units import dollars, duration, per_second
 
 _LISTED = 10
 
 
 def print_result(result: RunResult, status: str | None = None) -> None:
     out = console(sys.stdout)
+    rates = {"samples": result.samples_per_second, "tokens": result.tokens_per_second}
     facts = {
         "run": result.run_id + (" (a rehearsal)" if result.rehearsal else ""),
         "status": status or result.status,
@@ -29,7 +30,7 @@ def print_result(result: RunResult, status: str | None = None) -> None:
         and f"{result.cluster}, until {result.warm_until.astimezone():%H:%M}",
         "device": result.device and f"{result.device}, over {result.backend}",
         "stages": ", ".join(f"{name} {duration(time)}" for name, time in result.stages.items()),
-        "speed": result.samples_per_second and f"{result.samples_per_second:,.0f} samples/s",
+        "speed": ", ".join(f"{per_second(rate)} {unit}/s" for unit, rate in rates.items() if rate),
         "cost": result.cost != 0
         and (f"about {dollars(result.cost)}" if result.cost else "unknown"),
         "training": result.training_share and f"{result.training_share:.0%} of the nodes' time",

@@ -7,12 +7,14 @@ import os
 import re
 import sys
 import traceback
+from contextlib import AbstractContextManager
 from typing import Annotated, Any, TextIO
 
 import typer
 from rich.console import Console
 
 from gpuflow.core.errors import GpuflowError, describe, is_expected
+from gpuflow.core.progress import Note, listening
 
 # Colours, cursor movements and the like, which a node's program could send.
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -46,6 +48,11 @@ def print_json(document: Any) -> None:
 
 def tell(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def telling_notes() -> AbstractContextManager[None]:
+    """Print the notes that are made within the block."""
+    return listening(lambda update: tell(update.text) if isinstance(update, Note) else None)
 
 
 def silence_prefect() -> None:

@@ -74,6 +74,8 @@ class RunResult(BaseModel):
     cost: float | None = None
     data_version: str | None = None
     metrics: dict[str, float] = Field(default_factory=dict)
+    # For sft: the scores of the untuned base on the same held-out rows.
+    base_metrics: dict[str, float] = Field(default_factory=dict)
     # With a validation part: the scores on it of the weights that the model has.
     validation: dict[str, float] = Field(default_factory=dict)
     per_class: list[ClassScores] = Field(default_factory=list)
@@ -90,6 +92,7 @@ class RunResult(BaseModel):
     report: str | None = None
     mlflow_run_id: str | None = None
     samples_per_second: float | None = None
+    tokens_per_second: float | None = None
     training_share: float | None = None
     stages: dict[str, float] = Field(default_factory=dict)
     curves: dict[str, list[tuple[int, float]]] = Field(default_factory=dict)

@@ -51,3 +51,7 @@ def dollars(amount: float | None) -> str:
 def listed(names: Sequence[str], most: int = 10) -> str:
     more = len(names) - most
     return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def per_second(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"

@@ -13,14 +13,15 @@ from pathlib import Path
 from gpuflow.core.errors import BadInput
 from gpuflow.core.home import gpuflow_home
 from gpuflow.core.job.fields import is_url
-from gpuflow.core.job.schema import Job, code_files, runs_own_program
+from gpuflow.core.job.schema import Job, code_files, runs_own_program, uses_transformers
 from gpuflow.core.job.targets import all_recipes
 from gpuflow.core.job.training import is_weights_name
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
+from gpuflow.core.torch_environment import requirements_of, text_modules
 from gpuflow.core.units import size
 from gpuflow.data.pretrained import store_pretrained
-from gpuflow.data.requirements import pack_requirements
+from gpuflow.data.requirements import pack_packages, pack_requirements
 from gpuflow.data.source import Source
 from gpuflow.data.workdir import pack_workdir
 from gpuflow.training.formats.files import dump_versioned, load_versioned
@@ -47,7 +48,7 @@ def store_bundle(job: Job, store: Store) -> str:
         for name, origin in _origins(job).items()
         if not is_url(origin)
     }
-    weights = job.model.pretrained
+    weights = job.model.folder or job.model.pretrained
     is_file = isinstance(weights, str) and not (is_url(weights) or is_weights_name(weights))
     if is_file and not runs_own_program(job):
         files[str(weights)] = str(store_pretrained(job.model, store))
@@ -62,6 +63,9 @@ def packed_inputs(job: Job, store: Store, bundle: CodeBundle) -> dict[str, bytes
         else _pack(name, origin, job, store)
         for name, origin in _origins(job).items()
     }
+    # An image or a platform's runtime may lack them.
+    if uses_transformers(job) and not (job.environment.requirements or job.environment.python):
+        inputs[keys.REQUIREMENTS] = pack_packages(requirements_of(text_modules(job.train.quantize)))
     if job.train.workdir in bundle.files:
         members = zipfile.ZipFile(io.BytesIO(inputs[keys.CODE])).namelist()
         for name, file in code_files(job).items():
@@ -78,7 +82,13 @@ def _origins(job: Job) -> dict[str, str]:
 
 
 def _pack(name: str, origin: str, job: Job, store: Store) -> bytes:
-    elsewhere = (store.location, gpuflow_home(), job.data.source, job.model.pretrained)
+    elsewhere = (
+        store.location,
+        gpuflow_home(),
+        job.data.source,
+        job.model.pretrained,
+        job.model.folder,
+    )
     leave_out = [Path(each) for each in elsewhere if isinstance(each, str | Path)]
     if name == keys.REQUIREMENTS:
         return pack_requirements(Path(origin), leave_out)

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.fields import is_url
 from gpuflow.core.job.problems import suggestion
-from gpuflow.core.job.schema import Job, code_files, runs_own_program
+from gpuflow.core.job.schema import Job, code_files, runs_own_program, uses_transformers
 from gpuflow.core.job.targets import all_recipes
 from gpuflow.core.job.training import is_weights_name
 from gpuflow.core.store.filesystems import require_extra
@@ -36,6 +36,8 @@ def check_code(job: Job) -> None:
             locations[f"{path}.recipes[{number}]"] = recipe.script
     if isinstance(job.model.pretrained, str) and not is_weights_name(job.model.pretrained):
         locations["model.pretrained"] = job.model.pretrained
+    if uses_transformers(job):
+        locations["model.name"] = job.model.folder
     for field, location in locations.items():
         if location:
             _check_location(field, location)

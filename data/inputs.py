@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -19,22 +20,26 @@ from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.files import FormatError
 from gpuflow.training.formats.folders import is_clutter, is_image
 from gpuflow.training.formats.parts import standard_layout
+from gpuflow.training.formats.tokens import BadRow
 
 _BATCH, _TABLE_BATCH = 64, 4096
 
 # Each sample's file, its row if that holds several, and any cells that are kept; and the samples.
-Inputs = tuple[list[tuple[Any, ...]], Array]
+Inputs = tuple[list[tuple[Any, ...]], Any]
 
 
 def read_inputs(
     location: str,
     preprocessing: dict[str, Any],
     data: Data,
-    load_image: Callable[[bytes], Array],
+    load: Callable[[Any], Any],
     skipped: list[str] | None = None,
     kept_columns: Sequence[str] = (),
 ) -> Iterator[Inputs]:
-    """Yield batches to predict on. Unreadable files go into `skipped` if given, or else raise."""
+    """Yield batches to predict on. Unreadable files go into `skipped` if given, or else raise.
+
+    `load` turns an image file's bytes, or a row of text, into a sample.
+    """
     source = Source(location, "INPUT")
     paths = sorted(file.path for file in source.files() if not is_clutter(file.path))
 
@@ -53,6 +58,26 @@ def read_inputs(
             skipped.append(shown(path))
             note(f"Skipped {shown(path)}: {error}")
 
+    if preprocessing["kind"] == "text":
+        from gpuflow.data.text import row_files_among
+        from gpuflow.data.text.inputs import read_prompts, read_texts
+        from gpuflow.data.text.records import place
+
+        def loaded_row(path: str, number: int, row: Any) -> Any:
+            try:
+                return load(row)
+            except BadRow as problem:
+                raise FormatError(f"{place(path, number)}: {problem}") from None
+
+        read = read_prompts if preprocessing["generates"] else read_texts
+        files = row_files_among(paths, source.is_one_file)
+        for path in _at_least_one(files, location, "JSONL, JSON, Parquet or CSV files"):
+            with reading(path):
+                texts = read(source.open, path, preprocessing["column"], data, kept_columns)
+                while found := list(islice(texts, _BATCH)):
+                    names = [(shown(path), number, *cells) for number, _, cells in found]
+                    yield names, [loaded_row(path, number, row) for number, row, _ in found]
+        return
     if preprocessing["kind"] == "table":
         from gpuflow.data.tables.inputs import read_rows
 
@@ -77,7 +102,7 @@ def read_inputs(
         loaded = {}
         for path in images[start : start + _BATCH]:
             with reading(path):
-                loaded[shown(path)] = load_image(source.read(path))
+                loaded[shown(path)] = load(source.read(path))
         if loaded:
             yield [(name, None) for name in loaded], np.stack(list(loaded.values()))
     for path in arrays:

@@ -15,7 +15,7 @@ from gpuflow.core.errors import BadInput
 from gpuflow.core.home import gpuflow_home
 from gpuflow.core.job.data import NAMED_SOURCES
 from gpuflow.core.job.problems import suggestion
-from gpuflow.core.torch_environment import make_torch_importable
+from gpuflow.core.torch_environment import make_importable
 from gpuflow.data.shard_store import ShardStore
 from gpuflow.training.formats.array_files import Chunk
 from gpuflow.training.formats.array_shards import rows_per_chunk
@@ -92,7 +92,7 @@ def _download_folder(source: str) -> Path:
 
 
 def _download(source: str) -> list[Any]:
-    make_torch_importable()
+    make_importable()
     import torchvision
     from filelock import FileLock
 

@@ -22,7 +22,8 @@ from gpuflow.core.job.schema import Job
 from gpuflow.core.job.training import OWN_MODELS, Model, is_weights_name
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
-from gpuflow.core.torch_environment import make_torch_importable
+from gpuflow.core.torch_environment import make_importable
+from gpuflow.data.hf_models import store_folder
 from gpuflow.data.source import Source
 from gpuflow.data.timm_models import download_from_hub, timm_config
 from gpuflow.training.formats.files import FormatError, digest_of, sha256_of
@@ -37,16 +38,17 @@ def check_model_name(model: Model) -> None:
         timm_config(model)
     if not model.is_torchvision:
         return
-    make_torch_importable()
+    make_importable()
     if model.name in _defined_classifiers():
         return
     import torchvision
 
     known = torchvision.models.list_models(torchvision.models)
     if model.name not in known:
+        hint = f" Did you mean hf:{model.name}?" if "/" in model.name else ""
         raise BadInput(
-            f"model.name: {model.name} is not mlp, cnn, a torchvision classifier, timm:NAME or "
-            f"file.py:function.{suggestion(model.name, [*OWN_MODELS, *known])}"
+            f"model.name: {model.name} is not mlp, cnn, a torchvision classifier, timm:NAME, "
+            f"hf:NAME or file.py:function.{hint or suggestion(model.name, [*OWN_MODELS, *known])}"
         )
 
 
@@ -77,6 +79,8 @@ def with_expected_input(job: Job) -> Job:
 
 def store_pretrained(model: Model, store: Store) -> str | None:
     """Put the pretrained weights in the store, and return their key."""
+    if model.is_hf:
+        return store_folder(model.folder, store) if model.folder else None
     if model.pretrained is False:
         return None
     if not _is_published(model):
@@ -101,7 +105,8 @@ def store_pretrained(model: Model, store: Store) -> str | None:
 
 
 def _is_published(model: Model) -> bool:
-    return model.pretrained is True or is_weights_name(str(model.pretrained))
+    is_named = model.pretrained is True or is_weights_name(str(model.pretrained))
+    return is_named and not model.is_hf
 
 
 def _published(model: Model) -> Any:
@@ -110,7 +115,7 @@ def _published(model: Model) -> Any:
             f"model.pretrained: only torchvision's and timm's models have published weights. "
             f"For {model.name}, give the path or URL of a weights file."
         )
-    make_torch_importable()
+    make_importable()
     import torchvision
 
     choices = torchvision.models.get_model_weights(model.name).__members__

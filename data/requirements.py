@@ -27,6 +27,13 @@ def pack_requirements(file: Path, leave_out: Collection[Path]) -> bytes:
     return zip_files(root, files, "environment.requirements", pointer)
 
 
+def pack_packages(requirements: list[str]) -> bytes:
+    """Return the archive for a list of requirements that is in no file."""
+    name, text = "requirements.txt", "".join(f"{each}\n" for each in requirements)
+    members = {REQUIREMENTS_POINTER: name.encode(), name: text.encode()}
+    return zip_files(Path(), [], "environment.requirements", members)
+
+
 def _with_references(file: Path, leave_out: Collection[Path], seen: set[Path]) -> Iterator[Path]:
     if file in seen:
         return

@@ -10,12 +10,12 @@ from typing import Any
 from gpuflow.core.errors import BadInput, describe, is_disk_full
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.training import Model
-from gpuflow.core.torch_environment import make_torch_importable
+from gpuflow.core.torch_environment import make_importable
 from gpuflow.training.formats.spec import TIMM
 
 
 def timm_config(model: Model) -> Any:
-    make_torch_importable()
+    make_importable()
     import timm
 
     name = model.name.removeprefix(TIMM)

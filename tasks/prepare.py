@@ -11,7 +11,13 @@ from prefect.context import FlowRunContext
 
 from gpuflow.core.errors import BadInput, TryAgain
 from gpuflow.core.job.rehearsal import rehearsal_dataset, rehearsal_job
-from gpuflow.core.job.schema import OWN_PROGRAMS, Job, overridden, runs_own_program
+from gpuflow.core.job.schema import (
+    OWN_PROGRAMS,
+    Job,
+    overridden,
+    runs_own_program,
+    uses_transformers,
+)
 from gpuflow.core.job.trainer import preprocessing_for
 from gpuflow.core.job.training import Train
 from gpuflow.core.progress import listening, note
@@ -23,6 +29,7 @@ from gpuflow.core.run.run import Options
 from gpuflow.core.store import Store, keys, require_writable, store_of
 from gpuflow.data.bundle import CodeBundle, packed_inputs
 from gpuflow.data.checks import check_code, check_model_args, check_surroundings
+from gpuflow.data.hf_models import BaseModel
 from gpuflow.data.pretrained import check_model_name, store_pretrained, with_expected_input
 from gpuflow.data.sharding import shard_dataset
 from gpuflow.infra.lifecycle.warm import warm_clusters_for
@@ -33,6 +40,7 @@ from gpuflow.infra.targets.preflight import (
     check_targets,
     why_not_warm,
 )
+from gpuflow.tasks.base_model import base_model_of, pinned_to
 from gpuflow.tasks.reporting import check_notify, notifying_failure
 from gpuflow.tasks.secrets import resolve_secrets, tracking_uri
 from gpuflow.tasks.stage import run_as_task
@@ -87,9 +95,11 @@ def prepare(
     return prepared
 
 
-def dataset_for(job: Job, store: Store, rehearsal: bool) -> tuple[Dataset, Profile | None]:
+def dataset_for(
+    job: Job, store: Store, rehearsal: bool, base: BaseModel | None = None
+) -> tuple[Dataset, Profile | None]:
     """Shard the job's data. A table's profile is for the gate, and no part of the manifest."""
-    dataset = shard_dataset(job, store)
+    dataset = shard_dataset(job, store, base)
     found = dataset.features.pop("profile", None)
     profile = Profile.model_validate(found) if found else None
     return rehearsal_dataset(dataset) if rehearsal else dataset, profile
@@ -112,6 +122,16 @@ def _fill(prepared: Prepared, asked: Job, bundle_key: str | None) -> None:
     check_surroundings(job)
     check_targets(job)
     require_writable(store)
+    base = None
+    if uses_transformers(job):
+        record.pretrained = bundle.files.get(job.model.folder or "") or store_pretrained(
+            job.model, store
+        )
+        base = base_model_of(job, store, record.pretrained)
+        job = prepared.job = pinned_to(job, base)
+        record.target = job.target.kind
+        # A token, which is a secret, may be new among the job's settings.
+        check_targets(job)
     if costs := store.hidden_costs():
         note(f"Warning: {costs}")
     prepared.secrets = resolve_secrets(job)
@@ -127,18 +147,19 @@ def _fill(prepared: Prepared, asked: Job, bundle_key: str | None) -> None:
     )
     if runs_own_program(job):
         _note_unused_settings(job)
-    else:
+    elif not base:
         check_model_name(job.model)
         bundled = bundle.files.get(str(job.model.pretrained))
         prepared.job = with_expected_input(job)
         record.pretrained = bundled or store_pretrained(job.model, store)
     if job.data.source is not None:
-        dataset, profile = dataset_for(job, store, record.rehearsal)
+        dataset, profile = dataset_for(job, store, record.rehearsal, base)
         if profile:
             prepared.inputs[keys.PROFILE] = profile.dump()
         _check_fit(prepared.job, dataset)
         prepared.inputs[keys.DATASET], record.data_version = dataset.dump(), dataset.version
-    record.fingerprint = fingerprint(asked, record.data_version, record.pretrained, files)
+    weights = base.name if base else record.pretrained
+    record.fingerprint = fingerprint(asked, record.data_version, weights, files)
 
 
 def _is_scheduled() -> bool:

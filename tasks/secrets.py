@@ -8,6 +8,9 @@ import os
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.retraining import REFERENCE
 from gpuflow.core.job.schema import Job
+from gpuflow.data.hf_models import saved_token
+
+HF_TOKEN = "HF_TOKEN"
 
 
 def resolve_secrets(job: Job) -> dict[str, str]:
@@ -23,6 +26,8 @@ def tracking_uri(job: Job) -> str | None:
 def _look_up(field: str, reference: str) -> str:
     kind, _, key = reference.partition(":")
     if kind == "env":
+        if key == HF_TOKEN and key not in os.environ and (saved := saved_token()):
+            return saved
         if key not in os.environ:
             raise BadInput(f"{field}: the variable {key} is not set")
         return os.environ[key]

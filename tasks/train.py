@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from gpuflow.core.errors import BadInput, GpuflowError, NeedsNewRun, NoCapacity, NodeLost, TryAgain
-from gpuflow.core.job.schema import runs_own_program
+from gpuflow.core.job.schema import runs_own_program, uses_transformers
 from gpuflow.core.progress import note
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
@@ -16,6 +16,7 @@ from gpuflow.infra.attempts.on_nodes import survey_nodes
 from gpuflow.infra.attempts.shards import remove_damaged
 from gpuflow.infra.lifecycle.cluster import Cluster
 from gpuflow.infra.lifecycle.context import RunContext
+from gpuflow.tasks.base_model import base_model_of
 from gpuflow.tasks.prepare import dataset_for
 from gpuflow.tasks.stage import stage
 from gpuflow.training.formats.events import Milestone
@@ -75,7 +76,9 @@ def _shard_again(run: Run) -> None:
     before = run.dataset()
     assert before is not None
     try:
-        dataset, _ = dataset_for(run.job, run.store, run.record.rehearsal)
+        job, key = run.job, run.record.pretrained
+        base = base_model_of(job, run.store, key) if uses_transformers(job) else None
+        dataset, _ = dataset_for(job, run.store, run.record.rehearsal, base)
     except BadInput as error:
         raise GpuflowError(f"The run's shards cannot be made again: {error}") from None
     if dataset.version != before.version:

@@ -14,7 +14,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from gpuflow.core.torch_environment import REQUIREMENTS
+from gpuflow.core.torch_environment import OLDEST
 from support.command import ROOT, Command
 from support.servers import BIN
 from support.waiting import wait_for
@@ -107,10 +107,13 @@ def test_prefect_is_held_to_the_minor_release_whose_inner_parts_are_tested():
     assert f"{tested.major}.{tested.minor + 1}" not in wanted.specifier
 
 
-def test_only_the_torch_extra_has_torch_and_it_has_what_is_installed_without_it():
-    own = [each for each in map(Requirement, requires("gpuflow")) if each.name in REQUIREMENTS]
-    assert {each.name: str(each.specifier) for each in own} == REQUIREMENTS
-    assert {str(each.marker) for each in own} == {'extra == "torch"'}
+def test_only_extras_have_torch_and_its_kin_and_they_have_what_is_installed_without_them():
+    own = [each for each in map(Requirement, requires("gpuflow")) if each.name in OLDEST]
+    assert {each.name for each in own} == OLDEST.keys()
+    assert all(each.specifier == OLDEST[each.name] for each in own)
+    assert {str(each.marker) for each in own} == {
+        f'extra == "{n}"' for n in ("torch", "llm", "onnx")
+    }
 
 
 def test_the_aws_extra_has_what_aws_login_needs():

@@ -12,6 +12,8 @@ data:
 model:
   name: mlp                   # mlp, cnn, a torchvision classifier, timm:NAME, or file.py:function
   # pretrained: true
+  # To fine-tune a language model on a JSONL file, delete the train section, and name one:
+  # name: hf:HuggingFaceTB/SmolLM2-135M-Instruct
 
 train:
   strategy: ddp               # or average or diloco for a slow network, or fsdp for a large model

@@ -68,6 +68,7 @@ class Data(Section):
     image: Image = Image()
     skip_unreadable: bool = False
     label: Text | None = None
+    text: Text | None = None
     labels: Location | None = None
     features: Texts | None = None
     drop: Texts = Field(default_factory=list)

@@ -29,6 +29,7 @@ from gpuflow.core.job.managed import DatabricksTarget, volume_url
 from gpuflow.core.job.problems import explain, suggestion
 from gpuflow.core.job.retraining import Gate, Mlflow, Notify, Retention, Schedule
 from gpuflow.core.job.targets import AnyTarget, Fallback, LocalTarget, SshTarget, Target
+from gpuflow.core.job.text import check_text_settings, with_text_defaults
 from gpuflow.core.job.training import Evaluate, Model, Train
 
 # Within the 120 days for which GCP accepts a deadline.
@@ -93,6 +94,11 @@ class Job(Section):
                 f"starting with a letter or digit, not {name!r}"
             )
         return name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_text_defaults(cls, given: Any) -> Any:
+        return with_text_defaults(given) if isinstance(given, dict) else given
 
     @model_validator(mode="after")
     def _check_whole(self, info: ValidationInfo) -> Self:
@@ -175,6 +181,7 @@ class Job(Section):
     def _check_trainer(self) -> Self:
         if runs_own_program(self):
             return self
+        check_text_settings(self.data, self.model, self.train)
         split, image = self.data.split, self.data.image
         if self.train.early_stop and split.validation == 0:
             raise ValueError("train.early_stop needs a data.split.validation above 0")
@@ -222,6 +229,10 @@ def runs_own_program(job: Job) -> bool:
 def runs_in_workspace(job: Job) -> bool:
     """Return whether the job is a notebook or a JAR, which Databricks starts without our runner."""
     return bool(job.train.notebook or job.train.main_class)
+
+
+def uses_transformers(job: Job) -> bool:
+    return job.model.is_hf and not runs_own_program(job)
 
 
 def code_files(job: Job) -> dict[str, str]:

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from gpuflow.core.job.fields import is_url
 from gpuflow.core.job.schema import OWN_PROGRAMS, Job, runs_own_program
+from gpuflow.training.formats.spec import HF
 
 _OF_OWN_PROGRAMS = {*OWN_PROGRAMS, "args", "resume_args"}
 
@@ -22,6 +23,8 @@ def shareable(job: Job) -> dict[str, Any]:
         fields["train"] = set(type(job.train).model_fields) - _OF_OWN_PROGRAMS - {"workdir"}
         fields |= {"data": True, "model": True}
     settings = job.model_dump(mode="json", include=fields)
+    if job.model.folder and "model" in settings:
+        settings["model"]["name"] = f"{HF}./{Path(job.model.folder).name}"
     return dict(_without_places(settings, job.train.workdir))
 
 

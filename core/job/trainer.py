@@ -29,7 +29,9 @@ def settings_for(job: Job) -> Settings:
         del optimizer["nesterov"]
     same = set(Settings.__dataclass_fields__) - {"optimizer", "lr", "cuda_graphs"}
     # A replay runs no Python, and we cannot know what the Python of the user's model decides.
-    uses_graphs = job.model.file is None if train.cuda_graphs is None else train.cuda_graphs
+    # Nor are two batches of text of one shape.
+    is_replayable = job.model.file is None and not job.model.is_hf
+    uses_graphs = is_replayable if train.cuda_graphs is None else train.cuda_graphs
     return Settings(
         **train.model_dump(include=same),
         lr=train.lr or _usual_lr(job),
@@ -42,8 +44,10 @@ def settings_for(job: Job) -> Settings:
 
 def _usual_lr(job: Job) -> float:
     is_sgd = job.train.optimizer.name == "sgd"
+    if job.model.is_hf and not is_sgd:
+        return 2e-4 if job.train.lora else 2e-5 if job.train.kind.generates else 5e-5
     # Larger steps would undo what the published weights have learnt.
-    if job.model.is_timm and job.model.pretrained:
+    if job.model.is_hf or (job.model.is_timm and job.model.pretrained):
         return 0.01 if is_sgd else 0.0001
     return job.train.kind.sgd_lr if is_sgd else 0.001
 
@@ -81,6 +85,9 @@ def preprocessing_for(job: Job, dataset: Dataset) -> dict[str, Any]:
 
 def _inputs(job: Job, dataset: Dataset) -> dict[str, Any]:
     features = dataset.features
+    if dataset.kind == "text":
+        reading = {"column": job.data.text, "generates": job.train.kind.generates}
+        return {"kind": "text", "max_length": features["max_length"], **reading}
     if dataset.kind == "table" or len(features.get("shape", ())) == 1:
         if job.model.name == "cnn" or job.model.takes_rgb:
             raise BadInput(f"model.name: {job.model.name} takes images, and the data has none")
@@ -96,6 +103,9 @@ def _inputs(job: Job, dataset: Dataset) -> dict[str, Any]:
 
 
 def architecture_for(job: Job, dataset: Dataset, preprocessing: dict[str, Any]) -> dict[str, Any]:
+    if dataset.kind == "text":
+        outputs = 0 if job.train.kind.generates else len(dataset.classes) or 1
+        return {**dataset.features["base"], **text_architecture(job, outputs)}
     name, args = job.model.name, dict(job.model.args)
     if job.model.file and job.train.workdir:
         name = Path(name).relative_to(job.train.workdir).as_posix()
@@ -106,6 +116,14 @@ def architecture_for(job: Job, dataset: Dataset, preprocessing: dict[str, Any]) 
     # Labels that are numbers take one output.
     outputs = len(dataset.classes) or 1
     return {"name": name, "args": args, "input_shape": shape, "num_classes": outputs}
+
+
+def text_architecture(job: Job, outputs: int) -> dict[str, Any]:
+    """Return how an hf: model is adapted. One that generates has no `outputs` of its own."""
+    lora = job.train.lora
+    adapter = lora.model_dump() | {"alpha": lora.alpha or 2 * lora.rank} if lora else None
+    tuning = {"lora": adapter, "quantize": job.train.quantize}
+    return {"args": dict(job.model.args), "num_classes": outputs, **tuning}
 
 
 def _image_files(job: Job) -> dict[str, Any]:

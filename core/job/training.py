@@ -11,6 +11,7 @@ from pydantic import (
     Field,
     JsonValue,
     ValidationInfo,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -34,11 +35,12 @@ from gpuflow.core.job.fields import (
     shorthand_for,
 )
 from gpuflow.core.job.problems import suggestion
-from gpuflow.training.formats.spec import TIMM, is_users_model
+from gpuflow.training.formats.spec import HF, TIMM, is_users_model
 from gpuflow.training.tasks.base import Task
 from gpuflow.training.tasks.registry import TASKS
 
 OWN_MODELS = ("mlp", "cnn")
+_ON_THE_HUB = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 Augmentation = Literal["crop", "flip", "vflip", "rotate", "color", "trivial", "erase"]
 
 
@@ -66,6 +68,15 @@ class Model(Section):
         return self.name.startswith(TIMM)
 
     @property
+    def is_hf(self) -> bool:
+        return self.name.startswith(HF)
+
+    @property
+    def folder(self) -> str | None:
+        """Return the folder of an hf: model that is not on the Hub."""
+        return self.name.removeprefix(HF) if self.name.startswith(f"{HF}/") else None
+
+    @property
     def is_torchvision(self) -> bool:
         return self.name not in OWN_MODELS and ":" not in self.name
 
@@ -76,6 +87,8 @@ class Model(Section):
     @field_validator("name", mode="before")
     @classmethod
     def _locate_file(cls, name: Any, info: ValidationInfo) -> Any:
+        if isinstance(name, str) and name.startswith(HF):
+            return HF + _hf_name(type(name)(name.removeprefix(HF).strip()), info)
         if not isinstance(name, str) or not (is_users_model(name) or name.endswith(".py")):
             return name
         file, _, function = name.rpartition(":")
@@ -91,6 +104,18 @@ class Model(Section):
         if not isinstance(value, str):
             raise ValueError("should be true, false, a torchvision weights name, a path or a URL")
         return absolute_unless_url(value, info)
+
+
+def _hf_name(name: str, info: ValidationInfo) -> str:
+    if name.startswith((".", "/", "~")):
+        return str(absolute(name, info))
+    # As it is copied from a browser.
+    bare = name.removeprefix("https://huggingface.co/").strip("/")
+    if not _ON_THE_HUB.fullmatch(bare):
+        raise ValueError(
+            f"should be hf:ORG/NAME, hf:ORG/NAME@REVISION or hf:./folder, not {name!r}"
+        )
+    return bare
 
 
 def is_weights_name(text: str) -> bool:
@@ -135,6 +160,22 @@ class Checkpointing(Section):
 class EarlyStop(Section):
     metric: Name = "loss"
     patience: Count = 3
+
+
+class Lora(Section):
+    rank: Count = 16
+    # By default, twice the rank.
+    alpha: Positive | None = None
+    dropout: Annotated[Number, Field(ge=0, lt=1)] = 0
+    # The names of the layers to adapt. By default, all linear ones but the output layer.
+    targets: Texts | None = None
+
+
+def _lora(value: Any, _: Any) -> Lora | Literal[False] | None:
+    """Read the field by its type, so that a mistake is not reported for each type in turn."""
+    if value is None or value is False:
+        return value
+    return Lora.model_validate({} if value is True else value)
 
 
 def _early_stop(value: Any) -> Any:
@@ -189,6 +230,14 @@ class Train(Section):
         dict[Text, Positive] | Literal["balanced"] | None, BeforeValidator(_class_weights)
     ] = None
 
+    # For an hf: model.
+    lora: Annotated[Lora | Literal[False] | None, WrapValidator(_lora)] = None
+    quantize: Literal["4bit"] | None = None
+    max_length: Annotated[Count, Field(ge=8)] | None = None
+    packing: bool = True
+    # By default it is used where the activations would not fit.
+    activation_checkpointing: bool | None = None
+
     script: LocalPath | None = None
     command: Annotated[list[Text] | str, BeforeValidator(_command)] | None = None
     # On Databricks: a notebook's path in the workspace, or the main class of a JAR.
@@ -214,7 +263,10 @@ class Train(Section):
     def _check_task(self) -> Self:
         if self.class_weights and not self.kind.has_classes:
             raise ValueError(f"class_weights need classes, and the task is {self.task}")
-        known = "loss", *self.kind.metrics
+        # Validation generates nothing.
+        known = [
+            n for n in dict.fromkeys(["loss", *self.kind.metrics]) if n not in self.kind.floors
+        ]
         if self.early_stop and (metric := self.early_stop.metric) not in known:
             raise ValueError(
                 f"early_stop.metric: {self.task} has {', '.join(known)}, and no {metric}."

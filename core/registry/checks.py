@@ -9,6 +9,7 @@ from gpuflow.core.result import Check, ClassScores
 from gpuflow.core.run.record import DataSummary
 from gpuflow.core.units import count, listed, size
 from gpuflow.training.formats.booleans import positions_in
+from gpuflow.training.tasks.base import Task
 
 # So that 0.3 - 0.1 counts as 0.2.
 _ROUNDING = 1e-12
@@ -25,6 +26,17 @@ def bound_checks(gate: Gate, metrics: dict[str, float]) -> list[Check]:
             has = f"is {metrics[name]:.6g}" if name in metrics else "was not reported"
             passed = name in metrics and sign * (metrics[name] - bound) >= 0
             checks.append(Check(passed=passed, text=f"{name} {has}, and must be {words} {bound:g}"))
+    return checks
+
+
+def floor_checks(task: Task, gate: Gate, metrics: dict[str, float]) -> list[Check]:
+    """Check the task's own floors, apart from those that gate.min has replaced."""
+    checks = []
+    for name, (floor, fault) in task.floors.items():
+        if name in metrics and name not in gate.min:
+            text = f"{name} is {metrics[name]:.2g}, and must be at least {floor:g}"
+            passed = metrics[name] >= floor
+            checks.append(Check(passed=passed, text=text if passed else f"{fault}: {text}"))
     return checks
 
 

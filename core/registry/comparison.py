@@ -14,7 +14,7 @@ from gpuflow.core.result import Check, ClassScores
 from gpuflow.core.run.answers import HeldOut
 from gpuflow.core.run.record import RunRecord
 from gpuflow.training.formats.shards import Dataset
-from gpuflow.training.tasks.base import Labels, Task
+from gpuflow.training.tasks.base import Labels, Outcome, Task
 from gpuflow.training.tasks.noise import standard_error
 
 _STANDARD_ERRORS = 2.5
@@ -32,15 +32,15 @@ class ChampionScores:
     answers: list[float] = field(default_factory=list)
 
 
-def beats_guessing(
+def beats_baseline(
     task: Task, dataset: Dataset, held_out: HeldOut, metrics: dict[str, float]
 ) -> list[Check]:
     """Check that a model has learnt something, unless the held-out samples cannot tell."""
-    if len(set(held_out.labels)) < 2:
-        return []
-    labels, answers = np.asarray(held_out.labels), np.asarray(held_out.answers)
+    labels, answers, base = map(np.asarray, (held_out.labels, held_out.answers, held_out.base))
     known = Labels(dataset.classes, dataset.features)
-    passed, guess = task.beats_guessing(known, labels, answers, metrics)
+    if (found := task.beats_baseline(known, Outcome(labels, answers, metrics, base))) is None:
+        return []
+    passed, guess = found
     failure = f"it is no better than {guess}. gate.baseline: false would pass it"
     return [Check(passed=passed, text=f"it beats {guess}" if passed else failure)]
 

@@ -11,11 +11,12 @@ from gpuflow.core.registry.checks import (
     class_checks,
     comparison,
     data_checks,
+    floor_checks,
     sample_warnings,
 )
 from gpuflow.core.registry.comparison import (
     ChampionScores,
-    beats_guessing,
+    beats_baseline,
     collapse,
     compare_reported,
     compare_within_noise,
@@ -34,7 +35,7 @@ from gpuflow.training.formats.booleans import positions_in
 # With another value of these, rows that the champion has trained on may now be held out.
 _DECIDE_THE_SPLIT = (
     *("data.split.by", "data.split.fraction", "data.split.test", "data.split.time"),
-    *("data.features", "data.drop"),
+    *("data.features", "data.drop", "data.text"),
 )
 
 
@@ -55,7 +56,8 @@ def needs_scoring(run: Run, champion: Version) -> bool:
     if is_script:
         return bool(run.job.evaluate.script) and not is_same_data
     lacks_answers = compare is None and find_answers(run.store, champion.run_id) is None
-    return not is_same_data or lacks_answers
+    # The report shows what it writes for this run's prompts.
+    return not is_same_data or lacks_answers or run.job.train.kind.generates
 
 
 def judge(run: Run, champion: Version | None, scorer: Scorer) -> Verdict:
@@ -67,6 +69,8 @@ def judge(run: Run, champion: Version | None, scorer: Scorer) -> Verdict:
 
     # These fail a model whatever is wrong with its data.
     firm = [*bound_checks(gate, record.metrics), *class_checks(gate, record.per_class)]
+    if not runs_own_program(run.job):
+        firm += floor_checks(run.job.train.kind, gate, record.metrics)
     firm += [Check(passed=False, text=text) for text in record.not_finite]
     if champion and baseline and record.data and baseline.data:
         is_alike = champion.is_script == runs_own_program(run.job)
@@ -79,7 +83,7 @@ def judge(run: Run, champion: Version | None, scorer: Scorer) -> Verdict:
         # As champion, it would be one that no later model could be compared with.
         firm.append(comparison(gate.compare, record.metrics, {}))
     if gate.baseline and held_out and (dataset := run.dataset()):
-        verdict.checks += beats_guessing(run.job.train.kind, dataset, held_out, record.metrics)
+        verdict.checks += beats_baseline(run.job.train.kind, dataset, held_out, record.metrics)
 
     if gate.allow_drift and not verdict.held:
         verdict.warnings, verdict.doubts = [*verdict.warnings, *verdict.doubts], []

@@ -13,7 +13,7 @@ from gpuflow.core.run.record import RunRecord
 from gpuflow.core.run.run import Run
 from gpuflow.core.run.scores import MATRIX_CLASSES, commonest_mistakes
 from gpuflow.core.store import keys
-from gpuflow.core.units import dollars, duration
+from gpuflow.core.units import dollars, duration, per_second
 
 _LISTED = 15
 
@@ -39,7 +39,8 @@ def render(record: RunRecord) -> str:
         headline=words.headline(record),
         basis=words.basis(record.verdict) if record.verdict and record.verdict.champion else None,
         scores=[
-            (words.metric_label(record, name), *row) for name, *row in words.score_rows(record)
+            (words.metric_label(record, name), *row, record.base_metrics.get(name))
+            for name, *row in words.score_rows(record)
         ],
         restarts=record.result().restarts,
         plots=[charts.plot(name, [curve]) for name, curve in record.history.all_curves().items()],
@@ -75,6 +76,7 @@ def _templates() -> Any:
         lstrip_blocks=True,
     )
     environment.filters |= {"duration": duration, "dollars": dollars, "clock": _clock}
+    environment.filters["per_second"] = per_second
     return environment
 
 

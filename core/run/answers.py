@@ -19,6 +19,8 @@ class HeldOut(BaseModel):
     answers: list[float]
     # The answers of the champion that was scored in the same launch, if there was one.
     champion: list[float] = Field(default_factory=list)
+    # Those of a language model's base, before it was tuned.
+    base: list[float] = Field(default_factory=list)
 
 
 def store_answers(store: Store, run_id: str, written: bytes) -> None:

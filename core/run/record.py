@@ -62,6 +62,21 @@ class Mistake(BaseModel):
     picture: str | None = None
 
 
+class Reply(BaseModel):
+    answer: str
+    finished: bool
+
+
+class Exchange(BaseModel):
+    """A held-out prompt with its answer in the data, and what the models have written for it."""
+
+    prompt: str
+    reference: str
+    own: Reply
+    base: Reply | None = None
+    champion: Reply | None = None
+
+
 class ColumnChange(BaseModel):
     """A column of a table in a few words, beside that of the champion's data."""
 
@@ -102,6 +117,7 @@ class RunRecord(RunResult):
     # What of the user's own program has come out as NaN or infinite, each in a few words.
     not_finite: list[str] = Field(default_factory=list)
     mistakes: list[Mistake] = Field(default_factory=list)
+    exchanges: list[Exchange] = Field(default_factory=list)
     # For regression: the label and the prediction of some held-out samples.
     scatter: list[tuple[float, float]] = Field(default_factory=list)
     # Which of the job's targets is in use: 0 for `target`, then the fallbacks.

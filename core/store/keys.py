@@ -90,6 +90,11 @@ def pretrained(name: str) -> str:
     return f"{PRETRAINED}/{name}"
 
 
+def without_weights(model: str) -> str:
+    """Return the key of a stored hf: model's configuration and tokenizer, given its own key."""
+    return f"{model}.small"
+
+
 def code_bundle(sha256: str) -> str:
     return f"shipments/{sha256}"
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import pyarrow as pa
 
 from gpuflow.data.tables.table import Batch, batch_rows, check_width, clean, trimmed
 from gpuflow.training.formats.array_files import Opener
 from gpuflow.training.formats.files import FormatError
+
+_RECORDS_AT_ONCE = 256
 
 
 class ParquetTable:
@@ -35,6 +38,12 @@ class ParquetTable:
                 cells = {name: self._text(name, batch[self._fields[name].name]) for name in columns}
                 yield Batch(range(first, first + len(batch)), cells)
                 first += len(batch)
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """Yield the rows as they are stored, with their lists and structures."""
+        with self._parquet() as file:
+            for batch in file.iter_batches(_RECORDS_AT_ONCE):
+                yield from batch.to_pylist()
 
     def _text(self, name: str, values: pa.Array) -> pa.Array:
         """Convert a typed column to text, so that Parquet and CSV are read by the same rules."""

@@ -13,9 +13,9 @@ from gpuflow.core.job.targets import LocalTarget
 from gpuflow.core.registry.versions import Version
 from gpuflow.core.run.cluster import ClusterRecord, NodeSetup
 from gpuflow.core.run.run import Run
-from gpuflow.core.torch_environment import torch_python
+from gpuflow.core.torch_environment import python_with
 from gpuflow.infra.attempts.follow import Follower
-from gpuflow.infra.attempts.launch import next_launch
+from gpuflow.infra.attempts.launch import needed_modules, next_launch
 from gpuflow.infra.remote.commands import put_runner
 from gpuflow.infra.remote.node import BULK_SECONDS
 from gpuflow.infra.targets.base import Owner
@@ -53,7 +53,7 @@ async def score_champion_here(run: Run, champion: Version) -> dict[str, Any]:
     try:
         (node,) = await target.provision(run.job, config)
         await put_runner(node)
-        python = await asyncio.to_thread(torch_python)
+        python = await asyncio.to_thread(python_with, needed_modules(run.job, None))
         cluster.setups[node.name] = NodeSetup(python=python, cores=0, has_torch=True)
         follower = Follower(target, cluster, run.store)
         # No record names this node, so its runner has to end by itself if we are killed.

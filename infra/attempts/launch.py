@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow.core.job.rehearsal import REHEARSAL_SECONDS, REHEARSAL_STEPS
-from gpuflow.core.job.schema import Job, runs_own_program
+from gpuflow.core.job.schema import Job, runs_own_program, uses_transformers
 from gpuflow.core.job.shareable import shareable
 from gpuflow.core.job.trainer import architecture_for, preprocessing_for, settings_for
 from gpuflow.core.registry.gate import champion_for_nodes
 from gpuflow.core.registry.judging import needs_scoring
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
+from gpuflow.core.torch_environment import text_modules
 from gpuflow.infra.attempts.shards import bounds_of, shares_of
 from gpuflow.training.formats.launch import Launch, Purpose, StoreKeys, UserProgram
 from gpuflow.training.formats.model import ModelDescription
@@ -44,7 +45,10 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
             "starts_from_champion": champion is not None and job.train.warm_start,
             "scores_champion": is_champion_scored,
             "shows_samples": not job.data.on_nodes,
+            "base_name": job.model.folder or job.model.name,
         }
+    # An image may lack transformers, so such a job always has requirements.
+    has_ours = uses_transformers(job) and not job.environment.python
     own_keys = StoreKeys(
         attempt=keys.attempt(run.id, number),
         checkpoints=run.key(keys.CHECKPOINTS),
@@ -52,7 +56,9 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
         shards=keys.SHARDS,
         dataset=run.key(keys.DATASET),
         code=job.train.workdir and run.key(keys.CODE),
-        requirements=job.environment.requirements and run.key(keys.REQUIREMENTS),
+        requirements=run.key(keys.REQUIREMENTS)
+        if job.environment.requirements or has_ours
+        else None,
         pretrained=record.pretrained,
         champion=champion.folder if champion else None,
     )
@@ -80,6 +86,7 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
         stop_at=stop_at,
         token=secrets.token_hex(16),
         keep_seconds=run.keep_seconds,
+        shares_hub_cache=job.target.is_this_machine and not job.environment.image,
     )
 
 
@@ -105,6 +112,8 @@ def needed_modules(job: Job, dataset: Dataset | None) -> list[str]:
     """Return the modules that a node must have. Each is also the name of its package."""
     if runs_own_program(job):
         return ["torch"] if job.train.script else []
+    if job.model.is_hf:
+        return ["numpy", *text_modules(job.train.quantize)]
     images = dataset is not None and dataset.kind == "images"
     # What lies on the nodes is not known before their Python has looked at it.
     vision = images or job.data.on_nodes or job.model.takes_rgb

@@ -20,7 +20,7 @@ from gpuflow.core.progress import (
 from gpuflow.core.run.cluster import Attempt
 from gpuflow.core.run.history import importance
 from gpuflow.core.store import Store
-from gpuflow.core.units import count, size
+from gpuflow.core.units import count, per_second, size
 from gpuflow.infra.targets.reports import AttemptReports
 from gpuflow.training.formats.events import Event
 
@@ -71,9 +71,10 @@ class EventPrinter:
             case "note":
                 note(f"{node}: {event['text']}")
             case "progress":
+                speed = per_second(event["samples_per_second"])
                 text = (
                     f"epoch {event['epoch']}/{event['epochs']}, step {event['step']:,}, "
-                    f"loss {event['loss']:.4f}, {event['samples_per_second']:,.0f} samples/s"
+                    f"loss {event['loss']:.4f}, {speed} samples/s"
                 )
                 announce(Advance(event["fraction"], text))
                 announce(StepsTaken(event["step"], event["loss"], event["seconds"]))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 from gpuflow.core.errors import BadInput, GpuflowError
@@ -20,7 +21,7 @@ from gpuflow.core.report.charts import picture_url
 from gpuflow.core.report.words import in_full, scores_line
 from gpuflow.core.run.answers import find_answers, store_answers
 from gpuflow.core.run.data_summary import summary_of
-from gpuflow.core.run.record import Mistake
+from gpuflow.core.run.record import Exchange, Mistake, Reply
 from gpuflow.core.run.run import Run
 from gpuflow.core.run.scores import parse_metrics, score
 from gpuflow.core.store import keys
@@ -94,11 +95,20 @@ def _champions_scores(run: Run, score_late: LateScorer, champion: Version) -> Ch
         except BadInput as error:
             raise CannotScore(str(error)) from None
         counted = score_late(champion)
+        for exchange, reply in zip(
+            run.record.exchanges, _replies(counted, "written"), strict=False
+        ):
+            exchange.champion = reply
     if "problem" in counted:
         raise CannotScore(counted["problem"])
     return ChampionScores(
         *score(run.job.train.kind, counted, counted["classes"]), counted["answers"]
     )
+
+
+def _replies(found: dict[str, Any], key: str) -> Iterator[Reply | None]:
+    """Yield what a model has written for each prompt, and then None without end."""
+    return chain(map(Reply.model_validate, found.get(key, ())), repeat(None))
 
 
 def _evaluated_champion(run: Run, champion: Version) -> ChampionScores:
@@ -127,7 +137,10 @@ def _take_trainers_scores(run: Run) -> None:
     record.data = summary_of(dataset, report.get("class_counts"))
     record.confusion, record.best_epoch = report.get("confusion"), report.get("best_epoch")
     record.samples_per_second = report["samples_per_second"]
+    record.tokens_per_second = report.get("tokens_per_second")
     record.metrics, record.per_class = score(run.job.train.kind, report, dataset.classes)
+    if "base" in report:
+        record.base_metrics = run.job.train.kind.metrics_of(report["base"])
     run.store.write(_model_key(run, METRICS), json.dumps(record.metrics, indent=1).encode())
     if rounds := report.get("validation"):
         scores = rounds[(record.best_epoch or len(rounds)) - 1].items()
@@ -138,6 +151,11 @@ def _take_trainers_scores(run: Run) -> None:
     if written := run.store.read(_model_key(run, EXAMPLES)):
         examples = json.loads(written)
         record.scatter = [(label, value) for label, value in examples.get("scatter", ())]
+        others = (_replies(examples, f"written_by_{name}") for name in ("base", "champion"))
+        record.exchanges = [
+            Exchange(**each, own=Reply(**each), base=base, champion=champion)
+            for each, base, champion in zip(examples.get("written", ()), *others, strict=False)
+        ]
         record.mistakes = [
             Mistake(
                 **each,

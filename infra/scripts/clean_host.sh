@@ -19,7 +19,7 @@ main() {
     spared_since=$(find runs -maxdepth 2 -name began -printf '%T@\n' 2>/dev/null | sort -n | head -n 1)
     {
         find cache/shards -maxdepth 1 -type f -printf '%T@ %k %p\n' 2>/dev/null || true
-        for folder in cache/shards/*/ cache/envs/* cache/uv cache/home cache/torchinductor; do
+        for folder in cache/shards/*/ cache/envs/* cache/models/* cache/uv cache/home cache/torchinductor; do
             if [ -d "$folder" ]; then
                 echo "$(find "$folder" -maxdepth 0 -printf '%T@') $(du -sk "$folder" | cut -f1) $folder"
             fi

@@ -19,7 +19,7 @@ from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import NodeSetup
 from gpuflow.core.run.run import Run
 from gpuflow.core.store import keys
-from gpuflow.core.torch_environment import HAS_TORCH, torch_python
+from gpuflow.core.torch_environment import has_modules, python_with, requirements_of
 from gpuflow.infra.attempts.launch import needed_modules
 from gpuflow.infra.remote.commands import BUILD_ENV, ask, disk_full, put_bytes, put_runner, remove
 from gpuflow.infra.remote.node import Node
@@ -49,8 +49,8 @@ async def install_software(
         python = await start_container(run, node, nodes.index(node), engine, image_id, secrets)
     elif job.environment.python:
         python = await _given_python(node, job.environment.python)
-    elif node.is_controller and not job.environment.requirements and _may_use_own_python(node):
-        python = await asyncio.to_thread(torch_python)
+    elif not job.environment.requirements and _may_use_own_python(node, modules):
+        python = await asyncio.to_thread(python_with, modules)
     else:
         python = await build_environment(run, node, secrets, modules, torch_backend)
     facts = await _describe(node, python, modules, job.environment.image)
@@ -61,9 +61,9 @@ async def install_software(
     return NodeSetup(python=python, cores=cores, has_torch=has_torch, image_id=image_id)
 
 
-def _may_use_own_python(node: Node) -> bool:
+def _may_use_own_python(node: Node, modules: list[str]) -> bool:
     """Return whether ours will do. A torch that we add to it may not fit a Slurm site's GPUs."""
-    return not node.role.is_login or HAS_TORCH
+    return node.is_controller and (not node.role.is_login or has_modules(modules))
 
 
 async def _given_python(node: Node, python: str) -> str:
@@ -92,7 +92,6 @@ async def _describe(
 _BUILD_SECONDS = 3600
 # The newest Python is left out, as pinned packages often have no wheels for it.
 _USUAL_PYTHONS = ">=3.10,<3.14"
-_OLDEST = {"torch": ">=2.6", "timm": ">=1.0.15"}
 _NETWORK_FAULTS = ("error sending request", "Request failed after", "timed out", "dns error")
 
 
@@ -104,8 +103,8 @@ async def build_environment(
     archive = await asyncio.to_thread(run.store.read, run.key(keys.REQUIREMENTS)) or b""
     requirements, project = _read_requirements(archive) if archive else ("", {})
     # Ours are resolved together with the user's, so that the user's pins decide.
-    floors = {} if run.job.train.script else _OLDEST
-    packages = [name + floors.get(name, "") for name in modules or ([] if archive else ["torch"])]
+    names = modules or ([] if archive else ["torch"])
+    packages = names if run.job.train.script else requirements_of(names)
     settings = {
         "GPUFLOW_BASE_PYTHON": _base_python(node, project.get("requires-python")),
         "GPUFLOW_REQUIREMENTS": requirements,

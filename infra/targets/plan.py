@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from gpuflow.core.job.schema import Job
@@ -21,10 +22,11 @@ class Plan:
     max_duration: float | None
 
 
-def plan_for(job: Job) -> Plan:
+def plan_for(job: Job, fit: Callable[[Job], Job] = lambda job: job) -> Plan:
+    """Plan a job. `fit` is given the job with its machines, and may take targets out."""
     chosen: list[str] = []
     with listening(lambda update: chosen.append(update.text) if isinstance(update, Note) else None):
-        job = with_machines(job)
+        job = fit(with_machines(job))
         check_targets(job)
         try:
             job = with_zones(job)

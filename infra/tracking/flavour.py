@@ -14,7 +14,7 @@ from mlflow.types import ColSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType
 
 from gpuflow.core.home import scratch_folder
-from gpuflow.core.torch_environment import REQUIREMENTS
+from gpuflow.core.torch_environment import TORCH, requirements_of, text_modules
 from gpuflow.training.tasks.base import Task
 
 # Stored in every model, so this name may never change.
@@ -26,15 +26,18 @@ _CODE = "loader"
 _FOR_RUNS_ONLY = "asyncssh", "prefect", "uv"
 
 
-def add_flavour(folder: Path, task: Task, preprocessing: dict[str, Any]) -> None:
+def add_flavour(
+    folder: Path, task: Task, preprocessing: dict[str, Any], architecture: dict[str, Any]
+) -> None:
     outputs = Schema([ColSpec(kind, name) for name, kind in task.prediction_columns.items()])
     needs = [each for each in requires("gpuflow") or () if "extra ==" not in each]
-    needs += [name + floor for name, floor in REQUIREMENTS.items()]
+    is_text = preprocessing["kind"] == "text"
+    needs += requirements_of(text_modules(architecture["quantize"]) if is_text else TORCH)
     with scratch_folder() as scratch:
         mlflow.pyfunc.save_model(
             scratch / "model",
             loader_module=_LOADER,
-            signature=ModelSignature(_inputs(preprocessing), outputs),
+            signature=ModelSignature(_inputs(task, preprocessing), outputs),
             pip_requirements=[each for each in needs if not each.startswith(_FOR_RUNS_ONLY)],
         )
         shutil.copytree(scratch / "model", folder, dirs_exist_ok=True)
@@ -49,7 +52,10 @@ def add_flavour(folder: Path, task: Task, preprocessing: dict[str, Any]) -> None
     model.save(folder / "MLmodel")
 
 
-def _inputs(preprocessing: dict[str, Any]) -> Schema:
+def _inputs(task: Task, preprocessing: dict[str, Any]) -> Schema:
+    if preprocessing["kind"] == "text":
+        name = "prompt" if task.generates else preprocessing["column"] or "text"
+        return Schema([ColSpec("string", name)])
     if preprocessing["kind"] == "table":
         # As `double`, MLflow would refuse a column that pandas has read as whole numbers.
         names = dict.fromkeys(each["name"] for each in preprocessing["columns"])

@@ -53,7 +53,7 @@ def main(uri: str, store: str, run_id: str, is_live: bool = False) -> None:
         sent = {each.step for each in client.get_metric_history(own_id, _key(name))}
         metrics += [Metric(_key(name), v, now - 1, step) for step, v in curve if step not in sent]
         last_steps[name] = max([0, *sent, *(step for step, _ in curve)])
-    figures = ("samples_per_second", "training_share", "cost")
+    figures = ("samples_per_second", "tokens_per_second", "training_share", "cost")
     scores = {name: getattr(record, name) for name in figures} | record.metrics
     tags = {name: getattr(record, name) for name in ("run_id", "status", "version", "data_version")}
     # MLflow shows a metric's last value, so a score comes after the curve of its name.
@@ -116,7 +116,7 @@ def _add_flavour(model: Path) -> None:
     if about and about.preprocessing:
         from gpuflow.infra.tracking.flavour import add_flavour
 
-        add_flavour(model, TASKS[about.task], about.preprocessing)
+        add_flavour(model, TASKS[about.task], about.preprocessing, about.architecture or {})
 
 
 def _parameters(sections: dict[str, Any]) -> Iterator[tuple[str, str]]:

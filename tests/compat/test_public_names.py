@@ -33,13 +33,15 @@ COMMANDS = {
     "deploy": "--pool --set --image --job-variable --reap-every",
     "models": "--json --store",
     "promote": "--pin --why --store",
-    "predict": "--skip-unreadable --probabilities --threshold --keep --set --json --store",
+    "predict": "--skip-unreadable --probabilities --threshold --keep --max-tokens --set --json "
+    "--store",
+    "export": "--format --store",
 }
 RESULT = """
     run_id name target rehearsal status error started_at finished_at job_id links zone nodes cost
     device backend torn_down recoveries data_version metrics per_class confusion model version
     verdict same_as report mlflow_run_id samples_per_second training_share stages
-    cluster warm_until sweep curves best_epoch restarts validation
+    cluster warm_until sweep curves best_epoch restarts validation base_metrics tokens_per_second
 """
 INNER = {
     "NodeSummary": "name address gpus cloud_id public_address",

@@ -51,7 +51,9 @@ DEFAULTS = {
 }
 # Ranks fork from a process that has imported torch and has started none of its threads.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([f"gpuflow.training.trainer.{name}" for name in ("main", "fsdp")])
+_context.set_forkserver_preload(
+    [*(f"gpuflow.training.trainer.{name}" for name in ("main", "fsdp", "text.recipe")), "peft"]
+)
 
 
 def blobs(count, seed=0, shape=(28, 28), classes=10):
@@ -99,7 +101,7 @@ class Bench:
         if restore:
             shutil.copytree(restore, attempt / RESTORE)
         whole = TrainerSpec(
-            **spec or {},
+            **{"pretrained": None} | (spec or {}),
             settings=Settings(**DEFAULTS | {"task": self.task} | settings),
             architecture=self.architecture(model),
             preprocessing=self.preprocessing,
@@ -109,7 +111,6 @@ class Bench:
             shard_dir=str(self.shards),
             code_dir=str(self.folder / "code"),
             output_dir=str(attempt / "output"),
-            pretrained=None,
             restored_ranks=len(list(restore.glob("rank-*"))) if restore else 0,
         )
         (attempt / SPEC).write_bytes(whole.dump())

@@ -119,6 +119,8 @@ class Launch:
     evaluated_champion: str | None = None
     # Whether the runners install the requirements themselves, as in a scheduler's job.
     builds_environment: bool = False
+    # Whether the nodes are the user's own machine, and so use the user's cache of the Hub.
+    shares_hub_cache: bool = False
 
     def waits_until(self, now: float) -> float:
         """Return when to give up on a store outage that begins now."""

@@ -19,6 +19,8 @@ FORMAT = 1
 DESCRIPTION = "gpuflow.json"
 WEIGHTS = "model.safetensors"
 CODE = "code"
+# Where an adapter's base model lies, if that has come from a folder and not from the Hub.
+BASE = "base"
 # Written beside the model by the built-in trainer, and by a script that scores itself.
 REPORT = "report.json"
 METRICS = "metrics.json"

@@ -20,7 +20,7 @@ from .tensorfile import RawTensor, write_tensors
 FORMAT = 1
 SUFFIX = ".safetensors"
 
-Kind = Literal["arrays", "table", "images", "files"]
+Kind = Literal["arrays", "table", "images", "text", "files"]
 Split = Literal["train", "test", "validation"]
 SPLITS: tuple[Split, ...] = ("train", "test", "validation")
 

@@ -18,7 +18,7 @@ SAVE_REQUEST = "save-now"
 # In an archive of requirements, the member that names the file to install from.
 REQUIREMENTS_POINTER = ".gpuflow-requirements"
 # Before the name of one of that library's models.
-TIMM = "timm:"
+TIMM, HF = "timm:", "hf:"
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Settings:
     checkpoint_seconds: float
     early_stop: dict[str, Any] | None = None
     class_weights: str | dict[str, float] | None = None
+    packing: bool = True
+    activation_checkpointing: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,10 @@ class TrainerSpec:
     class_counts: list[int] = field(default_factory=list)
     # False for data that is to stay on its nodes.
     shows_samples: bool = True
+    # For an hf: model, `pretrained` is its folder on the node. This is that of the champion's base.
+    champions_base: str | None = None
+    # The name or path by which users know the base, for an adapter to refer to.
+    base_name: str = ""
 
     def dump(self) -> bytes:
         return json.dumps(asdict(self)).encode()
@@ -83,7 +89,7 @@ class TrainerSpec:
 
 
 def is_users_model(name: str) -> bool:
-    return ":" in name and not name.startswith(TIMM)
+    return ":" in name and not name.startswith((TIMM, HF))
 
 
 def input_shape(preprocessing: dict[str, Any]) -> list[int]:

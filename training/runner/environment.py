@@ -76,7 +76,7 @@ def _build_on_top(archive: Path, folder: Path, uv: Path, env: dict[str, str]) ->
     options = ["--no-index"] if pip.get("no-index", "").lower() in ("1", "true", "yes") else []
     script = (pkgutil.get_data(__package__, "build_env.sh") or b"").decode()
     problem = "The Python environment could not be built"
-    _run(["sh", "-s", "--", *options], problem, settings, input=script)
+    last_line_of(["sh", "-s", "--", *options], problem, settings, input=script)
     return str(folder / _PYTHON)
 
 
@@ -99,27 +99,29 @@ def _working_uv(sent: Path, folder: Path, env: dict[str, str]) -> str:
     """Return the controller's uv if it runs here, or else the image's, or else install one."""
     with suppress(OSError, Failure):
         sent.chmod(0o755)
-        _run([str(sent), "--version"], "It is for another system")
+        last_line_of([str(sent), "--version"], "It is for another system")
         return str(sent)
     if found := shutil.which("uv"):
         return found
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-input", "--upgrade"]
     problem = "It lacks uv, which builds its environment. Add uv to the image, since pip fails"
-    _run([*pip, "--target", str(folder / "tools"), "uv>=0.9"], problem, env)
+    last_line_of([*pip, "--target", str(folder / "tools"), "uv>=0.9"], problem, env)
     return str(folder / "tools/bin/uv")
 
 
 def check_node(launch: Launch, runner: list[str], wanted: int) -> list[dict[str, str]]:
     """Check the node's packages and GPUs, and return the GPUs to use."""
     python, request = runner[0], json.dumps({"folder": ".", "modules": ["torch", *launch.modules]})
-    missing = json.loads(_run([*runner, "describe"], "Its Python fails", input=request))["missing"]
+    missing = json.loads(last_line_of([*runner, "describe"], "Its Python fails", input=request))[
+        "missing"
+    ]
     if lacks := [name for name in launch.modules if name in missing]:
         raise Failure(
             f"{python} lacks {', '.join(lacks)}. Choose an image or runtime that has that, or "
             "list it in environment.requirements."
         )
     if launch.trainer:
-        version = _run([python, "-c", _TORCH_VERSION], "Its torch has no version")
+        version = last_line_of([python, "-c", _TORCH_VERSION], "Its torch has no version")
         if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
             raise Failure(f"Its torch is {version}. Choose an image or runtime with 2.6 or newer.")
     if not wanted:
@@ -138,7 +140,7 @@ def check_gpus(runner: list[str], gpus: list[str]) -> None:
     """Raise unless each GPU can multiply matrices."""
     problem, visible = "nvidia-smi lists its GPUs, but CUDA fails", ",".join(gpus)
     try:
-        said = _run(
+        said = last_line_of(
             [*runner, "check-gpus"],
             problem,
             {"CUDA_VISIBLE_DEVICES": visible},
@@ -153,7 +155,9 @@ def check_gpus(runner: list[str], gpus: list[str]) -> None:
         raise Failure(f"{failure}\n{remedies[0]}") from None
 
 
-def _run(argv: list[str], problem: str, env: dict[str, str] | None = None, **options: Any) -> str:
+def last_line_of(
+    argv: list[str], problem: str, env: dict[str, str] | None = None, **options: Any
+) -> str:
     """Run a program, and return the last line that it prints."""
     variables, options = {**os.environ, **(env or {})}, {"input": "", **options}
     try:

@@ -161,6 +161,8 @@ class NodeInfo:
     tool_cache: str | None = None
     # Where a script's data has been put.
     data_dir: str | None = None
+    # Where an hf: model and the champion's base have been put, by their fields in the spec.
+    base_models: dict[str, str] = field(default_factory=dict)
     # How far this node's clock is ahead of the controller's.
     clock_offset: float = 0
     # To store what a dead attempt has left: the ranks of the nodes that remain.

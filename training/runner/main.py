@@ -13,7 +13,10 @@ from typing import Any
 
 # These read their arguments as JSON from standard input, which keeps secrets off command lines
 # and disks, and print their answer as JSON.
-_REQUESTS = ("start", "describe", "recheck", "build", "gpus", "check-gpus", "survey", "end")
+_REQUESTS = (
+    *("start", "describe", "recheck", "build", "fetch"),
+    *("gpus", "check-gpus", "survey", "end"),
+)
 # These run on each rank. After the attempt's folder come the libraries that the ranks will need.
 _ON_RANKS = ("check", "train", "score")
 
@@ -60,6 +63,8 @@ def _function(command: str) -> Callable[..., Any]:
             from .machine import recheck as function
         case "build":
             from .environment import build_in_container as function
+        case "fetch":
+            from .base_models import fetch_from_hub as function
         case "gpus":
             from .machine import visible_gpus as function
         case "survey":

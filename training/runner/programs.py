@@ -55,6 +55,11 @@ class Programs:
         modules = list(launch.modules) if launch.trainer else []
         if launch.trainer and launch.trainer["settings"]["strategy"] == "fsdp":
             modules += ["torch.distributed.checkpoint", "torch.distributed.fsdp"]
+        if "transformers" in modules:
+            # The package itself imports nearly nothing until it is used.
+            modules.append("transformers.modeling_utils")
+            # All that the ranks need has been fetched.
+            env |= {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
         argv = [*self._host.runner, launch.purpose, str(self._attempt), *modules]
         env |= {
             FIRST_RANK: str(launch.ranks(self._host.rank).start),
@@ -112,6 +117,7 @@ class Programs:
             "pretrained": launch.keys.pretrained and str(path(PRETRAINED)),
             "champion_dir": str(path(CHAMPION)),
             "restored_ranks": restored_ranks,
+            **self._host.base_models,
         }
 
     def _under_torchrun(self, each_rank: Command) -> Command:

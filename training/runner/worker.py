@@ -27,6 +27,7 @@ from ..formats.model import DESCRIPTION, METRICS, TRAINERS_SCORES, written_since
 from ..formats.spec import CHAMPION, DATASET, RESTORE, SAVE_REQUEST
 from ..formats.storage import Storage, download_all, in_parallel
 from . import environment, inputs, saves, vetting, workdir
+from .base_models import fetch_base_models
 from .completeness import is_scratch
 from .curves import CurveWatcher
 from .diagnosis import DAMAGED, Failure, as_failure
@@ -125,6 +126,10 @@ class Worker:
         if keys.champion:
             shutil.rmtree(path(CHAMPION), ignore_errors=True)
             download_all(self._store, keys.champion, path(CHAMPION))
+        env = {**os.environ, **launch.env, **self._env}
+        self._host.base_models = fetch_base_models(
+            self._store, launch, self._host, env, self._journal.note
+        )
 
     def restore(self, folder: str = "", manifest: str = "") -> str | None:
         """Fetch a stored checkpoint, or with none start afresh. Returns a damaged file's key."""
@@ -142,7 +147,7 @@ class Worker:
             return damaged
         if launch.program:
             self._adopt(wanted, into)
-        elif launch.keys.pretrained and rank == 0 and not files:
+        elif launch.keys.pretrained and rank == 0 and not (files or self._host.base_models):
             self._store.download(launch.keys.pretrained, self._host.path(PRETRAINED))
         return None
 

@@ -32,6 +32,17 @@ class Labels:
     weights: str | dict[str, float] | None = None
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """How a model has done on the held-out samples."""
+
+    labels: Array
+    answers: Array
+    metrics: Metrics
+    # For a task that generates: the answers of the base model, before it was tuned.
+    untuned: Array
+
+
 class Task(ABC):
     # The names of its scores. The `errors` among them are better when lower, and the rest at 1.
     metrics: tuple[str, ...]
@@ -40,6 +51,10 @@ class Task(ABC):
     main_metric: str
     # Whether a label is one of a few names. If not, it is a number.
     has_classes: bool
+    # Whether the model writes text. It is then shown beside its base and the champion.
+    generates = False
+    # The scores that a model must reach unless gate.min sets others, each with what less means.
+    floors: ClassVar[Mapping[str, tuple[float, str]]] = {}
     # The fields of `train` for which it has defaults of its own, and its learning rate for SGD.
     train_defaults: ClassVar[Mapping[str, Any]] = {}
     sgd_lr: float
@@ -75,7 +90,8 @@ class Task(ABC):
         return False
 
     @abstractmethod
-    def beats_guessing(
-        self, known: Labels, labels: Array, answers: Array, metrics: Metrics
-    ) -> tuple[bool, str]:
-        """Return whether the answers beat the best that ignores the input, and say by how much."""
+    def beats_baseline(self, known: Labels, outcome: Outcome) -> tuple[bool, str] | None:
+        """Return whether the model beats what takes no training, and say by how much.
+
+        Return None if the held-out samples cannot tell.
+        """

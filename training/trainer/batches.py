@@ -19,6 +19,7 @@ from ..formats import shards
 from ..formats.arrays import Array
 from ..formats.spec import TrainerSpec
 from .augmentation import augment
+from .feeding import BatchSource
 from .preprocess import BatchPreprocessor, ImageLoader
 from .samples import Samples
 
@@ -56,7 +57,7 @@ def _default_workers(device: torch.device) -> int:
     return min(cores, 12) if device.type == "cuda" else cores // 4
 
 
-class Feeder:
+class Feeder(BatchSource):
     def __init__(
         self,
         samples: Samples,
@@ -66,8 +67,7 @@ class Feeder:
         workers: int = 0,
         augmentations: Sequence[str] = (),
     ) -> None:
-        self.samples, self.ids = samples, samples.ids
-        self.device, self.batch_size = device, batch_size
+        super().__init__(samples, device, batch_size)
         self._workers = workers
         self._preprocessing, self._augment = preprocessing, augmentations
         # Image files are cropped as they are decoded. `trivial` draws on the host, which a CUDA

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from .models import is_sharded, own_part
+from .models import Pretrained, is_sharded
 from .strategies import Strategy
 
 # A block with less is gathered together with its parent, since each exchange has a fixed cost.
@@ -29,8 +30,10 @@ class Fsdp(Strategy):
     why_no_graphs = "fsdp exchanges parameters during each pass"
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
+        # A pretrained network's files are mapped into memory, and writing to them would copy them.
+        is_loaded = isinstance(model, Pretrained)
         with torch.no_grad():
-            for tensor in chain(model.parameters(), model.buffers()):
+            for tensor in () if is_loaded else chain(model.parameters(), model.buffers()):
                 dist.broadcast(first := tensor.to(device).contiguous(), src=0)
                 tensor.copy_(first)
         shard(model, device)
@@ -38,24 +41,9 @@ class Fsdp(Strategy):
         # Saves are written while training goes on, so their messages need a group of their own.
         self._savers = dist.new_group(backend="gloo")
 
-    def whole_state(self) -> dict[str, Tensor]:
-        whole = {}
+    def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in self.model.state_dict().items():
-            gathered = _gathered(tensor) if is_sharded(tensor) else tensor
-            if dist.get_rank() == 0:
-                whole[name] = gathered.cpu()
-        return whole
-
-    @torch.no_grad()
-    def load_whole(self, state: dict[str, Tensor]) -> None:
-        rank, ranks = dist.get_rank(), dist.get_world_size()
-        for name, tensor in self.model.state_dict().items():
-            own = own_part(tensor)
-            whole = own.new_empty(tensor.shape)
-            dist.broadcast(whole if rank else whole.copy_(state[name]), src=0)
-            if is_sharded(tensor):
-                whole = whole[rank * math.ceil(len(tensor) / ranks) :][: len(own)]
-            own.copy_(whole)
+            yield name, _gathered(tensor) if is_sharded(tensor) else tensor
 
     def write_shards(self, tensors: dict[str, Tensor], folder: Path) -> list[Path]:
         # The tensors are on the host already, and the copy that has to survive is the store's.
@@ -84,6 +72,13 @@ def shard(model: nn.Module, device: torch.device) -> None:
     # FSDP2 divides only contiguous tensors.
     for parameter in model.parameters():
         parameter.data = parameter.data.contiguous()
+    if isinstance(model, Pretrained):
+        # Generating calls the network itself, and not its wrapper.
+        for block in [*blocks_of(model.network), model.network]:
+            model.cast(block)
+            fully_shard(block, mesh=mesh)
+        model.is_sharded = True
+        return
     for block in [*blocks_of(model), model]:
         fully_shard(block, mesh=mesh)
 

@@ -1,7 +1,8 @@
-"""Uses a trained model from its folder, on the CPU."""
+"""Uses a trained model from its folder."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,29 +13,89 @@ import torch
 from ..formats.arrays import Array
 from ..formats.files import FormatError
 from ..formats.model import CODE, WEIGHTS, ModelDescription
+from ..formats.tokens import BadRow, NoTemplate
 from ..tasks.base import Labels
 from ..tasks.registry import TASKS
 from .models import build_model, logits_of
 from .preprocess import BatchPreprocessor, ImageLoader
 from .weights import read_weights
 
+USUAL_ANSWER_TOKENS = 512
+# On the CPU, 32 bits are faster than 16. Above so many weights, memory matters more.
+_MOST_WIDENED = 2_000_000_000
 
-class Predictor:
-    def __init__(self, folder: Path, description: ModelDescription) -> None:
-        if description.architecture is None or description.preprocessing is None:
-            raise FormatError(
-                f"{folder} holds what your own script wrote, so load it with your own code."
-            )
-        self.preprocessing = description.preprocessing
+
+def predictor_for(
+    folder: Path, description: ModelDescription, max_tokens: int | None = None
+) -> Predictor:
+    if description.architecture is None or description.preprocessing is None:
+        raise FormatError(
+            f"{folder} holds what your own script wrote, so load it with your own code."
+        )
+    if description.preprocessing["kind"] == "text":
+        return TextPredictor(folder, description, max_tokens or USUAL_ANSWER_TOKENS)
+    return TensorPredictor(folder, description)
+
+
+class Predictor(ABC):
+    def __init__(self, description: ModelDescription) -> None:
+        self.preprocessing = description.preprocessing or {}
         self.task = TASKS[description.task]
-        labels = Labels(description.classes, description.preprocessing)
+        labels = Labels(description.classes, self.preprocessing)
         self._objective = self.task.objective(labels, torch.device("cpu"))
-        self._preprocess = BatchPreprocessor(description.preprocessing, torch.device("cpu"))
-        self._model = build_model(description.architecture, folder.absolute() / CODE)
-        self._model.load_state_dict(read_weights(folder / WEIGHTS))
-        self._model.eval()
 
-    def load_image(self, content: bytes) -> Array:
+    @abstractmethod
+    def load(self, given: Any) -> Any:
+        """Turn an image file's bytes, or a row of text, into a sample."""
+
+    @abstractmethod
+    def predict(self, samples: Any) -> list[dict[str, Any]]:
+        """Return each sample's prediction, by the task's columns, and any `probabilities`."""
+
+
+class TextPredictor(Predictor):
+    """A language model answers on a GPU if there is one."""
+
+    def __init__(self, folder: Path, description: ModelDescription, max_tokens: int) -> None:
+        from .text.loading import Loader
+
+        super().__init__(description)
+        self._max_tokens, size = max_tokens, (description.architecture or {})["size"]
+        has_gpu = self.task.generates and torch.cuda.is_available()
+        is_large = size["parameters"] > _MOST_WIDENED
+        dtype = torch.bfloat16 if is_large else torch.float32
+        loader = Loader.of(description, torch.device("cuda" if has_gpu else "cpu"), dtype)
+        self.model: Any = loader.trained(folder.absolute()).eval()
+
+    def load(self, given: Any) -> Any:
+        if not self.task.generates:
+            return self.model.encode(given)
+        try:
+            prompt = self.model.encoder.prompt(given)
+        except NoTemplate:
+            raise BadRow("it is a conversation, and the model has no chat template") from None
+        if len(prompt) >= self.model.context:
+            raise BadRow(
+                f"it has {len(prompt):,} tokens, and the model takes {self.model.context:,}"
+            )
+        return prompt
+
+    @torch.no_grad()
+    def predict(self, samples: Any) -> list[dict[str, Any]]:
+        if self.task.generates:
+            return list(self.model.answer(samples, self._max_tokens))
+        return self._objective.predictions(self.model(samples))
+
+
+class TensorPredictor(Predictor):
+    def __init__(self, folder: Path, description: ModelDescription) -> None:
+        super().__init__(description)
+        self.preprocess = BatchPreprocessor(self.preprocessing, torch.device("cpu"))
+        self.model = build_model(description.architecture or {}, folder.absolute() / CODE)
+        self.model.load_state_dict(read_weights(folder / WEIGHTS))
+        self.model.eval()
+
+    def load(self, content: bytes) -> Array:
         from ..formats.images import decode_image
 
         if self.preprocessing["kind"] == "images":
@@ -52,6 +113,5 @@ class Predictor:
 
     @torch.no_grad()
     def predict(self, samples: Array) -> list[dict[str, Any]]:
-        """Return each sample's `label` and `confidence`, and any `probabilities`."""
-        outputs = self._model(self._preprocess(torch.tensor(samples)))
+        outputs = self.model(self.preprocess(torch.tensor(samples)))
         return self._objective.predictions(logits_of(outputs))

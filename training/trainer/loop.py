@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
 from itertools import tee
 from pathlib import Path
 
@@ -15,10 +14,11 @@ import torch.distributed as dist
 
 from ..formats.events import Journal
 from ..formats.spec import Settings
-from ..tasks.objective import Objective
-from .batches import Batch, Feeder
+from ..tasks.objective import Objective, summed
+from .batches import Batch
 from .checkpointing import Checkpointer
-from .models import has_channels_last, own_part
+from .feeding import BatchSource
+from .models import own_part
 from .optimizers import fraction_done, learning_rate
 from .order import EpochPlan, Position, Step
 from .state import TrainingState
@@ -38,7 +38,7 @@ class TrainingLoop:
         self,
         state: TrainingState,
         settings: Settings,
-        feeder: Feeder,
+        feeder: BatchSource,
         bounds: list[int],
         attempt: Path,
         checkpointer: Checkpointer,
@@ -49,9 +49,7 @@ class TrainingLoop:
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         self._journal = Journal(attempt)
         self._checkpointer, self._validator = checkpointer, validator
-        channels_last = has_channels_last(state.strategy.model)
-        preprocess = partial(feeder.preprocess, channels_last=channels_last)
-        self._stepper = Stepper(state, settings, objective, preprocess, self._note)
+        self._stepper = Stepper(state, settings, objective, feeder, self._note)
         self._epochs_done = 0.0
         self._reported_step = state.tally.step
         self._reported_time = time.monotonic()
@@ -129,8 +127,10 @@ class TrainingLoop:
 
     def _save(self) -> None:
         self._report()
+        tokens, self._stepper.tokens = self._stepper.tokens, 0
+        self._state.tally.tokens += int(summed(torch.tensor(tokens, device=self._state.device)))
         # A diverged model must not push the last good checkpoint out of the store.
-        parameters = self._state.strategy.model.parameters()
+        parameters = (p for p in self._state.strategy.model.parameters() if p.requires_grad)
         if not torch.stack([own_part(each).isfinite().all() for each in parameters]).all():
             raise DivergedError(self._diverged("the weights are", self._state.tally.step))
         self._checkpointer.save()
@@ -145,7 +145,7 @@ class TrainingLoop:
         tally = self._state.tally
         if tally.step == self._reported_step:
             return
-        loss = self._stepper.loss.item() / max(self._stepper.loss_samples, 1)
+        loss = self._stepper.loss.item() / max(self._stepper.loss_terms, 1)
         if not math.isfinite(loss):
             raise DivergedError(self._diverged("the loss is", tally.step))
         now = time.monotonic()
@@ -162,7 +162,7 @@ class TrainingLoop:
                 samples_per_second=tally.samples / tally.seconds,
             )
         self._stepper.loss.zero_()
-        self._stepper.loss_samples, self._reported_step, self._reported_time = 0, tally.step, now
+        self._stepper.loss_terms, self._reported_step, self._reported_time = 0, tally.step, now
 
     def _note(self, text: str) -> None:
         if self._rank == 0:

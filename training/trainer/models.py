@@ -14,9 +14,57 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..formats.spec import TIMM, is_users_model
+
+
+class Pretrained(nn.Module):
+    """Wraps a network that every rank loads for itself. With an adapter, its state is just that."""
+
+    def __init__(self, network: Any, has_adapter: bool, frozen_type: torch.dtype) -> None:
+        super().__init__()
+        self.network, self.has_adapter, self.frozen_type = network, has_adapter, frozen_type
+        self.is_sharded = False
+        if has_adapter:
+            self.register_state_dict_post_hook(_drop_frozen)
+            self.register_load_state_dict_post_hook(_excuse_frozen)
+
+    def cast(self, block: nn.Module) -> None:
+        """Give a block's weights the types in which they are used, in place of the stored ones."""
+        for each in block.parameters():
+            if each.is_floating_point() and not is_sharded(each):
+                each.data = each.data.to(torch.float32 if each.requires_grad else self.frozen_type)
+
+
+def _trained_names(model: nn.Module) -> set[str]:
+    return {name for name, each in model.named_parameters() if each.requires_grad}
+
+
+def _drop_frozen(model: nn.Module, state: dict[str, Tensor], *_: Any) -> None:
+    for name in state.keys() - _trained_names(model):
+        del state[name]
+
+
+def _excuse_frozen(model: nn.Module, keys: Any) -> None:
+    keys.missing_keys[:] = sorted(_trained_names(model).intersection(keys.missing_keys))
+
+
+def has_adapter(model: nn.Module) -> bool:
+    return isinstance(model, Pretrained) and model.has_adapter
+
+
+def changing_buffers(model: nn.Module) -> list[Tensor]:
+    """Return the buffers in which ranks may come to differ."""
+    return [] if has_adapter(model) else list(model.buffers())
+
+
+def changing_tensors(model: nn.Module) -> list[Tensor]:
+    """Return the tensors in which ranks may differ. Of an adapted model, that is the adapter."""
+    is_frozen = has_adapter(model)
+    parameters = (each for each in model.parameters() if each.requires_grad or not is_frozen)
+    return [*parameters, *changing_buffers(model)]
 
 
 def build_model(architecture: dict[str, Any], code: Path) -> nn.Module:
@@ -153,6 +201,14 @@ def is_sharded(value: object) -> bool:
 def own_part(tensor: Any) -> Any:
     """Return the part of a tensor that this rank holds."""
     return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def copy_own_part(whole: Tensor, into: Tensor) -> None:
+    """Copy this rank's part of a whole tensor into one that may be sharded."""
+    own = own_part(into)
+    if is_sharded(into):
+        whole = whole[dist.get_rank() * math.ceil(len(into) / dist.get_world_size()) :][: len(own)]
+    own.copy_(whole)
 
 
 def is_dense(tensor: Tensor) -> bool:

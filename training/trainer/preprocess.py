@@ -63,8 +63,9 @@ class BatchPreprocessor:
         x = torch.where(self._is_constant, self._constants, x)
         values = ((x - self._mean) / self._std)[:, self._sources]
         number, flag = self._matches == _NUMBER, self._matches == _MISSING_FLAG
-        indicators = torch.where(flag, values.isnan(), values == self._matches)
-        return torch.where(number, values.nan_to_num(0), indicators.float())
+        # ONNX Runtime has no `where` for booleans.
+        indicators = torch.where(flag, values.isnan().float(), (values == self._matches).float())
+        return torch.where(number, values.nan_to_num(0), indicators)
 
 
 class ImageLoader:

@@ -15,6 +15,7 @@ import numpy as np
 from ..formats.arrays import Array, map_arrays
 from ..formats.booleans import positions_in
 from ..formats.shards import Dataset, Shard, Split, overlapping
+from ..formats.tokens import Encoded
 
 # Each mapping holds a file descriptor, and the usual limit is 1,024 or, on macOS, 256.
 _MAX_MAPPED = 200
@@ -31,7 +32,7 @@ class _Mapped:
 
     def labels_of(self, rows: Array) -> Array:
         stored: Array = self.arrays["y"][rows]
-        return stored if stored.dtype.kind == "f" else self.labels[stored]
+        return self.labels[stored] if len(self.labels) else stored
 
 
 class Samples:
@@ -74,6 +75,15 @@ class Samples:
                 entry = packed[offsets[row] : offsets[row + 1]].tobytes()
                 contents[index] = Path(os.fsdecode(entry)).read_bytes() if in_place else entry
         return contents, y
+
+    def tokens(self, ids: Array) -> tuple[list[Encoded], Array]:
+        found, y = {}, np.empty(len(ids), self._label_type)
+        for shard, where, rows in self._by_shard(ids):
+            y[where], offsets = shard.labels_of(rows), shard.arrays["token_offsets"]
+            for index, row in zip(where.tolist(), rows, strict=True):
+                part = slice(offsets[row], offsets[row + 1])
+                found[index] = Encoded(shard.arrays["tokens"][part], shard.arrays["marks"][part])
+        return [found[index] for index in range(len(ids))], y
 
     def name_of(self, sample: int) -> str:
         """Return an image's path in its source."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..formats.events import Journal
 from ..tasks.objective import Answers, Objective, summed
-from .batches import Feeder
+from .feeding import BatchSource
 from .models import has_channels_last, is_sharded, logits_of
 
 _REPORT_SECONDS = 2.0
@@ -22,7 +22,7 @@ _MOST_ANSWERS = 20_000
 @torch.no_grad()
 def answers_of(
     model: nn.Module,
-    feeder: Feeder,
+    feeder: BatchSource,
     objective: Objective,
     journal: Journal,
     with_loss: bool = False,
@@ -53,7 +53,7 @@ def answers_of(
     return Answers(labels, values, details, loss)
 
 
-def first_of_all_ranks(values: Tensor, feeder: Feeder) -> list[float]:
+def first_of_all_ranks(values: Tensor, feeder: BatchSource) -> list[float]:
     """Join the ranks' values for the first samples of the split, which stand for all of it."""
     joined = values.new_zeros(min(feeder.samples.in_split, _MOST_ANSWERS))
     own = joined[feeder.ids.start : feeder.ids.stop]

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..formats.checkpoints import FORMAT, rank_file
-from .models import is_sharded
+from .models import copy_own_part, is_sharded, own_part
 from .optimizers import Optimizer
 from .order import Position
 from .strategies import Strategy
@@ -24,6 +24,8 @@ class Tally:
 
     step: int = 0
     samples: int = 0
+    # Of all ranks, up to the last save. Padding does not count.
+    tokens: int = 0
     seconds: float = 0.0
     position: Position = field(default_factory=Position)
     # For each epoch: the step at its end, and the scores on the validation part.
@@ -37,13 +39,22 @@ class TrainingState:
     device: torch.device
     data_layout: str
     tally: Tally = field(default_factory=Tally)
-    # On rank 0's host. They are replaced, never changed, since a save may be writing them.
+    # On rank 0's host, or with fsdp each rank's part on its own. They are replaced, never changed,
+    # since a save may be writing them.
     best_weights: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def keep_as_best(self) -> None:
-        whole = self.strategy.whole_state()
-        if dist.get_rank() == 0:
-            self.best_weights = {name: each.to("cpu", copy=True) for name, each in whole.items()}
+        if dist.get_rank() == 0 or self.strategy.is_sharded:
+            weights = self.strategy.model.state_dict()
+            self.best_weights = {name: each.to("cpu", copy=True) for name, each in weights.items()}
+
+    @torch.no_grad()
+    def return_to_best(self) -> None:
+        if not self.strategy.is_sharded:
+            self.strategy.load_whole(self.best_weights)
+            return
+        for name, tensor in self.strategy.model.state_dict().items():
+            own_part(tensor).copy_(own_part(self.best_weights[name]))
 
     def snapshot(self) -> dict[str, Any]:
         """Copy the state to the host. From a GPU, the copy is whole once queued work is done."""
@@ -58,7 +69,10 @@ class TrainingState:
                 "scaler": self.optimizer.loss_scale.dump() if self.optimizer.loss_scale else {},
                 "tally": asdict(self.tally),
                 "data_layout": self.data_layout,
-                "best_weights": self.best_weights,
+                "best_weights": {
+                    name: None if is_sharded(each) else each
+                    for name, each in self.best_weights.items()
+                },
             }
         return state
 
@@ -67,6 +81,7 @@ class TrainingState:
         if not self.strategy.is_sharded:
             return {}
         tensors = {f"model.{name}": each for name, each in self.strategy.model.state_dict().items()}
+        tensors |= {f"best.{name}": each for name, each in self.best_weights.items()}
         for index, own in enumerate(self.optimizer.state):
             tensors |= {f"optimizer.{index}.{part}": each for part, each in enumerate(own)}
         return {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}
@@ -77,8 +92,9 @@ class TrainingState:
 
         rank, model = dist.get_rank(), self.strategy.model
         state = read(0 if self.strategy.ranks_agree else rank % saved_ranks)
+        best = state.get("best_weights", {})
         if self.strategy.is_sharded:
-            self.strategy.read_shards(self.shards(), folder)
+            self._read_shards(folder, best)
             whole = {name: each for name, each in state["model"].items() if each is not None}
             model.load_state_dict(whole, strict=False)
         else:
@@ -89,8 +105,8 @@ class TrainingState:
         if state["scaler"] and self.optimizer.loss_scale:
             self.optimizer.loss_scale.load(state["scaler"])
         self.tally = Tally(**{**state["tally"], "position": Position(**state["tally"]["position"])})
-        if rank == 0:
-            self.best_weights = {k: v.clone() for k, v in state.get("best_weights", {}).items()}
+        if rank == 0 and not self.strategy.is_sharded:
+            self.best_weights = {name: each.clone() for name, each in best.items()}
         if state["data_layout"] != self.data_layout:
             # The shards have changed, so it is unknown which samples this epoch has used.
             self.tally.position.taken = []
@@ -101,6 +117,17 @@ class TrainingState:
                 torch.cuda.set_rng_state(own["cuda_rng"].clone(), self.device)
         elif not self.strategy.ranks_agree:
             _load_mean(model, [read(each)["model"] for each in range(saved_ranks)])
+
+    def _read_shards(self, folder: Path, best: dict[str, torch.Tensor | None]) -> None:
+        """Read the sharded tensors. `best` has each best weight whole, or None if it is sharded."""
+        if best:
+            self.keep_as_best()
+        whole = {name: each for name, each in best.items() if each is not None}
+        for name, tensor in whole.items():
+            copy_own_part(tensor, self.best_weights[name])
+        known = {f"best.{name}" for name in whole}
+        wanted = {name: each for name, each in self.shards().items() if name not in known}
+        self.strategy.read_shards(wanted, folder)
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,21 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..formats.spec import Settings
+from ..formats.spec import Settings, TrainerSpec
 from ..tasks.objective import Objective
 from .batches import Batch
+from .feeding import BatchSource
 from .graphs import CudaGraphs
-from .models import logits_of
+from .models import has_channels_last, logits_of
 from .order import Step
 from .state import TrainingState
 
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def with_precision(spec: TrainerSpec, device: torch.device) -> TrainerSpec:
+    """Return the spec with a real precision in place of `auto`."""
+    if spec.settings.precision != "auto":
+        return spec
+    return replace(spec, settings=replace(spec.settings, precision=automatic_precision(device)))
 
 
 def automatic_precision(device: torch.device) -> str:
@@ -37,15 +47,16 @@ class Stepper:
         state: TrainingState,
         settings: Settings,
         objective: Objective,
-        preprocess: Callable[[Tensor], Tensor],
+        feeder: BatchSource,
         note: Callable[[str], None],
     ) -> None:
-        self._state, self._settings, self._preprocess = state, settings, preprocess
-        self._strategy, self._ranks = state.strategy, dist.get_world_size()
-        self._objective = objective
+        self._state, self._settings, self._feeder = state, settings, feeder
+        self._strategy, self._objective = state.strategy, objective
+        channels_last = has_channels_last(state.strategy.model)
+        self._preprocess = partial(feeder.preprocess, channels_last=channels_last)
         # Summed on the device, so that no step waits for the host.
         self.loss = torch.zeros((), device=state.device)
-        self.loss_samples = 0
+        self.loss_terms = self.tokens = 0
         self._graphs: CudaGraphs | None = None
         if state.device.type == "cuda" and settings.cuda_graphs:
             self._graphs = CudaGraphs(state.strategy.model, note)
@@ -55,13 +66,12 @@ class Stepper:
 
     def take(self, step: Step, batches: Iterator[Batch], lr: float) -> None:
         self._state.optimizer.set_lr(lr)
-        count = len(step.batches)
-        # The mean over ranks is then the mean over samples, however uneven the batches.
-        weight = self._ranks / step.samples
-        for index in range(count):
-            x, y = next(batches)
-            self._run(self._learn, x, y, weight=weight, first=not index, last=index == count - 1)
-            self.loss_samples += len(y)
+        work = self._feeder.work_of(step, batches, self._strategy.ranks_agree)
+        for index, (x, y) in enumerate(work.passes):
+            is_last = index == work.length - 1
+            self._run(self._learn, x, y, weight=work.weight, first=not index, last=is_last)
+        self.loss_terms += work.terms
+        self.tokens += work.tokens
         if self._strategy.exchanges_after_backward:
             # Between two graphs, since ranks do not all capture at the same step.
             self._strategy.after_backward()
@@ -78,9 +88,9 @@ class Stepper:
             self._graphs.release()
         self._strategy.clear_gradients()
 
-    def _learn(self, x: Tensor, y: Tensor, *, weight: float, first: bool, last: bool) -> None:
+    def _learn(self, x: Any, y: Tensor, *, weight: float | Tensor, first: bool, last: bool) -> None:
         state, strategy = self._state, self._strategy
-        half = _HALF_TYPES.get(self._settings.precision)
+        half = HALF_TYPES.get(self._settings.precision)
         if first:
             # The graphs of one step's batches add to gradients that stay where they are.
             is_shared = self._graphs and self._graphs.is_on and self._settings.accumulate > 1

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.sgd import sgd
 
 from .all_reduce import AllReduce
-from .models import is_dense
+from .models import changing_buffers, changing_tensors, is_dense
 
 
 class Strategy:
@@ -51,17 +51,17 @@ class Strategy:
     def agree(self, step: int) -> None:
         """Leave every rank with the same model."""
         # As in torch's DDP, rank 0's running statistics stand for all.
-        broadcast(self.model.buffers())
+        broadcast(changing_buffers(self.model))
 
-    def whole_state(self) -> dict[str, Tensor]:
-        """Return the model's whole tensors, on rank 0 at least."""
-        return self.model.state_dict()
+    def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the model's state, one whole tensor at a time. All ranks must read to the end."""
+        yield from self.model.state_dict().items()
 
     def load_whole(self, state: dict[str, Tensor]) -> None:
         """Give every rank the tensors that rank 0 passes."""
         if dist.get_rank() == 0:
             self.model.load_state_dict(state)
-        broadcast([*self.model.parameters(), *self.model.buffers()])
+        broadcast(changing_tensors(self.model))
 
     def write_shards(self, tensors: dict[str, Tensor], folder: Path) -> list[Path]:
         """Write this rank's parts of the sharded tensors, and return the files."""
@@ -138,7 +138,7 @@ class Averaging(Strategy):
 
     @torch.no_grad()
     def _synchronise(self) -> None:
-        buffers = (each for each in self.model.buffers() if each.dtype != torch.bool)
+        buffers = (each for each in changing_buffers(self.model) if each.dtype != torch.bool)
         for group in _by_dtype([*self._trained, *buffers]):
             flat = torch.cat([each.reshape(-1) for each in group])
             if not flat.is_floating_point():

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from ..formats.events import Journal
 from ..tasks.base import Task
 from ..tasks.objective import Objective, summed
-from .batches import Feeder
+from .feeding import BatchSource
 from .scoring import answers_of
 from .state import TrainingState
 
@@ -22,7 +22,7 @@ class Validator:
     def __init__(
         self,
         state: TrainingState,
-        feeder: Feeder,
+        feeder: BatchSource,
         task: Task,
         objective: Objective,
         early_stop: dict[str, Any] | None,
@@ -81,7 +81,7 @@ class Validator:
         if not self._early_stop or not (best := self.best_epoch):
             return
         rounds, metric = self._state.tally.validations, self._early_stop["metric"]
-        self._state.strategy.load_whole(self._state.best_weights)
+        self._state.return_to_best()
         if dist.get_rank() == 0:
             stopped = (
                 f"Stopped early, after epoch {len(rounds)}. " if self.is_out_of_patience else ""

@@ -9,9 +9,9 @@ import torch
 
 from gpuflow.training.formats.model import DESCRIPTION, ModelDescription
 from gpuflow.training.tasks.classification import Classification
-from gpuflow.training.trainer.champion import _as_champion_reads, start_from_champion
 from gpuflow.training.trainer.models import mlp
 from gpuflow.training.trainer.preprocess import BatchPreprocessor
+from gpuflow.training.trainer.tensor_recipe import _as_champion_reads, start_from_champion
 from gpuflow.training.trainer.weights import save_weights
 from support.ranks import Bench
 

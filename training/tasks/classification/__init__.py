@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...formats.booleans import truth_of
-from ..base import Labels, Metrics, Task, Totals
+from ..base import Labels, Metrics, Outcome, Task, Totals
 
 if TYPE_CHECKING:
     from ...formats.arrays import Array
@@ -71,13 +71,14 @@ class Classification(Task):
         accuracy = {"accuracy": _WIDEST_MARGIN} if own["f1"] < champion["f1"] else {}
         return {"f1": min(margin, _WIDEST_MARGIN), **accuracy}
 
-    def beats_guessing(
-        self, known: Labels, labels: Array, answers: Array, metrics: Metrics
-    ) -> tuple[bool, str]:
+    def beats_baseline(self, known: Labels, outcome: Outcome) -> tuple[bool, str] | None:
         from .guessing import beats_commonest
 
-        auc = metrics.get("auc") if len(known.classes) == 2 else None
-        return beats_commonest(known.classes, labels.astype(int), answers.astype(int), auc)
+        labels, answers = outcome.labels.astype(int), outcome.answers.astype(int)
+        if labels.min() == labels.max():
+            return None
+        auc = outcome.metrics.get("auc") if len(known.classes) == 2 else None
+        return beats_commonest(known.classes, labels, answers, auc)
 
 
 def positive_class(classes: Sequence[str], counts: Sequence[int] | None) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ..base import Labels, Metrics, Task, Totals
+from ..base import Labels, Metrics, Outcome, Task, Totals
 
 if TYPE_CHECKING:
     from ...formats.arrays import Array
@@ -45,11 +45,12 @@ class Regression(Task):
         # Errors grow with the spread of the labels.
         return today["r2"] > recorded["r2"] / 2
 
-    def beats_guessing(
-        self, known: Labels, labels: Array, answers: Array, metrics: Metrics
-    ) -> tuple[bool, str]:
+    def beats_baseline(self, known: Labels, outcome: Outcome) -> tuple[bool, str] | None:
         from ..noise import STANDARD_ERRORS, standard_error
 
+        labels, answers = outcome.labels, outcome.answers
+        if labels.min() == labels.max():
+            return None
         mean = known.preprocessing["target"]["mean"]
         means = 0 * labels + mean
         trivial, own = self.main_score(labels, means), self.main_score(labels, answers)

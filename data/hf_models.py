@@ -1,0 +1,266 @@
+"""Looks up an hf: model before anything is rented. It reads no weights, and needs no torch."""
+
+from __future__ import annotations
+
+import math
+import os
+import zipfile
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gpuflow.core.errors import BadInput, TryAgain, describe, is_disk_full
+from gpuflow.core.home import gpuflow_home, scratch_folder
+from gpuflow.core.job.schema import Job
+from gpuflow.core.progress import note
+from gpuflow.core.store import Store, keys
+from gpuflow.core.torch_environment import make_importable, text_modules
+from gpuflow.core.units import size
+from gpuflow.training.formats import hub
+from gpuflow.training.formats.files import FormatError, digest_of, sha256_of
+from gpuflow.training.formats.memory import ModelSize
+from gpuflow.training.formats.spec import HF
+from gpuflow.training.formats.tensorfile import read_header
+from gpuflow.training.formats.tokens import context_length, load_tokenizer
+
+_CONFIG = "config.json"
+# In a folder's stored files, this one holds its number of parameters.
+_PARAMETERS = "gpuflow-parameters"
+_USUAL_LENGTH, _USUAL_CLASSIFIERS_LENGTH = 2048, 512
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    # With its commit, or a folder's last name with a hash of its files.
+    name: str
+    # It has the configuration and the tokenizer.
+    folder: Path
+    # 0 if the Hub does not say.
+    parameters: int
+    needs_token: bool = False
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        if not (self.folder / _CONFIG).exists():
+            is_adapter = (self.folder / "adapter_config.json").exists()
+            remedy = " It is an adapter: merge it with `gpuflow export`." if is_adapter else ""
+            raise self.refusal(f"it has no {_CONFIG}, so it is no model of transformers.{remedy}")
+        try:
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            problem = "it brings code of its own, which is not run" * ("custom code" in str(error))
+            raise self.refusal(problem or f"transformers cannot load it: {error}") from None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        try:
+            tokenizer = load_tokenizer(self.folder)
+        except Exception as error:
+            raise self.refusal(f"its tokenizer cannot be loaded: {describe(error)}") from None
+        # With no files, transformers makes up one that knows only special tokens.
+        if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise self.refusal("it has no tokenizer.json. Save its tokenizer beside it.")
+        return tokenizer
+
+    @property
+    def size(self) -> ModelSize:
+        return ModelSize.of(self.config, self.parameters)
+
+    @cached_property
+    def tokenizer_version(self) -> str:
+        others = "config.json", "generation_config.json", "*.index.json"
+        files = (each for each in _small_files(self.folder) if not _matches(each.name, others))
+        return digest_of([(each.name, sha256_of(each)) for each in files])
+
+    def max_length(self, job: Job) -> int:
+        most, asked = context_length(self.config, self.tokenizer), job.train.max_length
+        if asked and asked > most:
+            raise BadInput(f"train.max_length: {self.name} takes at most {most:,} tokens")
+        usual = _USUAL_LENGTH if job.train.kind.generates else _USUAL_CLASSIFIERS_LENGTH
+        return asked or min(most, usual)
+
+    def refusal(self, problem: str) -> BadInput:
+        return BadInput(f"model.name: {self.name.partition('@')[0]}: {problem}")
+
+
+def find_base_model(job: Job, token: str | None = None) -> BaseModel:
+    """Return the job's model, from the Hub or from its folder on this machine."""
+    _import_transformers(job)
+    if not job.model.folder:
+        return _checked(_on_hub(job.model.name, token), job)
+    folder, files = Path(job.model.folder), _files_of(Path(job.model.folder))
+    return _checked(BaseModel(_name_of(folder, _version_of(files)), folder, _count(files)), job)
+
+
+def stored_base_model(job: Job, store: Store, key: str) -> BaseModel:
+    """Return the model that `store_folder` has stored. This machine may lack its folder."""
+    _import_transformers(job)
+    version = key.rpartition("/")[2]
+    folder = gpuflow_home() / "cache" / "tokenizers" / version
+    if not (folder / _PARAMETERS).exists():
+        with store.fetched(keys.without_weights(key)) as path, zipfile.ZipFile(path) as archive:
+            archive.extractall(folder)
+    name = _name_of(Path(job.model.folder or ""), version)
+    return _checked(BaseModel(name, folder, int((folder / _PARAMETERS).read_text())), job)
+
+
+def store_folder(location: str, store: Store) -> str:
+    """Put a model's folder in the store as one archive, unless it is there. Return the key."""
+    files = _files_of(folder := Path(location))
+    key, parameters = keys.pretrained(version := _version_of(files)), _count(files)
+    if version not in store.children(keys.PRETRAINED):
+        note(f"Storing {location} ({size(sum(each.stat().st_size for each in files))})")
+        with scratch_folder() as scratch:
+            with _zip(scratch / "small", _small_files(folder)) as archive:
+                archive.writestr(_PARAMETERS, str(parameters))
+            store.take(scratch / "small", keys.without_weights(key))
+            _zip(scratch / "whole", files).close()
+            store.take(scratch / "whole", key)
+    return key
+
+
+def fetch_weights(name: str) -> None:
+    """Put a model's weights in this machine's cache of the Hub, for `predict` and `export`."""
+    from transformers.utils import is_torch_available
+
+    if not is_torch_available():
+        raise BadInput(
+            "This process has loaded transformers without torch. Predict in a new process, or "
+            "install gpuflow[llm]."
+        )
+    note(f"The base model is {name}")
+    try:
+        hub.fetch_model(name)
+    except Exception as error:
+        if is_disk_full(error):
+            raise
+        raise _hub_error(name, error) from None
+
+
+def saved_token() -> str | None:
+    """Return the token that `hf auth login` has saved, if there is one."""
+    with suppress(ImportError):
+        from huggingface_hub import get_token
+
+        return get_token()
+    return None
+
+
+def _import_transformers(job: Job) -> None:
+    # transformers looks for torch only once, so a machine that will need that gets it now.
+    trains_here = job.target.is_this_machine and not job.environment.python
+    make_importable(text_modules(job.train.quantize) if trains_here else ["transformers"])
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def _on_hub(name: str, token: str | None) -> BaseModel:
+    from huggingface_hub import is_offline_mode, model_info
+
+    repository, revision = hub.hub_name(name)
+    try:
+        if is_offline_mode():
+            folder = hub.fetch_model(name)
+            return BaseModel(f"{HF}{repository}@{folder.name}", folder, _count(_files_of(folder)))
+        info = model_info(repository, revision=revision, token=token)
+        folder = hub.fetch_small_files(pinned := f"{HF}{repository}@{info.sha}", token=token)
+    except Exception as error:
+        if is_disk_full(error):
+            raise
+        raise _hub_error(name, error) from None
+    parameters = info.safetensors.total if info.safetensors else 0
+    base = BaseModel(pinned, folder, parameters, bool(info.gated or info.private))
+    if base.config and not hub.weights_among([each.rfilename for each in info.siblings or ()]):
+        raise base.refusal("it has no weights that transformers loads, such as model.safetensors")
+    return base
+
+
+def _hub_error(name: str, error: Exception) -> Exception:
+    from huggingface_hub import errors
+
+    repository, revision = hub.hub_name(name)
+    if isinstance(error, errors.GatedRepoError):
+        return BadInput(
+            f"model.name: {repository} is gated. Accept its terms at https://huggingface.co/"
+            f"{repository}, and set HF_TOKEN to a token of that account."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return BadInput(
+            f"model.name: the Hub has no model {repository}. Check the name. For a private one, "
+            "set HF_TOKEN. A folder is named as hf:./folder."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return BadInput(f"model.name: {repository} has no revision {revision}")
+    return (TryAgain if hub.is_passing(error) else BadInput)(
+        f"model.name: {repository} cannot be fetched from Hugging Face ({describe(error)}). "
+        "Check the network, or name your own copy as hf:./folder."
+    )
+
+
+def _checked(base: BaseModel, job: Job) -> BaseModel:
+    from transformers.models.auto import modeling_auto as known
+
+    config = base.config
+    if getattr(config, "quantization_config", None):
+        raise base.refusal("it is quantized. Name the original, and set train.quantize to 4bit.")
+    if not job.train.kind.generates:
+        if config.model_type not in known.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+            raise base.refusal(f"transformers has no text classifier for {config.model_type}")
+        return base
+    # BERT and its like are listed as causal too, but have learnt to look ahead.
+    looks_ahead = config.model_type in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    looks_ahead &= not getattr(config, "is_decoder", False)
+    is_listed = config.model_type in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if looks_ahead or config.is_encoder_decoder or not is_listed:
+        raise base.refusal(
+            f"sft needs a causal language model, and this is a {config.model_type}. To classify "
+            "texts with it, set data.text and data.label."
+        )
+    return base
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _small_files(folder: Path) -> list[Path]:
+    return sorted(p for p in folder.iterdir() if p.is_file() and _matches(p.name, hub.SMALL_FILES))
+
+
+def _files_of(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise BadInput(f"model.name: there is no folder {folder}")
+    weights = hub.weights_among(sorted(each.name for each in folder.iterdir()))
+    if not weights and (folder / _CONFIG).exists():
+        raise BadInput(f"model.name: {folder} has no weights, such as model.safetensors")
+    return [*_small_files(folder), *(folder / name for name in weights)]
+
+
+def _version_of(files: list[Path]) -> str:
+    return digest_of([(str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in files])
+
+
+def _name_of(folder: Path, version: str) -> str:
+    return f"{HF}./{folder.name}@{version}"
+
+
+def _count(files: list[Path]) -> int:
+    """Count the weights in the files. A pickle is taken to hold 32-bit numbers."""
+    try:
+        headers = [read_header(each) for each in files if each.suffix == ".safetensors"]
+    except FormatError as error:
+        raise BadInput(f"model.name: {error}") from None
+    pickled = sum(each.stat().st_size // 4 for each in files if each.suffix == ".bin")
+    return pickled + sum(math.prod(at.shape) for each in headers for at in each.extents.values())
+
+
+def _zip(path: Path, files: list[Path]) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(path, "w", strict_timestamps=False)
+    for file in files:
+        archive.write(file, file.name)
+    return archive

@@ -1,0 +1,1 @@
+"""Fine-tunes the models of transformers. Only jobs with an hf: model import this."""
