@@ -104,7 +104,7 @@ def print_ratios(medians, key, *pairs):
 
 
 def _figure(value):
-    digits = 0 if (value or 0) >= 1000 else 1 if (value or 0) > 1 else 4
+    digits = 0 if (value or 0) >= 1000 else 1 if (value or 0) > 5 else 4
     return "" if value is None else f"{value:,.{digits}f}"
 
 

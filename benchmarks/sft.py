@@ -14,7 +14,7 @@ from contest import ROOT, contest, print_ratios, torchrun
 sys.path.insert(0, str(ROOT / "tests"))
 
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, logging
 
 from gpuflow.training.formats.hub import fetch_model
 from gpuflow.training.formats.tokens import TRAINED
@@ -23,12 +23,11 @@ from support.language import TextBench, tickets, write_rows
 
 MODEL, RANK, BATCH, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 8, 2e-4
 # The whole rank, with its scoring. It leaves its peak memory in its attempt's folder.
-TRAIN = """
-import pathlib, resource, sys, torch, gpuflow.training.trainer.main as trainer
+TRAIN = f"""
+import pathlib, runpy, sys, gpuflow.training.trainer.main as trainer
 trainer.main(attempt := pathlib.Path(sys.argv[1]))
-host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-peak = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else host
-(attempt / "peak").write_text(str(peak))
+peak_bytes = runpy.run_path({str(ROOT / "benchmarks/peers/peak.py")!r})["peak_bytes"]
+(attempt / "peak").write_text(str(peak_bytes()))
 """
 FAST = {"activation_checkpointing": False}
 TRL_SETTINGS = {
@@ -61,7 +60,7 @@ def run(argv):
 class Contest:
     def __init__(self, folder, device, rows):
         self.folder, self.device, self.base = folder, device, fetch_model(MODEL)
-        train, self.held_out = mixed_rows(rows, 0), mixed_rows(32, 1)
+        train, self.held_out = mixed_rows(rows, 0), mixed_rows(24, 1)
         write_rows(folder / "train.jsonl", train)
         lora = {"rank": RANK, "alpha": 2 * RANK, "dropout": 0, "targets": None}
         # Both are scored below, alike. So the trainer's own scoring is given only one short row.
@@ -107,12 +106,13 @@ class Contest:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rows", type=int, help="By default 160 on the CPU, and 1,600 on a GPU")
+    parser.add_argument("--rows", type=int, help="By default 80 on the CPU, and 1,600 on a GPU")
     parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=TRL_SETTINGS)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
+    logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
-        rows = given.rows or (160 if given.device == "cpu" else 1600)
+        rows = given.rows or (80 if given.device == "cpu" else 1600)
         own = Contest(Path(scratch), given.device, rows)
         peers = {f"TRL, {n}": lambda n=n: own.trl(TRL_SETTINGS[n]) for n in given.trl}
         lengths = f"{own.lengths[0]} to {own.lengths[-1]} tokens, {sum(own.lengths):,} in all"

@@ -1,13 +1,13 @@
 """TRL's SFTTrainer. Its argument is the task in JSON, with the SFTConfig to add to the defaults."""
 
 import json
-import resource
 import sys
 import time
 from pathlib import Path
 
 import torch
 from datasets import Dataset
+from peak import peak_bytes
 from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
@@ -53,7 +53,6 @@ trainer = SFTTrainer(
     callbacks=[stopwatch := Stopwatch()],
 )
 trainer.train()
-host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-peak = torch.cuda.max_memory_allocated() if on_gpu else host
+peak = peak_bytes()
 trainer.model.save_pretrained(Path(task["folder"], "output"))
 Path(task["result"]).write_text(json.dumps({"seconds": stopwatch.seconds, "bytes": peak}))

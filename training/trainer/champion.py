@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +19,7 @@ from ..tasks.base import Labels
 from ..tasks.objective import Objective
 from ..tasks.registry import TASKS
 from .all_reduce import process_group
+from .allocator import free_unused
 from .recipe import Recipe, Unfit
 from .recipes import recipe_for
 from .scoring import answers_of, first_of_all_ranks
@@ -41,7 +41,6 @@ def main(attempt: Path) -> None:
 
 def score_untuned(recipe: Recipe, objective: Objective) -> dict[str, Any] | None:
     """Return the base model's totals, answers and what it has written, if it can do the task."""
-    _free_memory()
     if (model := recipe.untuned()) is None:
         return None
     _shard_if_asked(model, recipe)
@@ -58,7 +57,7 @@ def score_champion(recipe: Recipe, class_counts: list[int]) -> dict[str, Any]:
     spec, dataset, device = recipe.spec, recipe.dataset, recipe.device
     description = ModelDescription.load(folder := Path(spec.champion_dir or ""))
     learnt = Labels(description.classes, description.preprocessing or {})
-    _free_memory()
+    free_unused()
     try:
         if description.task != spec.settings.task:
             raise Unfit("it was trained for another train.task")
@@ -78,12 +77,6 @@ def score_champion(recipe: Recipe, class_counts: list[int]) -> dict[str, Any]:
     totals = objective.totals(answers) | written.totals
     single = {"answers": first_of_all_ranks(answers.values, feeder), "written": written.answers}
     return {"run_id": description.run_id, "classes": objective.classes, **totals, **single}
-
-
-def _free_memory() -> None:
-    """Free the last model before the next is loaded. Hooks tie its modules into cycles."""
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def _shard_if_asked(model: nn.Module, recipe: Recipe) -> None:

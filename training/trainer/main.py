@@ -19,10 +19,11 @@ from ..tasks.base import Labels
 from ..tasks.objective import Objective, summed
 from ..tasks.registry import TASKS
 from .all_reduce import process_group
+from .allocator import keep_freed_memory, return_freed_memory
 from .champion import score_champion, score_untuned
 from .checkpointing import Checkpointer
 from .loop import DivergedError, TrainingLoop
-from .models import changing_tensors, has_adapter, keep_freed_memory, place
+from .models import changing_tensors, has_adapter, place
 from .optimizers import Optimizer
 from .recipe import Recipe
 from .recipes import recipe_for
@@ -53,9 +54,11 @@ def train(given: TrainerSpec, attempt: Path, device: torch.device) -> None:
 
     # Trying cuDNN's kernels once per shape pays, since the shapes do not change.
     torch.backends.cudnn.benchmark = True
-    if device.type == "cpu":
+    if spec.settings.strategy == "fsdp":
+        return_freed_memory()
+    elif device.type == "cpu":
         keep_freed_memory()
-    else:
+    if device.type == "cuda":
         # torch asks that the steps before a capture are not on the default stream.
         torch.cuda.set_stream(torch.cuda.Stream())
     # The trained model is gone once this returns, so that the others find room.

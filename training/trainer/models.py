@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib.util
 import inspect
 import math
-import platform
 import sys
 from collections.abc import Sequence
 from itertools import pairwise
@@ -176,10 +174,6 @@ def _users_model(name: str, code: Path, offered: dict[str, Any], args: dict[str,
     return model
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_NEVER = -1
-
-
 def place(model: nn.Module, architecture: dict[str, Any], device: torch.device) -> nn.Module:
     """Move the model to the device. Ours use channels last, which a user's may not expect."""
     model.to(device)
@@ -213,11 +207,3 @@ def copy_own_part(whole: Tensor, into: Tensor) -> None:
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning large tensors to the kernel, which must then clear them anew."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, _NEVER)

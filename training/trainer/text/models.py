@@ -16,8 +16,8 @@ from ..models import Pretrained
 from .loss import TokenLosses
 from .packing import FILLER, Pass, attend_by_sequence, group, lay_out
 
-# The tokens of a pass. On the CPU, more than this are no faster, and only take more memory.
-USUAL_PASS_TOKENS = {"cpu": 512, "cuda": 8192}
+# The tokens of a pass, unless one row has more. Larger passes gain little for their memory.
+USUAL_PASS_TOKENS = {"cpu": 256, "cuda": 8192}
 _PROBE_TOKENS = 8
 # How far packing may move the logits, as a share of their spread: in 32 bits, and in 16.
 _ROUNDING, _HALF_ROUNDING = 1e-3, 0.1

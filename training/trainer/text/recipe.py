@@ -17,6 +17,7 @@ from ...formats.memory import ModelSize, footprint
 from ...formats.model import ModelDescription
 from ...formats.shards import Split
 from ...formats.tokens import BadRow, NoTemplate
+from ..allocator import free_unused
 from ..recipe import Recipe, Unfit, Written
 from ..samples import Samples
 from ..step import HALF_TYPES
@@ -49,11 +50,12 @@ class TextRecipe(Recipe):
         room = max(_USABLE_SHARE * self._memory - self._needs.fixed, 0)
         # A language model's passes can be as small as one row. A classifier's is a whole batch.
         rows = settings.batch_size if spec.architecture["num_classes"] else 1
-        fits = rows * self.dataset.features["longest"] * self._needs.kept <= room
+        longest = self.dataset.features["longest"]
+        fits = rows * longest * self._needs.kept <= room
         asked = settings.activation_checkpointing
         self._recomputes = not fits if asked is None else asked
         fitting = room / (self._needs.recomputed if self._recomputes else self._needs.kept)
-        self._pass_tokens = max(1, min(int(fitting), USUAL_PASS_TOKENS[self.device.type]))
+        self._pass_tokens = max(longest, min(int(fitting), USUAL_PASS_TOKENS[self.device.type]))
 
     def new_model(self) -> nn.Module:
         if self.device.type == "cuda" and self._needs.fixed > self._memory:
@@ -120,7 +122,10 @@ class TextRecipe(Recipe):
         return feeder
 
     def untuned(self) -> nn.Module | None:
-        return None if self.spec.architecture["num_classes"] else self._loader.untuned(self._base)
+        if self.spec.architecture["num_classes"]:
+            return None
+        free_unused()
+        return self._loader.untuned(self._base)
 
     def write(self, model: nn.Module, feeder: Any, only_shown: bool = False) -> Written:
         if not isinstance(model, LanguageModel):
