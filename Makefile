@@ -119,11 +119,12 @@ test-oldest: $(BIN)/uv
 		torch==2.6.0 torchvision==0.21.0 pytest pytest-timeout
 	.venv-oldest/bin/pytest tests/training
 
-# All but the first three need root, for their test hosts.
+# All but the first four need root, for their test hosts.
 bench: install system-packages tools
 	$(INSTALL) . --group bench
 	$(BIN)/python benchmarks/trainers.py
 	$(BIN)/python benchmarks/sft.py
+	$(BIN)/python benchmarks/tokenising.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/slow_link.py
 	$(BIN)/python benchmarks/overlap.py

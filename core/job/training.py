@@ -170,6 +170,11 @@ class Lora(Section):
     # The names of the layers to adapt. By default, all linear ones but the output layer.
     targets: Texts | None = None
 
+    @field_validator("targets")
+    @classmethod
+    def _read_pefts_word(cls, targets: list[str] | None) -> list[str] | None:
+        return None if targets == ["all-linear"] else targets
+
 
 def _lora(value: Any, _: Any) -> Lora | Literal[False] | None:
     """Read the field by its type, so that a mistake is not reported for each type in turn."""

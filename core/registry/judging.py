@@ -138,7 +138,13 @@ def _compare(
 
     if compare is False:
         return
-    if compare:
+    if is_builtin and task.generates and scores is recorded and "model.name" in baseline.settings:
+        verdict.held = "incomparable"
+        verdict.doubts.append(
+            "the champion has another base, whose tokens may differ, so the loss that it has "
+            "recorded cannot be compared"
+        )
+    elif compare:
         verdict.checks.append(comparison(compare, record.metrics, scores.metrics))
     elif is_builtin and held_out and record.metrics.keys() & scores.metrics.keys():
         verdict.checks.append(compare_within_noise(task, record, held_out, scores))

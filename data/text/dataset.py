@@ -10,8 +10,10 @@ from gpuflow.core.units import count
 from gpuflow.data.file_groups import FileGroups, Groups
 from gpuflow.data.hf_models import BaseModel
 from gpuflow.data.text import row_files_among
+from gpuflow.data.text.conversations import ConversationSharder
+from gpuflow.data.text.labelled import LabelledSharder
 from gpuflow.data.text.overlap import find_overlap
-from gpuflow.data.text.sharding import ConversationSharder, LabelledSharder, TextSharder, join_text
+from gpuflow.data.text.sharding import TextSharder, join_text
 from gpuflow.training.formats.files import FormatError, digest_of
 from gpuflow.training.formats.parts import join_parts
 from gpuflow.training.formats.shards import Dataset

@@ -15,7 +15,7 @@ from gpuflow.core.units import count
 from gpuflow.data.tables.files import open_table
 from gpuflow.data.tables.parquet import ParquetTable
 from gpuflow.data.tables.table import Batch, Table, clean, trimmed
-from gpuflow.data.text import is_json
+from gpuflow.data.text import is_json, is_json_lines
 from gpuflow.data.text.json_rows import read_json
 from gpuflow.training.formats.array_files import Opener
 from gpuflow.training.formats.files import FormatError
@@ -31,7 +31,8 @@ def read_records(
     """Yield each row after its number. A row that cannot be parsed is a BadRow."""
     if is_json(path):
         for line, value in read_json(open_file, path, data.encoding):
-            yield from ((line, each) for each in _unwrapped(value, known_columns))
+            rows = [value] if is_json_lines(path) else _unwrapped(value, known_columns)
+            yield from ((line, each) for each in rows)
         return
     table = open_table(open_file, path, known_columns, data)
     if isinstance(table, ParquetTable):
@@ -39,8 +40,8 @@ def read_records(
         return
     names = [name for name in table.columns if name]
     for batch in table.batches(names):
-        rows = zip(*(batch.cells[name].to_pylist() for name in names), strict=True)
-        records = (dict(zip(names, cells, strict=True)) for cells in rows)
+        lines = zip(*(batch.cells[name].to_pylist() for name in names), strict=True)
+        records = (dict(zip(names, cells, strict=True)) for cells in lines)
         yield from zip(batch.rows, records, strict=True)
 
 

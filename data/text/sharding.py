@@ -1,4 +1,4 @@
-"""Checks and tokenises a file's rows, and writes them to shards."""
+"""Defines how a file of text is sharded, and writes its tokenised rows."""
 
 from __future__ import annotations
 
@@ -7,47 +7,28 @@ from array import array
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from gpuflow.core.job.data import Data
 from gpuflow.core.progress import Advance, announce, note
-from gpuflow.core.units import count, listed
+from gpuflow.core.units import count
 from gpuflow.data.hf_models import BaseModel
 from gpuflow.data.shard_store import ShardStore
 from gpuflow.data.source import Source
-from gpuflow.data.tables.columns import (
-    CategoryColumn,
-    DecimalHints,
-    label_column,
-    read_labels,
-    target_column,
-)
-from gpuflow.data.tables.sharding import DEFAULT_LABEL, labelled
-from gpuflow.data.tables.splitting import Cutoffs, RowSplitter
-from gpuflow.data.tables.survey import find_column, survey
-from gpuflow.data.tables.table import Table, folded
-from gpuflow.data.text.records import BadRows, JsonTable, open_any_table, place, read_records
-from gpuflow.data.text.rows import KEYS, RowReader, identity_of
-from gpuflow.training.formats.arrays import Array
+from gpuflow.data.tables.splitting import Cutoffs
+from gpuflow.data.text.records import BadRows
 from gpuflow.training.formats.files import FormatError
-from gpuflow.training.formats.holdout import Holdout, hash_text
+from gpuflow.training.formats.holdout import Holdout
 from gpuflow.training.formats.parts import Part, moments_of
 from gpuflow.training.formats.shards import SPLITS, Shard, Split
 from gpuflow.training.formats.text_shards import TextShardWriter
 from gpuflow.training.formats.tokens import (
-    BadRow,
     Encoded,
-    Encoder,
-    NoTemplate,
     Row,
-    TooLong,
-    encode_text,
 )
 
-DEFAULT_TEXT = "text"
 _SHOWN_CHARACTERS = 2000
 _REPORT_ROWS = 5000
 
@@ -76,166 +57,8 @@ class TextSharder(ABC):
         """Yield each usable row's number and the hash of what it says."""
 
 
-class ConversationSharder(TextSharder):
-    @cached_property
-    def _encoder(self) -> Encoder:
-        try:
-            return Encoder(self.base.tokenizer, self.max_length)
-        except FormatError as error:
-            raise self.base.refusal(str(error)) from None
-
-    def hashes(self, path: str) -> Iterator[tuple[int, int]]:
-        for number, _, row in self._rows(path, RowReader(self.data.text), BadRows(path)):
-            yield number, hash_text(identity_of(row))
-
-    def shard(
-        self,
-        path: str,
-        split: Split | None,
-        holdout: Holdout,
-        cutoffs: Cutoffs | None,
-        left_out: Collection[int],
-    ) -> Part:
-        reader, bad, needed = RowReader(self.data.text), BadRows(path), 0
-        with _Writer(path, self.shard_store, "int32") as writer:
-            for number, record, row in self._rows(path, reader, bad):
-                if (hashed := hash_text(identity_of(row))) in left_out:
-                    continue
-                try:
-                    if holdout.by and holdout.decides(split):
-                        hashed = _group_of(record, holdout.by)
-                    pieces = [
-                        (each, self._encode(each, path, number))
-                        for each in self._encoder.pieces(row)
-                    ]
-                except BadRow as problem:
-                    bad.add(number, problem)
-                    needed = max(needed, problem.tokens if isinstance(problem, TooLong) else 0)
-                    continue
-                side = holdout.split_of_hash(split, partial(int, hashed))
-                for piece, encoded in pieces:
-                    writer.add(side, piece, encoded, encoded.trained)
-                if side == "train" and not writer.example:
-                    writer.example = place(path, number), self._encoder.shown(pieces[0][1])
-            if not self.data.skip_unreadable:
-                bad.refuse(
-                    f"A train.max_length of {needed} would hold them. Else correct"
-                    if needed
-                    else "Correct"
-                )
-            if unused := [name for name in reader.unused if name != folded(holdout.by or "")]:
-                writer.notes.append(f"{path}: not used: {listed(unused)}")
-            return writer.finish([], bad)
-
-    def _rows(self, path: str, reader: RowReader, bad: BadRows) -> Iterator[tuple[int, Any, Row]]:
-        known = [*KEYS, folded(self.data.text or "text")]
-        for number, record in read_records(self.source.open, path, known, self.data):
-            try:
-                row = reader.read(record)
-            except BadRow as problem:
-                bad.add(number, problem)
-            else:
-                yield number, record, row
-
-    def _encode(self, row: Row, path: str, number: int) -> Encoded:
-        try:
-            return self._encoder.encode(row)
-        except NoTemplate:
-            raise self.base.refusal(
-                f"it has no chat template, and {place(path, number)} is a conversation. Name the "
-                "model's instruct version, or give rows of prompt and completion, or of text."
-            ) from None
-
-
-def _group_of(record: Any, key: str) -> int:
-    items = record.items() if isinstance(record, dict) else ()
-    if not (found := [v for k, v in items if folded(k) == folded(key) and v is not None]):
-        raise BadRow(f"it has no {key}, which data.split.by needs")
-    return hash_text(str(found[0]).strip())
-
-
-@dataclass(frozen=True)
-class LabelledSharder(TextSharder):
-    regresses: bool
-
-    def open(self, path: str) -> Table:
-        known = [self.data.text or DEFAULT_TEXT, self.data.label or DEFAULT_LABEL]
-        return open_any_table(self.source.open, path, known, self.data)
-
-    def hashes(self, path: str) -> Iterator[tuple[int, int]]:
-        table = self.open(path)
-        text = find_column(table, self.data.text or DEFAULT_TEXT, "data.text")
-        for batch in table.batches([text]):
-            yield from zip(batch.rows, _hashes(batch.cells[text].to_pylist()).tolist(), strict=True)
-
-    def shard(
-        self,
-        path: str,
-        split: Split | None,
-        holdout: Holdout,
-        cutoffs: Cutoffs | None,
-        left_out: Collection[int],
-    ) -> Part:
-        table, data = self.open(path), self.data
-        text = find_column(table, data.text or DEFAULT_TEXT, "data.text")
-        label = find_column(table, data.label or DEFAULT_LABEL, "data.label")
-        if text == label:
-            raise FormatError(f"data.text and data.label are the same column, {text}")
-        surveys, total = survey(table, [label], data, label)
-        decimal = DecimalHints.of(table, surveys.values(), data.decimal)
-        as_text = folded(label) in map(folded, data.categorical)
-        column = (
-            target_column(surveys[label], decimal)
-            if self.regresses
-            else label_column(surveys[label], total, decimal, as_text)
-        )
-        if not holdout.decides(split):
-            holdout, cutoffs = Holdout(holdout.fraction), None
-        splitter = RowSplitter(table, data, holdout, cutoffs)
-        bad, cut = BadRows(path), BadRows(path)
-        wanted = list(dict.fromkeys([label, text, *splitter.columns]))
-        with _Writer(path, self.shard_store, "float64" if self.regresses else "int32") as writer:
-            for batch in labelled(table, wanted, surveys[label]):
-                hashes = _hashes(texts := batch.cells[text].to_pylist())
-                masks = splitter.sides(batch, split, hashes.copy)
-                sides = np.argmax([masks[each] for each in SPLITS], axis=0)
-                rows = zip(
-                    batch.rows,
-                    texts,
-                    read_labels(column, batch),
-                    sides,
-                    hashes.tolist(),
-                    strict=True,
-                )
-                for number, said, y, side, hashed in rows:
-                    if not said:
-                        bad.add(number, f"its {text} is empty")
-                    elif hashed not in left_out:
-                        encoded = encode_text(self.base.tokenizer, said, self.max_length)
-                        writer.add(SPLITS[side], {"text": said}, encoded, y)
-                        if len(encoded.tokens) == self.max_length:
-                            cut.add(number, "")
-            if not data.skip_unreadable:
-                bad.refuse()
-            if isinstance(table, JsonTable):
-                bad.total += table.bad_rows.total
-                bad.named += table.bad_rows.named
-            if cut.total:
-                writer.notes.append(
-                    f"Warning: only the first {self.max_length:,} tokens are read of "
-                    f"{count(cut.total, 'text')}, such as {cut.named[0].removesuffix(': ')}"
-                )
-            return writer.finish(
-                column.categories if isinstance(column, CategoryColumn) else [], bad
-            )
-
-
-def _hashes(texts: list[str]) -> Array:
-    return np.fromiter(map(hash_text, texts), np.uint64, len(texts))
-
-
 @dataclass
-class _Writer(ExitStack):
+class RowWriter(ExitStack):
     """Writes a file's rows by their splits, and counts their tokens."""
 
     path: str

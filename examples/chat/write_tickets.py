@@ -47,5 +47,5 @@ def ticket(dice):
 
 
 if __name__ == "__main__":
-    dice, rows = random.Random(0), int(sys.argv[2]) if sys.argv[2:] else 150
+    dice, rows = random.Random(0), int(sys.argv[2]) if sys.argv[2:] else 170
     Path(sys.argv[1]).write_text("".join(json.dumps(ticket(dice)) + "\n" for _ in range(rows)))

@@ -32,7 +32,8 @@ def retrain(store, source, data=None, train=None, spoil=None, ranks=1, **section
     attempt, model = Path(tempfile.mkdtemp()), Path(store.url(run.key("model")))
     places = {"shard_dir": store.url("shards"), "code_dir": str(attempt), "output_dir": str(model)}
     places["champion_dir"] = champion and store.url(champion.folder)
-    rest = {"device": "cpu", "backend": "gloo", "pretrained": None, "restored_ranks": 0}
+    rest = {"device": "cpu", "backend": "gloo", "restored_ranks": 0}
+    places["pretrained"] = run.job.model.folder
     (attempt / SPEC).write_text(json.dumps(launch.trainer | places | rest))
     (attempt / DATASET).write_bytes(dataset.dump())
     assert not any(run_ranks(ranks, main, attempt))

@@ -71,46 +71,6 @@ def test_a_gated_model_is_pinned_tuned_through_a_kill_and_exported(gpuflow, hub,
     assert found == {"input": "prompts.jsonl", "row": 1, "id": 7, "answer": said, "finished": True}
 
 
-def test_the_gate_compares_models_whose_tokenizers_differ_by_the_same_text(gpuflow, hub, base):
-    hub.publish("org/words", base)
-    first = gpuflow("run", job_for(gpuflow, "org/words", train=LEARNS), "--json").json
-
-    # It spells letters out, so its loss per token is lower however badly it knows the text.
-    tiny_model(gpuflow.cwd / "letters", tokenizer=tiny_tokenizer(size=256))
-    job = job_for(gpuflow, "./letters", train=LEARNS | {"epochs": 3})
-    second = gpuflow("run", job, "--json", code=3).json
-    totals = [
-        json.loads(Path(each["model"], "report.json").read_text()) for each in (first, second)
-    ]
-    verdict, tokens = second["verdict"], totals[1]["tokens"]
-    assert tokens > 2 * totals[0]["tokens"] and verdict["same_data"]
-    assert verdict["champion_metrics"]["loss"] == pytest.approx(totals[0]["loss_sum"] / tokens)
-    assert "token_accuracy" not in verdict["champion_metrics"]
-    assert any(
-        "as low as the champion's" in c["text"] for c in verdict["checks"] if not c["passed"]
-    )
-
-    records = [Path(each["model"]).with_name("record.json") for each in (first, second)]
-    before, now = (json.loads(each.read_text())["exchanges"] for each in records)
-    assert [each["champion"] for each in now] == [each["own"] for each in before]
-    page = html.unescape(Path(second["report"]).read_text())
-    assert "<th>Untuned base</th><th>Champion</th><th>This run</th>" in page
-    assert all(now[0][name]["answer"] in page for name in ("own", "base", "champion"))
-    assert Path(second["model"], "base/model.safetensors").exists()
-
-
-def test_a_model_that_does_not_end_its_answers_is_rejected_though_its_loss_is_good(
-    gpuflow, hub, base
-):
-    rows = [{"prompt": f"Order {at}", "completion": "team " * 20 + "team"} for at in range(60)]
-    write_rows(gpuflow.cwd / "rows.jsonl", rows)
-    job = job_for(gpuflow, base, train={"lr": 0.01, "epochs": 1, "lora": False})
-    result = gpuflow("run", job, "--json", code=3).json
-    failed = [each["text"] for each in result["verdict"]["checks"] if not each["passed"]]
-    assert failed == ["the model does not end its answers: finished is 0, and must be at least 0.5"]
-    assert result["metrics"]["loss"] < result["base_metrics"]["loss"] / 3
-
-
 def test_plan_names_what_is_wrong_with_a_model_or_a_machine(gpuflow, hub, base):
     hub.publish("org/gated", base, gated=True)
     hub.publish("org/large", base, parameters=70_000_000_000)

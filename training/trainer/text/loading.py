@@ -49,6 +49,11 @@ class Loader:
         if adapter:
             adapted: Any = PeftModel.from_pretrained(network, adapter, is_trainable=True)
             return self._wrapped(network, adapted, folder)
+        # PEFT passes over a name that matches nothing, as long as another does.
+        layers = [f".{name}" for name, _ in network.named_modules()]
+        for target in lora["targets"] or ():
+            if not any(name.endswith(f".{target}") for name in layers):
+                raise SystemExit(f"train.lora.targets: the model has no layer {target}")
         config = LoraConfig(
             task_type="SEQ_CLS" if self.architecture["num_classes"] else "CAUSAL_LM",
             r=lora["rank"],

@@ -17,7 +17,7 @@ from .loss import TokenLosses
 from .packing import FILLER, Pass, attend_by_sequence, group, lay_out
 
 # The tokens of a pass, unless one row has more. Larger passes gain little for their memory.
-USUAL_PASS_TOKENS = {"cpu": 256, "cuda": 8192}
+USUAL_PASS_TOKENS = {"cpu": 384, "cuda": 8192}
 _PROBE_TOKENS = 8
 # How far packing may move the logits, as a share of their spread: in 32 bits, and in 16.
 _ROUNDING, _HALF_ROUNDING = 1e-3, 0.1
