@@ -106,13 +106,13 @@ class Contest:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rows", type=int, help="By default 80 on the CPU, and 1,600 on a GPU")
+    parser.add_argument("--rows", type=int, help="By default 48 on the CPU, and 1,600 on a GPU")
     parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=TRL_SETTINGS)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
-        rows = given.rows or (80 if given.device == "cpu" else 1600)
+        rows = given.rows or (48 if given.device == "cpu" else 1600)
         own = Contest(Path(scratch), given.device, rows)
         peers = {f"TRL, {n}": lambda n=n: own.trl(TRL_SETTINGS[n]) for n in given.trl}
         lengths = f"{own.lengths[0]} to {own.lengths[-1]} tokens, {sum(own.lengths):,} in all"

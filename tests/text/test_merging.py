@@ -8,7 +8,6 @@ from gpuflow.cli.export import export
 from gpuflow.core.errors import BadInput
 from gpuflow.training.formats.model import ModelDescription
 from gpuflow.training.trainer.text.loading import Loader
-from gpuflow.training.trainer.text.models import TextModel
 from gpuflow.training.trainer.text.saving import add_base, save_model
 from support.language import LORA, tiny_model
 
@@ -57,7 +56,7 @@ def test_plain_transformers_gives_the_tuned_models_logits(tmp_path, settings):
 
 def test_a_merge_that_loses_the_adapter_is_caught(tmp_path, monkeypatch):
     tuned(tmp_path)
-    monkeypatch.setattr(TextModel, "merge_adapter", lambda model: model.adapted.unload())
+    monkeypatch.setattr(Loader, "merged", lambda loader, folder: loader.untuned(folder / "base"))
     with pytest.raises(BadInput, match="outputs differ from its own"):
         export(str(tmp_path / "model"), tmp_path / "merged", "merged")
 

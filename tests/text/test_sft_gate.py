@@ -36,7 +36,7 @@ def test_models_whose_tokenizers_differ_are_compared_on_the_same_text(tune, tmp_
     assert first.verdict.passed and Path(first.model, "base/model.safetensors").exists()
     # It spells words out, so its loss per token is lower although it knows the text less well.
     letters = tiny_model(tmp_path / "letters", tokenizer=tiny_tokenizer(size=256))
-    second = tune(letters, epochs=3)
+    second = tune(letters, epochs=2)
     assert second.metrics["loss"] < first.metrics["loss"]
     champion, tokens = second.verdict.champion_metrics, totals(second)["tokens"]
     assert champion["loss"] == pytest.approx(totals(first)["loss_sum"] / tokens)

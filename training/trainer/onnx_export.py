@@ -62,7 +62,10 @@ def export_onnx(folder: Path, description: ModelDescription, into: Path) -> str:
     traced, checked = (_samples(predictor, rows) for rows in (_TRACED_ROWS, _CHECKED_ROWS))
     expected = [each.get("probabilities", each["label"]) for each in predictor.predict(checked)]
     if isinstance(predictor, TextPredictor):
-        predictor.model.merge_adapter()
+        from .text.loading import Loader
+
+        loader = Loader.of(description, torch.device("cpu"), torch.float32)
+        predictor.model = loader.merged(folder.absolute())
         predictor.model.tokenizer.save_pretrained(into)
     _write_graph(_Served(predictor).eval(), _inputs(predictor, traced), output, into / MODEL)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ from .models import LanguageModel, TextClassifier, TextModel
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+# PEFT says this of GPT-2's layers, and then does the right thing.
+warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")
 
 
 @dataclass(frozen=True)
@@ -75,9 +78,26 @@ class Loader:
             return self.untuned(folder)
         from peft import PeftModel
 
-        base = folder / BASE if (folder / BASE).is_dir() else find_base(self.architecture["name"])
-        network = self._network(base, self.frozen_type)[0]
+        network = self._base_of(folder, find_base)
         return self._wrapped(network, PeftModel.from_pretrained(network, folder), folder)
+
+    def merged(self, folder: Path) -> TextModel:
+        """Load a model folder with any adapter added into the weights, for export."""
+        if not self.architecture["lora"]:
+            return self.untuned(folder)
+        from peft import PeftModel
+
+        network = self._base_of(folder, fetch_model)
+        if self.architecture["quantize"]:
+            # The adapter has learnt beside the rounded weights, and rounding the sum would lose it.
+            network = network.dequantize(self.frozen_type)
+            network.is_loaded_in_4bit = False
+        network = PeftModel.from_pretrained(network, folder).merge_and_unload()
+        return self._wrapped(network, None, folder)
+
+    def _base_of(self, folder: Path, find_base: Callable[[str], Path]) -> Any:
+        base = folder / BASE if (folder / BASE).is_dir() else find_base(self.architecture["name"])
+        return self._network(base, self.frozen_type)[0]
 
     def _network(self, folder: Path, dtype: torch.dtype) -> tuple[Any, list[str]]:
         """Return the network, and the names of the layers that its files have no weights for."""
@@ -104,6 +124,10 @@ class Loader:
         network, found = kind.from_pretrained(
             folder, output_loading_info=True, trust_remote_code=False, **options
         )
+        # On some CPUs, bitsandbytes would repack the weights for inference at the first scoring.
+        for layer in network.modules():
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False
         absent = sorted({*found["missing_keys"], *(each[0] for each in found["mismatched_keys"])})
         in_body = [name for name in absent if name.startswith(f"{network.base_model_prefix}.")]
         unexpected = [name for name in in_body if "pooler" not in name]

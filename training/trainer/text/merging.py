@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...formats.files import FormatError
 from ...formats.model import ModelDescription
+from ..allocator import free_unused
 from .loading import Loader
 from .models import LanguageModel, TextModel
 
@@ -33,7 +34,10 @@ def export_merged(folder: Path, description: ModelDescription, into: Path) -> st
     model = loader.trained(folder.absolute()).eval()
     probes = _probes(model)
     expected = _log_probabilities(model, probes)
-    model.merge_adapter()
+    # One model at a time is in memory.
+    del model
+    free_unused()
+    model = loader.merged(folder.absolute())
     if isinstance(model, LanguageModel):
         # Its own method refuses the sampling settings that many published models have.
         generation = model.network.generation_config
@@ -44,6 +48,7 @@ def export_merged(folder: Path, description: ModelDescription, into: Path) -> st
         model.network.save_pretrained(into)
     model.tokenizer.save_pretrained(into)
     del model
+    free_unused()
 
     plain = replace(loader, architecture=loader.architecture | {"quantize": None})
     exported = plain.untuned(into).eval()

@@ -43,15 +43,6 @@ class TextModel(Pretrained):
     def encode(self, row: Row) -> Encoded:
         return encode_text(self.tokenizer, row["text"], self.max_length)
 
-    def merge_adapter(self) -> None:
-        """Add the adapter into the network's own weights, for export."""
-        if not self.adapted:
-            return
-        if getattr(self.network, "is_quantized", False):
-            # The adapter has learnt beside the rounded weights, and rounding the sum would lose it.
-            self.network.dequantize(self.frozen_type)
-        self.network = self.adapted.merge_and_unload()
-
 
 class TextClassifier(TextModel):
     def forward(self, rows: Sequence[Encoded]) -> Tensor:
@@ -97,7 +88,7 @@ class LanguageModel(TextModel):
 
     @torch.no_grad()
     def start_packing(self) -> bool:
-        """Pack rows from now on, if that is seen to change nothing. Return whether it does not.
+        """Pack rows from now on, if that is seen to change nothing. Return whether they are.
 
         Masks do not keep rows apart in recurrent or convolutional layers, and some models ignore
         the positions that they are given.
