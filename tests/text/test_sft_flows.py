@@ -90,7 +90,7 @@ def test_plan_names_what_is_wrong_with_a_model_or_a_machine(gpuflow, hub, base):
     ("kind", "train"),
     [
         ("distilbert", {"task": "classification"}),
-        pytest.param("distilbert", {"task": "regression", "lora": True}, marks=pytest.mark.chaos),
+        pytest.param("distilbert", {"task": "regression", "lora": True}, marks=pytest.mark.models),
     ],
 )
 def test_texts_are_labelled_alike_by_predict_transformers_and_onnx(gpuflow, tmp_path, kind, train):
@@ -127,7 +127,7 @@ def test_texts_are_labelled_alike_by_predict_transformers_and_onnx(gpuflow, tmp_
         assert labels == [each["label"] for each in found]
 
 
-@pytest.mark.chaos
+@pytest.mark.models
 def test_hosts_fetch_the_weights_once_and_a_retrain_starts_from_the_champion(
     gpuflow, network, base
 ):

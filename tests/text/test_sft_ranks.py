@@ -99,7 +99,7 @@ def test_only_the_adapter_crosses_the_link(bench, monkeypatch, strategy):
     assert [size for size in sent if size > 100] == [adapter] * 3
 
 
-@pytest.mark.chaos
+@pytest.mark.models
 def test_with_fsdp_no_rank_ever_holds_the_whole_model(tmp_path, monkeypatch):
     sizes = {"num_hidden_layers": 24, "hidden_size": 256, "intermediate_size": 4096}
     base = tiny_model(tmp_path / "base", dtype=torch.bfloat16, initializer_range=0.02, **sizes)
@@ -125,7 +125,7 @@ def test_large_weights_are_written_in_parts_that_transformers_loads(tmp_path, mo
     assert model.tokenizer.decode(stored.generation_config.eos_token_id) == "</s><|im_end|>"
 
 
-@pytest.mark.parametrize("lora", [LORA, pytest.param(None, marks=pytest.mark.chaos)])
+@pytest.mark.parametrize("lora", [LORA, pytest.param(None, marks=pytest.mark.models)])
 def test_fsdp_stops_early_and_resumes_on_other_ranks_as_ddp_does(tmp_path, lora):
     base = tiny_model(tmp_path / "base", intermediate_size=8192, initializer_range=0.05)
     # Training soon makes this answer less likely, so an early epoch is the best.

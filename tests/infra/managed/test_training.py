@@ -247,3 +247,17 @@ def test_a_sign_in_by_databrickscfg_lasts_the_whole_run(
     assert not cloud.left
     with pytest.raises(GpuflowError, match="cannot configure default credentials"):
         databricks.run(target={"host": "other.cloud.databricks.com"})
+
+
+@pytest.mark.models
+def test_a_language_models_image_is_given_the_libraries_and_a_folders_weights(vertex, tmp_path):
+    from support.language import tickets, tiny_model, write_rows
+
+    result = vertex.run(
+        nodes=2,
+        data={"source": str(write_rows(tmp_path / "rows.jsonl", tickets(120)))},
+        model={"name": f"hf:{tiny_model(tmp_path / 'base')}"},
+        train={"lr": 0.01, "epochs": 8, "batch_size": 4},
+    )
+    assert result.verdict.passed and vertex.stored(result, "requirements.zip")
+    assert vertex.stored(result, "model/base/model.safetensors")
