@@ -95,7 +95,8 @@ def main() -> None:
     # With the default of 700, a fifth of the time of imports goes into searching for garbage.
     gc.set_threshold(50_000)
     # Spares the interpreter a last search for garbage among all that Prefect has imported.
-    atexit.register(gc.freeze)
+    # Triton, which transformers imports, would report what is then left as leaks.
+    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
     try:
         app()
     except Exception as error:

@@ -203,25 +203,33 @@ def _hub_error(name: str, error: Exception) -> Exception:
 
 
 def _checked(base: BaseModel, job: Job) -> BaseModel:
-    from transformers.models.auto import modeling_auto as known
-
     config = base.config
     if getattr(config, "quantization_config", None):
         raise base.refusal("it is quantized. Name the original, and set train.quantize to 4bit.")
     if not job.train.kind.generates:
-        if config.model_type not in known.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+        if not _has_head(config, "ForSequenceClassification"):
             raise base.refusal(f"transformers has no text classifier for {config.model_type}")
         return base
     # BERT and its like are listed as causal too, but have learnt to look ahead.
-    looks_ahead = config.model_type in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    looks_ahead &= not getattr(config, "is_decoder", False)
-    is_listed = config.model_type in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    looks_ahead = _has_head(config, "ForMaskedLM") and not getattr(config, "is_decoder", False)
+    is_listed = _has_head(config, "ForCausalLM") or _has_head(config, "LMHeadModel")
     if looks_ahead or config.is_encoder_decoder or not is_listed:
         raise base.refusal(
             f"sft needs a causal language model, and this is a {config.model_type}. To classify "
             "texts with it, set data.text and data.label."
         )
     return base
+
+
+def _has_head(config: Any, head: str) -> bool:
+    """Go by the names of transformers' classes, since its own tables of them need torch."""
+    import transformers
+
+    text = getattr(config, "text_config", config)
+    own = (type(each).__name__.removesuffix("Config") for each in (config, text))
+    names = {f"{stem}{head}".lower() for each in own for stem in (each, each.removesuffix("Text"))}
+    is_saved_so = any(each.endswith(head) for each in config.architectures or ())
+    return is_saved_so or any(name.lower() in names for name in dir(transformers))
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

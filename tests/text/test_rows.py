@@ -5,6 +5,8 @@ import gzip
 import io
 import json
 import re
+import subprocess
+import sys
 import tracemalloc
 import zipfile
 
@@ -230,6 +232,23 @@ def test_a_model_that_cannot_do_the_task_is_refused(shard, clean, tmp_path):
         file.unlink()
     with pytest.raises(BadInput, match="tokenizer"):
         shard(tmp_path / "clean.jsonl", model=plain)
+
+
+WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+from gpuflow.core.job.schema import job_from
+from gpuflow.core.store import open_store
+from gpuflow.data.sharding import shard_dataset
+sections = {"data": {"source": sys.argv[1]}, "model": {"name": "hf:" + sys.argv[2]}}
+job = job_from({"name": "x", "target": {"kind": "ssh", "hosts": ["a"]}, **sections})
+print(shard_dataset(job, open_store(sys.argv[3])).layout)
+"""
+
+
+def test_a_laptop_with_no_torch_makes_the_same_shards(clean, base, tmp_path):
+    argv = [sys.executable, "-c", WITHOUT_TORCH, tmp_path / "clean.jsonl", base, tmp_path / "other"]
+    assert subprocess.check_output(argv, text=True).strip() == clean.dataset.layout
 
 
 def test_a_json_list_is_read_in_bounded_memory(tmp_path):

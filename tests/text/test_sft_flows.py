@@ -1,6 +1,5 @@
 """Fine-tuning as a user runs it, with tiny models on a stand-in for the Hub."""
 
-import html
 import json
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from support.fine_tuning import documented_answer, kill_a_rank
 from support.hub import TOKEN, hub_server
-from support.language import tickets, tiny_model, tiny_tokenizer, write_rows
+from support.language import tickets, tiny_model, write_rows
 
 pytestmark = pytest.mark.slow
 

@@ -20,7 +20,9 @@ ROWS = tickets(120)
 def tune(store, base, tmp_path):
     def tune(model=base, rows=ROWS, gate=None, **train):
         name = f"{len(json.dumps(rows))}.jsonl"
-        source = tmp_path / name if (tmp_path / name).exists() else write_rows(tmp_path / name, rows)
+        source = (
+            tmp_path / name if (tmp_path / name).exists() else write_rows(tmp_path / name, rows)
+        )
         train = {"lr": 0.01, "epochs": 8, "lora": False} | train
         return retrain(store, source, train=train, model={"name": f"hf:{model}"}, gate=gate)
 

@@ -81,7 +81,9 @@ def test_mlflow_answers_as_predict(model, tmp_path, monkeypatch):
 
 def test_a_deployed_model_outlives_its_folder(store, base, tmp_path):
     folder = shutil.copytree(base, tmp_path / "mine")
-    job = job_from({"name": "x", "data": {"source": "rows.jsonl"}, "model": {"name": f"hf:{folder}"}})
+    job = job_from(
+        {"name": "x", "data": {"source": "rows.jsonl"}, "model": {"name": f"hf:{folder}"}}
+    )
     before = find_base_model(job)
     known, bundle = (before.name, before.size, before.tokenizer_version), store_bundle(job, store)
     shutil.rmtree(folder)
