@@ -84,6 +84,13 @@ def _options(
     pass
 
 
+def _skip_last_collection() -> None:
+    """Spare the interpreter a last search for garbage among all that Prefect has imported."""
+    # Triton, which transformers imports, would report what is then left as leaks.
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         # nohup has set SIGHUP to be ignored, and means it.
@@ -94,9 +101,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # With the default of 700, a fifth of the time of imports goes into searching for garbage.
     gc.set_threshold(50_000)
-    # Spares the interpreter a last search for garbage among all that Prefect has imported.
-    # Triton, which transformers imports, would report what is then left as leaks.
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+    atexit.register(_skip_last_collection)
     try:
         app()
     except Exception as error:
