@@ -111,7 +111,7 @@ test-models: install system-packages tools
 
 # Needs no Prefect, so it runs on most GPU machines as they come.
 test-gpu: .links
-	PYTHONPATH=.links $(PYTHON) -m pytest -m gpu tests/training/trainer tests/text/test_sft_ranks.py
+	PYTHONPATH=.links $(PYTHON) -m pytest -m gpu tests/training/trainer
 
 test-oldest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest

@@ -115,8 +115,15 @@ def import_libraries(description: ModelDescription, folder: Path, more: Sequence
         make_importable([*TORCH, *more])
         return
     make_importable([*text_modules(architecture["quantize"]), *more])
+    from transformers.utils import is_torch_available
+
     from gpuflow.data.hf_models import fetch_weights
 
+    if not is_torch_available():
+        raise BadInput(
+            "This process has loaded transformers without torch. Predict in a new process, or "
+            "install gpuflow[llm]."
+        )
     if architecture["lora"] and not (folder / BASE).is_dir():
         fetch_weights(architecture["name"])
 

@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
-import math
 import os
 import zipfile
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from gpuflow.core.errors import BadInput, TryAgain, describe, is_disk_full
-from gpuflow.core.home import gpuflow_home, scratch_folder
+from gpuflow.core.home import gpuflow_home
 from gpuflow.core.job.schema import Job
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
 from gpuflow.core.torch_environment import make_importable, text_modules
-from gpuflow.core.units import size
+from gpuflow.data.hf_folders import (
+    CONFIG,
+    PARAMETERS,
+    count_weights,
+    matches,
+    model_files,
+    small_files,
+    version_of,
+)
 from gpuflow.training.formats import hub
-from gpuflow.training.formats.files import FormatError, digest_of, sha256_of
+from gpuflow.training.formats.files import digest_of, sha256_of
 from gpuflow.training.formats.memory import ModelSize
 from gpuflow.training.formats.spec import HF
-from gpuflow.training.formats.tensorfile import read_header
 from gpuflow.training.formats.tokens import context_length, load_tokenizer
 
-_CONFIG = "config.json"
-# In a folder's stored files, this one holds its number of parameters.
-_PARAMETERS = "gpuflow-parameters"
 _USUAL_LENGTH, _USUAL_CLASSIFIERS_LENGTH = 2048, 512
 
 
@@ -47,15 +48,16 @@ class BaseModel:
     def config(self) -> Any:
         from transformers import AutoConfig
 
-        if not (self.folder / _CONFIG).exists():
+        if not (self.folder / CONFIG).exists():
             is_adapter = (self.folder / "adapter_config.json").exists()
             remedy = " It is an adapter: merge it with `gpuflow export`." if is_adapter else ""
-            raise self.refusal(f"it has no {_CONFIG}, so it is no model of transformers.{remedy}")
+            raise self.refusal(f"it has no {CONFIG}, so it is no model of transformers.{remedy}")
         try:
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
-            problem = "it brings code of its own, which is not run" * ("custom code" in str(error))
-            raise self.refusal(problem or f"transformers cannot load it: {error}") from None
+            if "custom code" in str(error):
+                raise self.refusal("it brings code of its own, which is not run") from None
+            raise self.refusal(f"transformers cannot load it: {error}") from None
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -75,11 +77,15 @@ class BaseModel:
     @cached_property
     def tokenizer_version(self) -> str:
         others = "config.json", "generation_config.json", "*.index.json"
-        files = (each for each in _small_files(self.folder) if not _matches(each.name, others))
+        files = (each for each in small_files(self.folder) if not matches(each.name, others))
         return digest_of([(each.name, sha256_of(each)) for each in files])
 
+    @property
+    def context(self) -> int:
+        return context_length(self.config, self.tokenizer)
+
     def max_length(self, job: Job) -> int:
-        most, asked = context_length(self.config, self.tokenizer), job.train.max_length
+        most, asked = self.context, job.train.max_length
         if asked and asked > most:
             raise BadInput(f"train.max_length: {self.name} takes at most {most:,} tokens")
         usual = _USUAL_LENGTH if job.train.kind.generates else _USUAL_CLASSIFIERS_LENGTH
@@ -94,8 +100,10 @@ def find_base_model(job: Job, token: str | None = None) -> BaseModel:
     _import_transformers(job)
     if not job.model.folder:
         return _checked(_on_hub(job.model.name, token), job)
-    folder, files = Path(job.model.folder), _files_of(Path(job.model.folder))
-    return _checked(BaseModel(_name_of(folder, _version_of(files)), folder, _count(files)), job)
+    folder, files = Path(job.model.folder), model_files(Path(job.model.folder))
+    return _checked(
+        BaseModel(_name_of(folder, version_of(files)), folder, count_weights(files)), job
+    )
 
 
 def stored_base_model(job: Job, store: Store, key: str) -> BaseModel:
@@ -103,37 +111,15 @@ def stored_base_model(job: Job, store: Store, key: str) -> BaseModel:
     _import_transformers(job)
     version = key.rpartition("/")[2]
     folder = gpuflow_home() / "cache" / "tokenizers" / version
-    if not (folder / _PARAMETERS).exists():
+    if not (folder / PARAMETERS).exists():
         with store.fetched(keys.without_weights(key)) as path, zipfile.ZipFile(path) as archive:
             archive.extractall(folder)
     name = _name_of(Path(job.model.folder or ""), version)
-    return _checked(BaseModel(name, folder, int((folder / _PARAMETERS).read_text())), job)
-
-
-def store_folder(location: str, store: Store) -> str:
-    """Put a model's folder in the store as one archive, unless it is there. Return the key."""
-    files = _files_of(folder := Path(location))
-    key, parameters = keys.pretrained(version := _version_of(files)), _count(files)
-    if version not in store.children(keys.PRETRAINED):
-        note(f"Storing {location} ({size(sum(each.stat().st_size for each in files))})")
-        with scratch_folder() as scratch:
-            with _zip(scratch / "small", _small_files(folder)) as archive:
-                archive.writestr(_PARAMETERS, str(parameters))
-            store.take(scratch / "small", keys.without_weights(key))
-            _zip(scratch / "whole", files).close()
-            store.take(scratch / "whole", key)
-    return key
+    return _checked(BaseModel(name, folder, int((folder / PARAMETERS).read_text())), job)
 
 
 def fetch_weights(name: str) -> None:
     """Put a model's weights in this machine's cache of the Hub, for `predict` and `export`."""
-    from transformers.utils import is_torch_available
-
-    if not is_torch_available():
-        raise BadInput(
-            "This process has loaded transformers without torch. Predict in a new process, or "
-            "install gpuflow[llm]."
-        )
     note(f"The base model is {name}")
     try:
         hub.fetch_model(name)
@@ -166,7 +152,9 @@ def _on_hub(name: str, token: str | None) -> BaseModel:
     try:
         if is_offline_mode():
             folder = hub.fetch_model(name)
-            return BaseModel(f"{HF}{repository}@{folder.name}", folder, _count(_files_of(folder)))
+            return BaseModel(
+                f"{HF}{repository}@{folder.name}", folder, count_weights(model_files(folder))
+            )
         info = model_info(repository, revision=revision, token=token)
         folder = hub.fetch_small_files(pinned := f"{HF}{repository}@{info.sha}", token=token)
     except Exception as error:
@@ -232,43 +220,5 @@ def _has_head(config: Any, head: str) -> bool:
     return is_saved_so or any(name.lower() in names for name in dir(transformers))
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _small_files(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if p.is_file() and _matches(p.name, hub.SMALL_FILES))
-
-
-def _files_of(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise BadInput(f"model.name: there is no folder {folder}")
-    weights = hub.weights_among(sorted(each.name for each in folder.iterdir()))
-    if not weights and (folder / _CONFIG).exists():
-        raise BadInput(f"model.name: {folder} has no weights, such as model.safetensors")
-    return [*_small_files(folder), *(folder / name for name in weights)]
-
-
-def _version_of(files: list[Path]) -> str:
-    return digest_of([(str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in files])
-
-
 def _name_of(folder: Path, version: str) -> str:
     return f"{HF}./{folder.name}@{version}"
-
-
-def _count(files: list[Path]) -> int:
-    """Count the weights in the files. A pickle is taken to hold 32-bit numbers."""
-    try:
-        headers = [read_header(each) for each in files if each.suffix == ".safetensors"]
-    except FormatError as error:
-        raise BadInput(f"model.name: {error}") from None
-    pickled = sum(each.stat().st_size // 4 for each in files if each.suffix == ".bin")
-    return pickled + sum(math.prod(at.shape) for each in headers for at in each.extents.values())
-
-
-def _zip(path: Path, files: list[Path]) -> zipfile.ZipFile:
-    archive = zipfile.ZipFile(path, "w", strict_timestamps=False)
-    for file in files:
-        archive.write(file, file.name)
-    return archive

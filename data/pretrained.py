@@ -23,7 +23,7 @@ from gpuflow.core.job.training import OWN_MODELS, Model, is_weights_name
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store, keys
 from gpuflow.core.torch_environment import make_importable
-from gpuflow.data.hf_models import store_folder
+from gpuflow.data.hf_folders import store_folder
 from gpuflow.data.source import Source
 from gpuflow.data.timm_models import download_from_hub, timm_config
 from gpuflow.training.formats.files import FormatError, digest_of, sha256_of

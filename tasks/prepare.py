@@ -122,16 +122,8 @@ def _fill(prepared: Prepared, asked: Job, bundle_key: str | None) -> None:
     check_surroundings(job)
     check_targets(job)
     require_writable(store)
-    base = None
-    if uses_transformers(job):
-        record.pretrained = bundle.files.get(job.model.folder or "") or store_pretrained(
-            job.model, store
-        )
-        base = base_model_of(job, store, record.pretrained)
-        job = prepared.job = pinned_to(job, base)
-        record.target = job.target.kind
-        # A token, which is a secret, may be new among the job's settings.
-        check_targets(job)
+    base = _pin_base_model(prepared, bundle) if uses_transformers(job) else None
+    job = prepared.job
     if costs := store.hidden_costs():
         note(f"Warning: {costs}")
     prepared.secrets = resolve_secrets(job)
@@ -160,6 +152,18 @@ def _fill(prepared: Prepared, asked: Job, bundle_key: str | None) -> None:
         prepared.inputs[keys.DATASET], record.data_version = dataset.dump(), dataset.version
     weights = base.name if base else record.pretrained
     record.fingerprint = fingerprint(asked, record.data_version, weights, files)
+
+
+def _pin_base_model(prepared: Prepared, bundle: CodeBundle) -> BaseModel:
+    job, store, record = prepared.job, prepared.store, prepared.record
+    deployed = bundle.files.get(job.model.folder or "")
+    record.pretrained = deployed or store_pretrained(job.model, store)
+    base = base_model_of(job, store, record.pretrained)
+    prepared.job = pinned_to(job, base)
+    record.target = prepared.job.target.kind
+    # A token, which is a secret, may be new among the job's settings.
+    check_targets(prepared.job)
+    return base
 
 
 def _is_scheduled() -> bool:

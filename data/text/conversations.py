@@ -68,11 +68,8 @@ class ConversationSharder(TextSharder):
                 if side == "train" and not writer.example:
                     writer.example = place(path, number), self._encoder.shown(pieces[0][1])
             if not self.data.skip_unreadable:
-                bad.refuse(
-                    f"A train.max_length of {needed} would hold them. Else correct"
-                    if needed
-                    else "Correct"
-                )
+                longer = f"A train.max_length of {needed} would hold the long ones. Else correct"
+                bad.refuse(longer if 0 < needed <= self.base.context else "Correct")
             if unused := [name for name in reader.unused if name != folded(holdout.by or "")]:
                 writer.notes.append(f"{path}: not used: {listed(unused)}")
             return writer.finish([], bad)

@@ -81,7 +81,8 @@ class BadRows:
             self.named.append(f"{place(self.path, number)}: {problem}")
 
     def listing(self) -> str:
-        more = [f"and {self.total - len(self.named):,} more"] * (self.total > len(self.named))
+        unnamed = self.total - len(self.named)
+        more = [f"and {unnamed:,} more"] if unnamed else []
         return "\n  ".join(["", *self.named, *more])
 
     def refuse(self, remedy: str = "Correct") -> None:
@@ -133,8 +134,6 @@ class JsonTable:
 
 
 def _as_cell(value: Any) -> str:
-    return (
-        require_unicode(value)
-        if isinstance(value, str)
-        else json.dumps(value) * (value is not None)
-    )
+    if isinstance(value, str):
+        return require_unicode(value)
+    return "" if value is None else json.dumps(value)

@@ -71,11 +71,13 @@ class RowReader:
             return self._exchange(name)
         if "text" in self._left:
             return {"text": self._filled("text")}
+        if empty := [name for name in (*_TURNS, "instruction", *_PROMPTS) if name in self._left]:
+            raise BadRow(f"its {empty[0]} is empty")
         has = ", ".join(keys[:10]) or "nothing"
         raise BadRow(f"it should have {_LAYOUTS}, and has {has}")
 
     def _exchange(self, name: str) -> Row:
-        answer = self._first(_ANSWERS)
+        answer = self._first(_ANSWERS) or next((n for n in _ANSWERS if n in self._left), None)
         if answer is None and self._needs_answer:
             raise BadRow(
                 f"it has {name}, and no {'output' if name == 'instruction' else 'completion'}"
@@ -87,12 +89,10 @@ class RowReader:
             given = given if isinstance(given, list) else [{"role": "assistant", "content": given}]
             return self._conversation(turns + (_messages(given, answer) if answer else []))
 
-        parts = [self._filled(name)]
-        parts += [_text(self._left.pop(key, ""), key).strip() for key in ("input", "context")]
-        prompt = "\n\n".join(
-            [parts[0].strip(), *filter(None, parts[1:])] if any(parts[1:]) else parts[:1]
-        )
-        row = {"prompt": prompt}
+        row = {"prompt": self._filled(name)}
+        for key in ("input", "context"):
+            if more := _text(self._left.pop(key, ""), key).strip():
+                row["prompt"] = f"{row['prompt'].strip()}\n\n{more}"
         if answer and self._needs_answer:
             row["completion"] = self._filled(answer)
         history = _structure(self._left.pop("history", None) or [], "history")
@@ -119,17 +119,13 @@ class RowReader:
         return {"messages": messages, **({"tools": _without_nulls(tools)} if tools else {})}
 
     def _first(self, names: tuple[str, ...]) -> str | None:
-        """Return the first of the keys that has a value, or else the first that is there at all."""
-        there = [name for name in names if name in self._left]
-        filled = (name for name in there if self._left[name] not in ("", []))
-        is_optional = names[0] in ("system", *_TURNS) and len(self._left) > 1
-        return next(filled, None if is_optional or not there else there[0])
+        """Return the first of the keys that has a value. A table has empty cells for the others."""
+        return next((name for name in names if self._left.get(name, "") not in ("", [])), None)
 
     def _filled(self, name: str) -> str:
         if not (text := _text(self._left.pop(name), name)).strip():
-            raise BadRow(
-                f"its {name} is empty" + ", so it has no token to train on" * (name in _ANSWERS)
-            )
+            untrained = ", so it has no token to train on" if name in _ANSWERS else ""
+            raise BadRow(f"its {name} is empty{untrained}")
         return text
 
 

@@ -133,6 +133,7 @@ BAD_LINES = {
     "no token to train on": turns(("user", "a")),
     "the assistant's, is empty": turns(("user", "a"), ("assistant", " ")),
     "its completion is empty": '{"prompt": "a", "completion": ""}',
+    "its messages is empty": '{"messages": [], "id": 1}',
     "has the role 'robot'": turns(("user", "a"), ("robot", "b")),
     "its turn 1 should be text": turns(("user", [{"type": "image"}]), ("assistant", "b")),
     r"holds <\|im_end\|>": turns(("user", "a<|im_end|>"), ("assistant", "b")),
@@ -161,7 +162,7 @@ def test_a_bad_row_is_named_by_its_line_and_left_out_only_on_request(
 
 def test_the_length_that_would_hold_all_rows_is_named_and_does(shard, clean, tmp_path):
     longest = clean.dataset.features["longest"]
-    with pytest.raises(BadInput, match=f"A train.max_length of {longest} would hold them"):
+    with pytest.raises(BadInput, match=f"A train.max_length of {longest} would hold"):
         shard(tmp_path / "clean.jsonl", {"max_length": longest - 1})
     assert shard(tmp_path / "clean.jsonl", {"max_length": longest}).rows("test") == clean.rows(
         "test"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ..formats.files import is_out_of_space, partial_path
 from ..formats.hub import fetch_model, is_passing
@@ -22,7 +22,7 @@ _CACHE_VARIABLES = "HF_HOME", "HF_HUB_CACHE"
 
 
 def fetch_base_models(
-    store: Storage, launch: Launch, host: NodeInfo, env: dict[str, str], note: Any
+    store: Storage, launch: Launch, host: NodeInfo, env: dict[str, str], note: Callable[[str], None]
 ) -> dict[str, str]:
     """Fetch the model and the base of the champion's adapter. Return the spec's fields for them."""
     if not launch.trainer or not launch.trainer["architecture"]["name"].startswith(HF):

@@ -21,8 +21,6 @@ from .preprocess import BatchPreprocessor, ImageLoader
 from .weights import read_weights
 
 USUAL_ANSWER_TOKENS = 512
-# On the CPU, 32 bits are faster than 16. Above so many weights, memory matters more.
-_MOST_WIDENED = 2_000_000_000
 
 
 def predictor_for(
@@ -60,11 +58,8 @@ class TextPredictor(Predictor):
         from .text.loading import Loader
 
         super().__init__(description)
-        self._max_tokens, size = max_tokens, (description.architecture or {})["size"]
-        has_gpu = self.task.generates and torch.cuda.is_available()
-        is_large = size["parameters"] > _MOST_WIDENED
-        dtype = torch.bfloat16 if is_large else torch.float32
-        loader = Loader.of(description, torch.device("cuda" if has_gpu else "cpu"), dtype)
+        self._max_tokens, has_gpu = max_tokens, self.task.generates and torch.cuda.is_available()
+        loader = Loader.for_use(description, "cuda" if has_gpu else "cpu")
         self.model: Any = loader.trained(folder.absolute()).eval()
 
     def load(self, given: Any) -> Any:

@@ -78,7 +78,7 @@ def start_from_champion(model: nn.Module, folder: Path, task: str, classes: list
         return "No warm start: the champion is a script's, which the built-in trainer cannot load"
     if description.task != task:
         return "No warm start: the champion was trained for another train.task"
-    if description.architecture["name"].startswith(HF):
+    if description.architecture.get("name", "").startswith(HF):
         return "No warm start: the champion is an hf: model"
     given, own = read_weights(folder / WEIGHTS), model.state_dict()
     known = positions_in(description.classes, classes)

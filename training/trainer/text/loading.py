@@ -18,6 +18,9 @@ from ...formats.model import BASE, ModelDescription
 from ...formats.tokens import load_tokenizer
 from .models import LanguageModel, TextClassifier, TextModel
 
+# On the CPU, 32 bits are faster than 16. Above so many weights, memory matters more.
+_MOST_WIDENED = 2_000_000_000
+
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 # PEFT says this of GPT-2's layers, and then does the right thing.
@@ -41,6 +44,13 @@ class Loader:
         assert description.architecture is not None and description.preprocessing is not None
         max_length = description.preprocessing["max_length"]
         return cls(description.architecture, description.classes, max_length, device, frozen_type)
+
+    @classmethod
+    def for_use(cls, description: ModelDescription, device: str = "cpu") -> Loader:
+        """Return the loader for predicting and exporting."""
+        is_large = (description.architecture or {})["size"]["parameters"] > _MOST_WIDENED
+        dtype = torch.bfloat16 if is_large else torch.float32
+        return cls.of(description, torch.device(device), dtype)
 
     def to_train(self, folder: Path, adapter: Path | None = None) -> TextModel:
         """Load a model with trainable weights: all, a new adapter's, or those of `adapter`."""

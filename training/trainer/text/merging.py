@@ -20,17 +20,12 @@ _PROBE_TOKENS = 16
 # The mean divergence between the two models' probabilities, in nats. Rounding to 16 bits stays
 # well below it.
 _TOLERANCE = 0.02
-# Above so many weights, the model is loaded and written in 16 bits.
-_MOST_WIDENED = 2_000_000_000
 
 
 @torch.no_grad()
 def export_merged(folder: Path, description: ModelDescription, into: Path) -> str:
     """Write the folder. Return how well its outputs agree, in words."""
-    is_large = (description.architecture or {})["size"]["parameters"] > _MOST_WIDENED
-    loader = Loader.of(
-        description, torch.device("cpu"), torch.bfloat16 if is_large else torch.float32
-    )
+    loader = Loader.for_use(description)
     model = loader.trained(folder.absolute()).eval()
     probes = _probes(model)
     expected = _log_probabilities(model, probes)
