@@ -7,7 +7,7 @@ KUBERNETES := kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34
 # Compiling only what is imported, when it is, takes a quarter of the time of compiling it all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install system-packages tools container-image kubernetes keras weights image run smoke test chaos test-fast test-models test-gpu test-oldest bench bench-gpu .links lint format constraints
+.PHONY: copiers install system-packages tools container-image kubernetes keras weights image run smoke test chaos test-fast test-models test-gpu test-oldest bench bench-gpu .links lint format constraints
 
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python \
 	--constraint constraints.txt --editable
@@ -119,8 +119,13 @@ test-oldest: $(BIN)/uv
 		torch==2.6.0 torchvision==0.21.0 pytest pytest-timeout
 	.venv-oldest/bin/pytest tests/training
 
+# A bucket, and the programs beside which a node's fetch is measured.
+copiers: tools
+	@test -e .tools/copiers/bin/minio || micromamba create --yes --quiet --prefix ./.tools/copiers \
+		--override-channels --channel conda-forge minio-server s5cmd rclone
+
 # All but the first four need root, for their test hosts.
-bench: install system-packages tools
+bench: install system-packages tools copiers
 	$(INSTALL) . --group bench
 	$(BIN)/python benchmarks/trainers.py
 	$(BIN)/python benchmarks/sft.py
@@ -130,6 +135,8 @@ bench: install system-packages tools
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/warm.py
 	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/inputs.py
+	$(BIN)/python benchmarks/elastic.py
 
 bench-gpu: .links
 	PYTHONPATH=$(CURDIR)/.links $(PYTHON) benchmarks/gpu.py

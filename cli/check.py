@@ -95,6 +95,9 @@ def _store(job: Job | None) -> str | CheckResult:
 
 def _job(job: Job) -> str:
     from gpuflow.data.checks import check_inputs
+    from gpuflow.data.pinning import pin_input
 
     check_inputs(job)
+    for name, given in job.inputs.items():
+        pin_input(name, given, None, None)
     return f"{job.name} is valid, and its files are there"

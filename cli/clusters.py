@@ -12,8 +12,10 @@ import typer
 
 from gpuflow.cli.terminal import JsonOption, StoreOption, console, print_json, tell
 from gpuflow.core.errors import BadInput
+from gpuflow.core.progress import listening
 from gpuflow.core.run.cluster import ClusterRecord, cluster_ids, find_cluster
 from gpuflow.core.run.lease import current_claim
+from gpuflow.core.run.log import LineWriter
 from gpuflow.core.run.record import find_record, load_record
 from gpuflow.core.store import Store, keys, open_existing_store, open_store
 from gpuflow.core.units import dollars, duration
@@ -56,16 +58,29 @@ def shell(
         str | None, typer.Argument(metavar="[NODE]", help="A name or a number. Default: 0.")
     ] = None,
     store: StoreOption = None,
+    forward: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[LOCAL:]PORT", help="Lead a port here to one on the node."),
+    ] = None,
 ) -> None:
     """Open a shell on a node, in the job's folder and environment."""
     from gpuflow.infra.lifecycle.execute import open_shell
 
-    opened = open_store(store)
+    opened, ports = open_store(store), dict(map(_ports, forward or ()))
     if keys.is_warm_cluster(run_id):
         if (cluster := find_cluster(opened, run_id)) is None:
             raise BadInput(f"There is no cluster {run_id} in {opened.location}")
         run_id = cluster.run_id
-    raise typer.Exit(asyncio.run(open_shell(opened, load_record(opened, run_id), node)))
+    with listening(LineWriter(tell)):
+        code = asyncio.run(open_shell(opened, load_record(opened, run_id), node, ports))
+    raise typer.Exit(code)
+
+
+def _ports(text: str) -> tuple[int, int]:
+    ports = text.split(":")
+    if len(ports) > 2 or not all(each.isdecimal() and 0 < int(each) < 65536 for each in ports):
+        raise BadInput(f"--forward: should be a port such as 6006, or LOCAL:PORT, not {text}")
+    return int(ports[0]), int(ports[-1])
 
 
 def _all_clusters(store: Store) -> list[ClusterRecord]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +21,7 @@ from gpuflow.core.job.problems import suggestion
 from gpuflow.core.registry.versions import Versions
 from gpuflow.core.run.record import find_record
 from gpuflow.core.store import keys, open_store
-from gpuflow.core.units import count, size
+from gpuflow.core.units import count, listed, size
 from gpuflow.training.formats.files import CHUNK_BYTES, FormatError, partial_path
 from gpuflow.training.formats.model import DESCRIPTION
 from gpuflow.training.formats.storage import in_parallel
@@ -31,12 +33,38 @@ ModelArgument = Annotated[
 FolderArgument = Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.")]
 
 
-def download(model: ModelArgument, folder: FolderArgument, store: StoreOption = None) -> None:
-    """Copy a model folder out of its store."""
-    location, folder = locate_model(model, store), folder.expanduser()
+def download(
+    model: ModelArgument,
+    folder: FolderArgument,
+    store: StoreOption = None,
+    checkpoint: Annotated[
+        bool, typer.Option("--checkpoint", help="Copy the run's last checkpoint instead.")
+    ] = False,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Copy only these files or folders.")
+    ] = None,
+) -> None:
+    """Copy a model folder, some of its files, or a run's last checkpoint out of its store."""
+    folder, choose = folder.expanduser(), partial(_chosen, only or ["*"])
+    if checkpoint:
+        from gpuflow.cli.checkpoint import copy_checkpoint
+
+        copy = partial(copy_checkpoint, model, open_store(store))
+    else:
+        copy = partial(copy_model, locate_model(model, store))
     with filling(folder, last=DESCRIPTION) as scratch:
-        sizes = copy_model(location, scratch)
+        sizes = copy(scratch, choose)
     print(f"Copied {count(len(sizes), 'file')} ({size(sum(sizes))}) to {folder}")
+
+
+def _chosen(patterns: list[str], paths: list[str]) -> list[str]:
+    found: set[str] = set()
+    for pattern in (each.rstrip("/") for each in patterns):
+        own = {p for p in paths if fnmatchcase(p, pattern) or fnmatchcase(p, f"{pattern}/*")}
+        if not own:
+            raise BadInput(f"--only: no file matches {pattern}. It has {listed(sorted(paths), 20)}")
+        found |= own
+    return sorted(found)
 
 
 @contextmanager
@@ -83,7 +111,10 @@ def locate_model(model: str, location: str | None) -> str:
         return store.url(find_version(store, model)[1].folder)
     if record := find_record(store, model):
         if record.model is None:
-            raise BadInput(f"MODEL: the run {model} is {record.status}, and has no model")
+            raise BadInput(
+                f"MODEL: the run {model} is {record.status}, and has no model. "
+                "`gpuflow download --checkpoint` copies its last checkpoint."
+            )
         # Not the recorded location, since the store may have moved.
         return store.url(keys.of_run(model, keys.MODEL))
     if not Path(model).exists():
@@ -94,7 +125,9 @@ def locate_model(model: str, location: str | None) -> str:
     return model
 
 
-def copy_model(location: str, folder: Path) -> list[int]:
+def copy_model(
+    location: str, folder: Path, choose: Callable[[list[str]], list[str]] = list
+) -> list[int]:
     """Copy a model into the folder, and return the size of each file."""
     from gpuflow.data.source import Source
 
@@ -110,5 +143,5 @@ def copy_model(location: str, folder: Path) -> list[int]:
         with source.open(path) as stream, target.open("wb") as file:
             shutil.copyfileobj(stream, file, CHUNK_BYTES)
 
-    in_parallel(copy, sizes)
-    return list(sizes.values())
+    in_parallel(copy, chosen := choose(list(sizes)))
+    return [sizes[path] for path in chosen]

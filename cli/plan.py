@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuflow.cli.terminal import JsonOption, SetOption, console, print_json, printable
-from gpuflow.core.errors import BadInput, TryAgain
+from gpuflow.core.errors import BadInput, GpuflowError, TryAgain
 from gpuflow.core.job.document import parse_assignments
 from gpuflow.core.job.problems import suggestion
 from gpuflow.core.job.schema import Job, uses_transformers
 from gpuflow.core.progress import note
-from gpuflow.core.units import count, dollars, duration
+from gpuflow.core.units import count, dollars, duration, size
 
 if TYPE_CHECKING:
     from gpuflow.infra.targets.base import TargetPlan
@@ -29,10 +29,10 @@ def plan(
     assignments: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what a run would create and cost. Only to find zones does it ask a cloud."""
+    """Show what a run would create and cost. It asks a cloud only for zones and listings."""
     from gpuflow.infra.targets.plan import plan_for
 
-    planned = plan_for(Job.load(job_file, parse_assignments(assignments or [])), _fitted_to_model)
+    planned = plan_for(Job.load(job_file, parse_assignments(assignments or [])), _fitted)
     if as_json:
         first, *fallbacks = map(asdict, planned.targets)
         limits = {"max_cost": planned.max_cost, "max_duration": planned.max_duration}
@@ -45,10 +45,29 @@ def plan(
     print(f"The most that the run can cost: {dollars(planned.max_cost)}{within}")
 
 
+def _fitted(job: Job) -> Job:
+    return _fitted_to_inputs(job) if job.inputs else _fitted_to_model(job)
+
+
+def _fitted_to_inputs(job: Job) -> Job:
+    from gpuflow.data.pinning import pin_input
+    from gpuflow.infra.targets.disk import with_disks_for
+
+    try:
+        inputs = [pin_input(name, given, None, None).input for name, given in job.inputs.items()]
+    except GpuflowError as error:
+        note(f"The disk is sized when it runs, as it cannot be now: {error}")
+        return job
+    for each in inputs:
+        note(f"{each.field}: {count(each.files, 'file')} ({size(each.size)})")
+    return with_disks_for(job, inputs)
+
+
 def _fitted_to_model(job: Job) -> Job:
     if not uses_transformers(job):
         return job
     from gpuflow.data.hf_models import find_base_model
+    from gpuflow.infra.targets.disk import with_disks_for
     from gpuflow.infra.targets.gpu_memory import with_room_for
 
     try:
@@ -56,7 +75,8 @@ def _fitted_to_model(job: Job) -> Job:
     except TryAgain as error:
         note(f"The GPU memory is estimated when it runs, as it cannot be now: {error}")
         return job
-    return with_room_for(job, base.size, base.max_length(job))
+    job = with_room_for(job, base.size, base.max_length(job))
+    return with_disks_for(job, [], parameters=base.parameters)
 
 
 def _print_target(target: TargetPlan, title: str, said: set[str]) -> None:

@@ -84,7 +84,7 @@ def predictions(
         if description.preprocessing:
             _check_options(description, probabilities, threshold, keep, max_tokens)
         import_libraries(description, folder)
-        from gpuflow.data.inputs import read_inputs
+        from gpuflow.data.prediction_inputs import read_inputs
         from gpuflow.training.trainer.inference import predictor_for
 
         predictor, classes = predictor_for(folder, description, max_tokens), description.classes

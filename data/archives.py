@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import lzma
 import posixpath
 import shutil
-import tarfile
 import tempfile
-import zipfile
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -17,33 +14,32 @@ from typing import IO
 from gpuflow.core.job.data import Data
 from gpuflow.core.progress import note
 from gpuflow.data.source import Source, SourceFile
+from gpuflow.training.formats.archives import DAMAGE, members_of
 from gpuflow.training.formats.files import CHUNK_BYTES, FormatError
 from gpuflow.training.formats.folders import is_clutter, is_image
-
-_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError)
-_Member = tuple[str, int, IO[bytes]]
-
-
-def is_archive(path: str) -> bool:
-    return path.lower().endswith(_SUFFIXES)
 
 
 class Archive(Source):
     """An archive's files, unpacked under numbers so that no name in it can lead anywhere."""
 
     def __init__(self, packed: Source, scratch: Path, data: Data) -> None:
-        self.location, self.is_remote, self._only = packed.location, False, None
-        self._folder, self._encoding = Path(tempfile.mkdtemp(dir=scratch)), data.encoding
+        self.location, self.field = packed.location, packed.field
+        self.is_remote, self._only = False, None
+        self._folder, encoding = Path(tempfile.mkdtemp(dir=scratch)), data.encoding or "UTF-8"
         found: dict[str, tuple[Path, SourceFile]] = {}
         note(f"Unpacking {self.location}")
         with packed.open(next(packed.files()).path) as raw:
+            members = members_of(raw, self.location, encoding, self._require_room, note)
             try:
-                for number, (name, size, content) in enumerate(self._members(raw)):
-                    path = posixpath.normpath(name.replace("\\", "/")).lstrip("/")
+                for number, (path, size, _, content) in enumerate(members):
                     copy = self._folder / str(number)
                     found[path] = copy, SourceFile(path, size, self._unpack(content, size, copy))
-            except _DAMAGE as error:
+            except UnicodeDecodeError:
+                raise FormatError(
+                    f"its files' names are not {encoding}. Set data.encoding, such as to cp850 "
+                    "for a zip file from Windows in western Europe."
+                ) from None
+            except DAMAGE as error:
                 raise FormatError(f"it is truncated or damaged ({error}). Copy it again.") from None
         top = _top_folder(found, has_class_folders=not (data.labels or data.label))
         self._files = {path.removeprefix(top): each for path, each in found.items()}
@@ -58,48 +54,6 @@ class Archive(Source):
 
     def read(self, path: str) -> bytes:
         return self._files[path][0].read_bytes()
-
-    def _members(self, raw: IO[bytes]) -> Iterator[_Member]:
-        return self._of_zip(raw) if self.location.lower().endswith(".zip") else self._of_tar(raw)
-
-    def _of_zip(self, raw: IO[bytes]) -> Iterator[_Member]:
-        try:
-            archive = zipfile.ZipFile(raw, metadata_encoding=self._encoding or "utf-8")
-        except UnicodeDecodeError:
-            raise FormatError(
-                f"its files' names are not {self._encoding or 'UTF-8'}. Set data.encoding, such as "
-                "to cp850 for a zip file from Windows in western Europe."
-            ) from None
-        members = [each for each in archive.infolist() if not each.filename.endswith(("/", "\\"))]
-        self._require_room(sum(each.file_size for each in members))
-        for member in members:
-            try:
-                content = archive.open(member)
-            except RuntimeError:
-                problem = "has a password, or an unusual compression. Unpack it yourself."
-                raise FormatError(f"{member.filename} {problem}") from None
-            yield member.filename, member.file_size, content
-
-    def _of_tar(self, raw: IO[bytes]) -> Iterator[_Member]:
-        with tarfile.open(fileobj=raw, encoding=self._encoding or "utf-8") as archive:
-            for member in archive:
-                try:
-                    content = archive.extractfile(member)
-                except (KeyError, RecursionError):
-                    note(f"The link {member.name} is left out: it leads out of the archive")
-                    continue
-                if content:
-                    size = content.seek(0, 2) if member.islnk() or member.issym() else member.size
-                    content.seek(0)
-                    yield member.name, size, content
-            # tarfile takes a cut at a header for the end, which is a block of zeros.
-            if archive.fileobj is raw:
-                raw.seek(archive.offset)
-                if raw.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                    raise EOFError("it has no end mark")
-            # A compressed one has its checksum there.
-            while archive.fileobj.read(CHUNK_BYTES):
-                pass
 
     def _unpack(self, content: IO[bytes], size: int, copy: Path) -> str:
         """Unpack one file. Return its checksum, by which unchanged files skip sharding."""

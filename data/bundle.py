@@ -88,6 +88,7 @@ def _pack(name: str, origin: str, job: Job, store: Store) -> bytes:
         job.data.source,
         job.model.pretrained,
         job.model.folder,
+        *(each.source for each in job.inputs.values()),
     )
     leave_out = [Path(each) for each in elsewhere if isinstance(each, str | Path)]
     if name == keys.REQUIREMENTS:

@@ -14,6 +14,7 @@ import numpy as np
 from gpuflow.data.source import SourceFile
 from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.holdout import hash64
+from gpuflow.training.formats.inputs import InputFile
 from gpuflow.training.formats.shards import Split
 
 _KEYS_PER_QUERY = 20_000
@@ -30,11 +31,11 @@ class Catalog:
     def __init__(self, files: Iterable[SourceFile]) -> None:
         self._db = sqlite3.connect("")
         self._db.executescript(
-            "CREATE TABLE files (path BLOB PRIMARY KEY, size, key) WITHOUT ROWID;"
+            "CREATE TABLE files (path BLOB PRIMARY KEY, size, key, tag) WITHOUT ROWID;"
             "CREATE TABLE chosen (path BLOB, size, key INTEGER PRIMARY KEY, split);"
         )
-        rows = ((_encoded(file.path), file.size, _key(file)) for file in files)
-        self._db.executemany("INSERT OR IGNORE INTO files VALUES (?, ?, ?)", rows)
+        rows = ((_encoded(file.path), file.size, _key(file), file.tag) for file in files)
+        self._db.executemany("INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?)", rows)
 
     def close(self) -> None:
         self._db.close()
@@ -61,6 +62,11 @@ class Catalog:
     def entry(self, path: str) -> Entry:
         query = "SELECT path, size, key FROM files WHERE path = ?"
         return next(_entries(self._db.execute(query, (_encoded(path),))))
+
+    def tagged(self, wanted: Callable[[str], object]) -> Iterator[InputFile]:
+        for path, size, tag in self._db.execute("SELECT path, size, tag FROM files"):
+            if wanted(_decoded(path)):
+                yield InputFile(_decoded(path), size, tag)
 
     def choose(self, files: Iterable[tuple[Entry, Split | None]]) -> None:
         """Mark the files that are to be packed."""

@@ -43,6 +43,8 @@ def check_code(job: Job) -> None:
             _check_location(field, location)
     for field, file in code_files(job).items():
         _check_code(field, Path(file), job)
+    if job.train.module:
+        _check_module(job.train.module, job)
     check_model_args(job)
 
 
@@ -75,6 +77,7 @@ def outside_locations(job: Job) -> dict[str, str]:
             check_name(job.data.source)
         else:
             locations["data.source"] = job.data.source
+    locations |= {f"inputs.{name}": each.source for name, each in job.inputs.items()}
     # One that is not there may yet be in the source.
     if (labels := job.data.labels) and (is_url(labels) or Path(labels).exists()):
         locations["data.labels"] = labels
@@ -110,6 +113,24 @@ def _check_code(field: str, file: Path, job: Job) -> None:
         if not names & {function, "*"}:
             hint = suggestion(function, filter(None, names))
             raise BadInput(f"model.name: {file} defines no {function}.{hint}")
+
+
+def _check_module(name: str, job: Job) -> None:
+    """Refuse a module that the working folder lacks, unless it may be installed or built."""
+    workdir, environment, parts = Path(job.train.workdir or ""), job.environment, name.split(".")
+    places = [top.joinpath(*parts) for top in (workdir, workdir / "src")]
+    for file in (f for each in places for f in (Path(f"{each}.py"), each / "__main__.py")):
+        if file.is_file():
+            return _check_code("train.module", file, job)
+    is_ours = any((top / parts[0]).is_dir() for top in (workdir, workdir / "src"))
+    has_others = environment.requirements or environment.python or environment.image
+    may_be_installed = not is_ours and (has_others or find_spec(parts[0]))
+    if not (may_be_installed or environment.setup):
+        beside = (each.stem for place in places for each in place.parent.glob("*.py"))
+        raise BadInput(
+            f"train.module: {workdir} has no {'/'.join(parts)}.py, and no __main__.py in such a "
+            f"folder.{suggestion(parts[-1], beside)}"
+        )
 
 
 def check_model_args(job: Job) -> None:

@@ -108,7 +108,8 @@ class FileGroups:
 
     def settings(self, paths: list[str]) -> dict[str, Any]:
         data = self.data
-        settings = data.model_dump(exclude={"source", "image", "skip_unreadable", "each_node"})
+        of_no_effect = {"source", "image", "skip_unreadable", "each_node", "shard_on"}
+        settings = data.model_dump(exclude=of_no_effect)
         del settings["split"]["test"]
         for section, name in product((settings, settings["split"]), _LATER_FIELDS):
             if name in section and section[name] is None:

@@ -13,12 +13,14 @@ from gpuflow.core.job.fields import is_url
 from gpuflow.core.job.trainer import warn_of_test_only_classes
 from gpuflow.core.progress import note
 from gpuflow.core.units import count, listed
+from gpuflow.data.bucket_images import are_left_to_nodes, leave_to_nodes
 from gpuflow.data.catalog import Catalog, version_of
 from gpuflow.data.credentials import is_named_as_credential
 from gpuflow.data.packing import Labeller, Packer
 from gpuflow.data.shard_store import FileIndex, ShardStore
 from gpuflow.data.source import Source
 from gpuflow.training.formats import folders
+from gpuflow.training.formats.arrays import Array
 from gpuflow.training.formats.files import digest_of
 from gpuflow.training.formats.holdout import Holdout
 from gpuflow.training.formats.shards import SPLITS, Dataset, Shard, Split, interleaved
@@ -27,6 +29,19 @@ _NAMED_FILES = 10
 
 
 def shard_files(source: Source, catalog: Catalog, shard_store: ShardStore) -> Dataset:
+    index, wanted = pack_files(source, catalog, shard_store)
+    shards = _shards(index, "train")
+    size = {"bytes": sum(file.size for file in catalog.with_keys(wanted))}
+    return Dataset("files", source.location, version_of("files", wanted), [], shards, [], size)
+
+
+def pack_files(
+    source: Source, catalog: Catalog, shard_store: ShardStore, *variant: str
+) -> tuple[FileIndex, Array]:
+    """Put files in the store as they are. Return their index and keys.
+
+    A `variant` keeps apart the shards of different choices among one source's files.
+    """
     secret = {
         path for path in catalog.paths() if _holds_credentials(path) and not source.is_one_file
     }
@@ -34,12 +49,12 @@ def shard_files(source: Source, catalog: Catalog, shard_store: ShardStore) -> Da
         note(f"Left out of the data, as they may hold credentials: {listed(sorted(secret))}")
     wanted = catalog.keys(lambda path: not folders.is_system_file(path) and path not in secret)
     if not len(wanted):
-        raise BadInput(f"data.source: {source.location} holds no files")
-    series = digest_of("files", source.location)
-    index = Packer(source, shard_store, None).update(catalog, wanted, lambda _: "train", series)
-    shards = _shards(index, "train")
-    size = {"bytes": sum(file.size for file in catalog.with_keys(wanted))}
-    return Dataset("files", source.location, version_of("files", wanted), [], shards, [], size)
+        raise BadInput(f"{source.field}: {source.location} holds no files")
+    series, packer = (
+        digest_of("files", source.location, *variant),
+        Packer(source, shard_store, None),
+    )
+    return packer.update(catalog, wanted, lambda _: "train", series), wanted
 
 
 def _holds_credentials(path: str) -> bool:
@@ -92,6 +107,10 @@ def shard_images(
     parts = {(each.part, each.role) for each in used if each.role}
     if test is not None or not all(folders.is_bare_role(part) for part, _ in parts):
         settings = digest_of(settings, sorted(parts))
+    if are_left_to_nodes(source, data):
+        files = catalog.tagged(lambda path: (label := label_of(path)) and label.role in splits)
+        images = [(f, label.name, splits[label.role]) for f in files if (label := label_of(f.path))]
+        return leave_to_nodes(source, images, version_of(settings, wanted), holdout, data)
     series = digest_of(settings, source.location)
     index = Packer(source, shard_store, holdout, label_of).update(catalog, wanted, split_of, series)
     return images_dataset(source, index, data, version_of(settings, wanted), classes)

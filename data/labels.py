@@ -14,6 +14,7 @@ from gpuflow.core.job.data import Data
 from gpuflow.core.job.trainer import warn_of_test_only_classes
 from gpuflow.core.progress import note
 from gpuflow.core.units import count
+from gpuflow.data.bucket_images import are_left_to_nodes, leave_to_nodes
 from gpuflow.data.catalog import Catalog, version_of
 from gpuflow.data.file_sets import holdout_of, images_dataset, note_held_out, outside_labels
 from gpuflow.data.packing import Packer
@@ -57,6 +58,12 @@ def shard_listed_images(
     with closing(Catalog(stamped)) as listed:
         wanted, settings = listed.keys(bool), digest_of("listed", holdout.identity, regresses)
         label_of = partial(_label_of, rows)
+        if are_left_to_nodes(source, data):
+            found = [
+                (f, rows[f.path].label, splits[f.path]) for f in catalog.tagged(splits.__contains__)
+            ]
+            version = version_of(settings, wanted)
+            return leave_to_nodes(source, found, version, holdout, data, regresses)
         packer = Packer(source, shard_store, holdout, label_of, regresses)
         index = packer.update(listed, wanted, splits.get, digest_of(settings, source.location))
         classes = () if regresses else (rows[path].label for path in splits)

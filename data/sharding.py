@@ -14,7 +14,7 @@ from gpuflow.core.job.trainer import check_trainable
 from gpuflow.core.progress import note
 from gpuflow.core.store import Store
 from gpuflow.core.units import count
-from gpuflow.data.archives import Archive, is_archive
+from gpuflow.data.archives import Archive
 from gpuflow.data.catalog import Catalog
 from gpuflow.data.file_groups import READING, FileGroups
 from gpuflow.data.file_sets import (
@@ -29,6 +29,7 @@ from gpuflow.data.shard_store import ShardStore
 from gpuflow.data.source import Source
 from gpuflow.data.tables import WORKBOOKS, tables_among
 from gpuflow.training.formats import folders
+from gpuflow.training.formats.archives import is_archive
 from gpuflow.training.formats.array_files import (
     idx_pairs,
     is_idx,
@@ -55,12 +56,15 @@ def shard_dataset(job: Job, store: Store, base: BaseModel | None = None) -> Data
         dataset = replace(dataset, features=dataset.features | {"base": about})
     if dataset.kind != "files":
         check_trainable(job, dataset)
-    note(_summary(dataset, shard_store.shards_written))
+    if not dataset.awaits_nodes:
+        note(_summary(dataset, shard_store.shards_written))
     return dataset
 
 
 def _shard(location: str, job: Job, shard_store: ShardStore, base: BaseModel | None) -> Dataset:
     data, as_files = job.data, runs_own_program(job)
+    if data.shard_on is None and not job.target.is_this_machine:
+        data = data.model_copy(update={"shard_on": "nodes"})
     if is_named(location) and not as_files:
         if base:
             raise BadInput(f"data.source: {location} holds no text, which an hf: model takes")
@@ -84,8 +88,9 @@ def _shard(location: str, job: Job, shard_store: ShardStore, base: BaseModel | N
     if as_files or not (source.is_one_file and is_archive(location)):
         return shard(source)
     labels = outside_labels(data)
-    stamps = [list(each.files()) for each in (source, labels) if each]
-    identity = [location, stamps, data.model_dump(exclude={"image"}), job.train.task, READING]
+    stamps = [[file[:3] for file in each.files()] for each in (source, labels) if each]
+    settings = data.model_dump(exclude={"image", "shard_on"})
+    identity = [location, stamps, settings, job.train.task, READING]
     identity += [base.tokenizer_version, base.max_length(job)] if base else []
     return shard_store.dataset(identity, lambda: shard(Archive(source, shard_store.scratch, data)))
 

@@ -22,11 +22,13 @@ class SourceFile(NamedTuple):
     path: str
     size: int
     stamp: str
+    # In a bucket: what a download shows in its headers, for as long as the file is the same.
+    tag: str = ""
 
 
 class Source:
     def __init__(self, location: str, field: str = "data.source") -> None:
-        self.location, self._field = location, field
+        self.location, self.field = location, field
         self.is_remote = is_url(location)
         self._fs, path = open_filesystem(location, field)
         try:
@@ -97,9 +99,7 @@ class Source:
             is_permanent = not self.is_remote or isinstance(
                 error, PermissionError | FileNotFoundError
             )
-            message = (
-                f"{self._field}: {path or self.location} cannot be read: {with_renewal(error)}"
-            )
+            message = f"{self.field}: {path or self.location} cannot be read: {with_renewal(error)}"
             raise (BadInput if is_permanent else TryAgain)(message) from None
 
 
@@ -124,4 +124,5 @@ def _from_stat(path: str, status: os.stat_result) -> SourceFile:
 
 def _from_info(path: str, info: dict[str, Any]) -> SourceFile:
     stamp = next((info[key] for key in _STAMPS if info.get(key)), "")
-    return SourceFile(path, info["size"] or 0, str(stamp))
+    tag = info.get("generation") or info.get("ETag") or info.get("etag") or ""
+    return SourceFile(path, info["size"] or 0, str(stamp), str(tag).strip('"'))

@@ -25,16 +25,21 @@ def pinned_to(job: Job, base: BaseModel) -> Job:
     """Return the job with the model's commit, on the targets that have room for the model."""
     counted = f", with {base.parameters:,} parameters" if base.parameters else ""
     note(f"The model is {base.name}{counted}")
-    changes: dict[str, object] = {}
     if not job.model.folder:
-        changes["model.name"], given = base.name, {*job.environment.env, *job.environment.secrets}
-        # The token goes to the nodes only if they cannot do without it.
-        if base.needs_token and HF_TOKEN not in given:
-            changes[f"environment.secrets.{HF_TOKEN}"] = f"env:{HF_TOKEN}"
-        if _ENDPOINT in os.environ and _ENDPOINT not in given:
-            # A mirror's address may hold its password.
-            if "@" in os.environ[_ENDPOINT]:
-                changes[f"environment.secrets.{_ENDPOINT}"] = f"env:{_ENDPOINT}"
-            else:
-                changes[f"environment.env.{_ENDPOINT}"] = os.environ[_ENDPOINT]
-    return with_room_for(overridden(job, changes), base.size, base.max_length(job))
+        job = with_hub_access(overridden(job, {"model.name": base.name}), base.needs_token)
+    return with_room_for(job, base.size, base.max_length(job))
+
+
+def with_hub_access(job: Job, needs_token: bool) -> Job:
+    """Return the job with the variables by which its nodes reach the Hub as this machine does."""
+    changes, given = {}, {*job.environment.env, *job.environment.secrets}
+    # The token goes to the nodes only if they cannot do without it.
+    if needs_token and HF_TOKEN not in given:
+        changes[f"environment.secrets.{HF_TOKEN}"] = f"env:{HF_TOKEN}"
+    if _ENDPOINT in os.environ and _ENDPOINT not in given:
+        # A mirror's address may hold its password.
+        if "@" in os.environ[_ENDPOINT]:
+            changes[f"environment.secrets.{_ENDPOINT}"] = f"env:{_ENDPOINT}"
+        else:
+            changes[f"environment.env.{_ENDPOINT}"] = os.environ[_ENDPOINT]
+    return overridden(job, changes)

@@ -14,6 +14,8 @@ def install_drivers(context: RunContext) -> None:
         note(f"{run.record.target}: the platform supplies the drivers")
     elif cluster.follower.is_following:
         note(UNDERWAY)
+    elif cluster.has_only_verified_nodes:
+        note("These nodes are set up already")
     elif cluster.record.warmth and context.wait(
         is_set_up(run, cluster.nodes, cluster.record, context.secrets)
     ):

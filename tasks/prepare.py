@@ -10,9 +10,9 @@ from typing import Any
 from prefect.context import FlowRunContext
 
 from gpuflow.core.errors import BadInput, TryAgain
-from gpuflow.core.job.rehearsal import rehearsal_dataset, rehearsal_job
+from gpuflow.core.job.rehearsal import rehearsal_dataset, rehearsal_job, rehearsal_listing
 from gpuflow.core.job.schema import (
-    OWN_PROGRAMS,
+    OF_OWN_PROGRAMS,
     Job,
     overridden,
     runs_own_program,
@@ -27,13 +27,16 @@ from gpuflow.core.run.profile import Profile
 from gpuflow.core.run.record import RunRecord, new_record
 from gpuflow.core.run.run import Options
 from gpuflow.core.store import Store, keys, require_writable, store_of
+from gpuflow.data.bucket_images import PINNED
 from gpuflow.data.bundle import CodeBundle, packed_inputs
 from gpuflow.data.checks import check_code, check_model_args, check_surroundings
 from gpuflow.data.hf_models import BaseModel
+from gpuflow.data.pinning import Pin
 from gpuflow.data.pretrained import check_model_name, store_pretrained, with_expected_input
 from gpuflow.data.sharding import shard_dataset
 from gpuflow.infra.lifecycle.warm import warm_clusters_for
 from gpuflow.infra.targets.completion import ZonesUnknown, with_machines, with_zones
+from gpuflow.infra.targets.disk import with_disks_for
 from gpuflow.infra.targets.preflight import (
     check_access,
     check_detaching,
@@ -41,13 +44,15 @@ from gpuflow.infra.targets.preflight import (
     why_not_warm,
 )
 from gpuflow.tasks.base_model import base_model_of, pinned_to
+from gpuflow.tasks.inputs import pin_inputs
 from gpuflow.tasks.reporting import check_notify, notifying_failure
 from gpuflow.tasks.secrets import resolve_secrets, tracking_uri
 from gpuflow.tasks.stage import run_as_task
 from gpuflow.training.formats.files import digest_of
+from gpuflow.training.formats.inputs import listing_key
 from gpuflow.training.formats.shards import Dataset
 
-_FOR_OWN_PROGRAMS = {*OWN_PROGRAMS, "args", "resume_args", "workdir", "warm_start"}
+_FOR_OWN_PROGRAMS = {*OF_OWN_PROGRAMS, "workdir", "warm_start"}
 
 
 @dataclass
@@ -123,6 +128,7 @@ def _fill(prepared: Prepared, asked: Job, bundle_key: str | None) -> None:
     check_targets(job)
     require_writable(store)
     base = _pin_base_model(prepared, bundle) if uses_transformers(job) else None
+    pins = _pin_inputs(prepared) if job.inputs else []
     job = prepared.job
     if costs := store.hidden_costs():
         note(f"Warning: {costs}")
@@ -144,12 +150,25 @@ def _fill(prepared: Prepared, asked: Job, bundle_key: str | None) -> None:
         bundled = bundle.files.get(str(job.model.pretrained))
         prepared.job = with_expected_input(job)
         record.pretrained = bundled or store_pretrained(job.model, store)
+    dataset = None
     if job.data.source is not None:
         dataset, profile = dataset_for(job, store, record.rehearsal, base)
+        if images := dataset.features.pop(PINNED, None):
+            pins = [Pin(images[0], rehearsal_listing(images[1]) if record.rehearsal else images[1])]
         if profile:
             prepared.inputs[keys.PROFILE] = profile.dump()
         _check_fit(prepared.job, dataset)
         prepared.inputs[keys.DATASET], record.data_version = dataset.dump(), dataset.version
+    record.inputs = [pin.input for pin in pins]
+    prepared.inputs |= {listing_key(keys.INPUTS, p.input.name): p.listing.dump() for p in pins}
+    if job.inputs:
+        versions = {each.name: each.version for each in record.inputs}
+        record.data_version = digest_of(record.data_version, versions)
+    sized = with_disks_for(prepared.job, record.inputs, dataset, base.parameters if base else 0)
+    if sized is not prepared.job:
+        # A larger disk costs more.
+        check_targets(sized)
+        prepared.job = sized
     weights = base.name if base else record.pretrained
     record.fingerprint = fingerprint(asked, record.data_version, weights, files)
 
@@ -166,6 +185,13 @@ def _pin_base_model(prepared: Prepared, bundle: CodeBundle) -> BaseModel:
     return base
 
 
+def _pin_inputs(prepared: Prepared) -> list[Pin]:
+    prepared.job, pins = pin_inputs(prepared.job, prepared.store, resolve_secrets(prepared.job))
+    # A token, which is a secret, may be new among the job's settings.
+    check_targets(prepared.job)
+    return pins
+
+
 def _is_scheduled() -> bool:
     context = FlowRunContext.get()
     return bool(context and context.flow_run and context.flow_run.auto_scheduled)
@@ -174,7 +200,7 @@ def _is_scheduled() -> bool:
 def _skip_if_unchanged(prepared: Prepared) -> None:
     record = prepared.record
     if record.fingerprint is None:
-        note("Not skipped: with no data.source, or with code in a workspace, no change can be seen")
+        note("Not skipped: with no data.source or inputs, or in a workspace, no change can be seen")
     elif earlier := earlier_run(prepared.store, prepared.job.name, record.fingerprint):
         record.same_as, prepared.inputs = earlier, {}
 

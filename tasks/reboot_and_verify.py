@@ -24,6 +24,8 @@ def reboot_and_verify(context: RunContext) -> None:
         _take_reports(run.record, next(checked, {"nodes": []})["nodes"])
     elif follower.is_following:
         note(UNDERWAY)
+    elif cluster.has_only_verified_nodes:
+        note(f"Verified already. {take_findings(run.record, nodes, setups)}")
     elif all(node.name in setups and setups[node.name].made_from for node in nodes):
         note(f"Verified by an earlier run. {take_findings(run.record, nodes, setups)}")
     else:
@@ -31,6 +33,7 @@ def reboot_and_verify(context: RunContext) -> None:
         context.wait(verify(run, nodes, setups, follower, context.secrets))
         if cluster.record.warmth:
             mark_set_up(run, nodes, setups)
+    cluster.note_verified(nodes)
 
 
 def _take_reports(record: RunRecord, reports: list[dict[str, Any]]) -> None:

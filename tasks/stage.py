@@ -114,14 +114,21 @@ def _is_transient(_task: Task[..., Any], _run: Any, state: State[Any]) -> bool:
 
 
 def recoveries(context: RunContext) -> Retrying:
+    losses, stored = 0, 0
+
     def should_recover(state: RetryCallState) -> bool:
+        nonlocal losses, stored
         error = state.outcome.exception() if state.outcome else None
         # With no nodes yet, none was lost: the job names a host that is not there.
         if not isinstance(error, NodeLost | Unreachable) or not context.has_had_nodes:
             return False
-        record = context.run.record
+        record, cluster = context.run.record, context.borrowed
+        # An elastic run expects losses, so only those count between which it has stored nothing.
+        if cluster and cluster.is_elastic and cluster.follower.checkpoints_stored != stored:
+            losses, stored = 0, cluster.follower.checkpoints_stored
+        losses += 1
         # A detached run's recoveries are made by one process after another.
-        number = record.recoveries + 1 if record.detached else state.attempt_number
+        number = record.recoveries + 1 if record.detached else losses
         count_recovery(context.run, str(error), number)
         return True
 

@@ -79,6 +79,8 @@ class Data(Section):
     sheet: Text | None = None
     day_first: bool | None = None
     each_node: Literal["all", "share"] = "all"
+    # For images in a bucket. By default the nodes shard them, unless they are this machine.
+    shard_on: Literal["nodes", "controller"] | None = None
 
     @model_validator(mode="after")
     def _check_choices(self) -> Self:

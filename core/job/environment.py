@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     ValidationInfo,
     field_validator,
@@ -33,12 +34,19 @@ def _reference(text: str) -> str:
     return text
 
 
+def _as_block(value: Any) -> Any:
+    """Take a list of commands for their lines."""
+    is_lines = isinstance(value, list) and all(isinstance(each, str) for each in value)
+    return "\n".join(value) if is_lines else value
+
+
 class Environment(Section):
     requirements: LocalPath | None = None
     python: str | None = None
     image: (
         Annotated[Text, shaped(r"\w[\w.:/@-]*", "an image's name, such as ubuntu:24.04")] | None
     ) = None
+    setup: Annotated[Text, BeforeValidator(_as_block)] | None = None
     env: dict[VariableName, Text] = Field(default_factory=dict)
     secrets: dict[VariableName, Annotated[str, AfterValidator(_reference)]] = Field(
         default_factory=dict

@@ -55,6 +55,15 @@ class TargetSection(Section):
     def node_count(self) -> int: ...
 
     @property
+    def fewest_nodes(self) -> int:
+        return getattr(self, "min_nodes", None) or self.node_count
+
+    @property
+    def is_elastic(self) -> bool:
+        """Return whether a run goes on with fewer nodes, and grows back."""
+        return self.fewest_nodes < self.node_count
+
+    @property
     def zones_to_try(self) -> Sequence[str | None]:
         return [None]
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import shutil
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from gpuflow.core.errors import BadInput
 from gpuflow.core.job.schema import Job, overridden, runs_in_workspace, runs_own_program
 from gpuflow.core.progress import note
-from gpuflow.training.formats.shards import SPLITS, Dataset, Shard
+from gpuflow.training.formats.inputs import Listing
+from gpuflow.training.formats.shards import SPLITS, Dataset, Shard, Split
 
 REHEARSAL_STEPS = 5
 # For a program whose steps cannot be counted.
@@ -30,6 +33,8 @@ def rehearsal_job(job: Job) -> Job:
     changes |= dict.fromkeys(("gate", "retention", "mlflow", "notify"))
     if not runs_own_program(job):
         changes["train.max_steps"] = min(job.train.max_steps or REHEARSAL_STEPS, REHEARSAL_STEPS)
+        # Images that the real run leaves in their bucket must not all be brought here.
+        changes["data.shard_on"] = job.data.shard_on or (None if is_local else "nodes")
     python = None if job.environment.image else job.environment.python
     if python and not is_local and not shutil.which(Path(python).expanduser()):
         note(f"Rehearsal: {python} is not on this machine, so gpuflow's own Python is used")
@@ -42,6 +47,17 @@ def rehearsal_dataset(dataset: Dataset) -> Dataset:
     if dataset.kind == "files":
         return dataset
     return dataset.with_shards({at: _first(dataset.shards(at), _SAMPLES[at]) for at in SPLITS})
+
+
+def rehearsal_listing(listing: Listing) -> Listing:
+    """Return the first images of those that the nodes would shard, for each given split."""
+    taken, counts = [], Counter[Split | None]()
+    for row, split in enumerate(listing.splits):
+        counts[split] += 1
+        if counts[split] <= _SAMPLES[split or "train"]:
+            taken.append(row)
+    columns: Any = ([each[row] for row in taken] for each in vars(listing).values())
+    return Listing(*columns)
 
 
 def _first(shards: list[Shard], samples: int) -> list[Shard]:

@@ -25,6 +25,7 @@ from gpuflow.core.job.fields import (
     job_folder,
     shorthand_for,
 )
+from gpuflow.core.job.inputs import Inputs
 from gpuflow.core.job.managed import DatabricksTarget, volume_url
 from gpuflow.core.job.problems import explain, suggestion
 from gpuflow.core.job.retraining import Gate, Mlflow, Notify, Retention, Schedule
@@ -36,7 +37,9 @@ from gpuflow.core.job.training import Evaluate, Model, Train
 _LONGEST_SECONDS = 100 * 86400
 _USUAL_VALIDATION = 0.1
 # The fields of `train` that put the user's own program in the built-in trainer's place.
-OWN_PROGRAMS = ("script", "command", "notebook", "main_class")
+OWN_PROGRAMS = ("script", "module", "command", "notebook", "main_class")
+# With those, the fields that only such a program has a use for.
+OF_OWN_PROGRAMS = {*OWN_PROGRAMS, "args", "resume_args", "stop_signal", "metrics"}
 NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 
@@ -63,6 +66,7 @@ class Job(Section):
     target: Target = LocalTarget()
     fallbacks: list[Fallback] = Field(default_factory=list)
     data: Data = Data()
+    inputs: Inputs = Field(default_factory=dict)
     model: Model = Model()
     train: Train = Train()
     evaluate: Evaluate = Evaluate()
@@ -102,6 +106,11 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _check_whole(self, info: ValidationInfo) -> Self:
+        if self.inputs and not self.train.runs_on_node:
+            raise ValueError(
+                "inputs are for train.script, train.module or train.command. The built-in trainer "
+                "reads data.source."
+            )
         if not (self.data.source or self.data.on_nodes or runs_own_program(self)):
             raise ValueError("the job needs one of data.source, train.script or train.command")
         if self.evaluate.script and not runs_own_program(self):
@@ -134,8 +143,12 @@ class Job(Section):
         if isinstance(target, DatabricksTarget) and source.startswith("/Volumes/"):
             source = volume_url(target.host, target.profile, source)
             self.data = self.data.model_copy(update={"source": source})
+        for name, each in self.inputs.items():
+            if isinstance(target, DatabricksTarget) and each.source.startswith("/Volumes/"):
+                source = volume_url(target.host, target.profile, each.source)
+                self.inputs[name] = each.model_copy(update={"source": source})
         files = code_files(self)
-        if self.train.workdir is None and (files or self.train.command):
+        if self.train.workdir is None and (files or self.train.runs_on_node):
             folder = job_folder(info)
             if files and not all(Path(file).is_relative_to(folder) for file in files.values()):
                 folder = Path(next(iter(files.values()))).parent

@@ -7,20 +7,19 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from gpuflow.core.job.fields import is_url
-from gpuflow.core.job.schema import OWN_PROGRAMS, Job, runs_own_program
+from gpuflow.core.job.schema import OF_OWN_PROGRAMS, Job, runs_own_program
 from gpuflow.training.formats.spec import HF
-
-_OF_OWN_PROGRAMS = {*OWN_PROGRAMS, "args", "resume_args"}
 
 
 def shareable(job: Job) -> dict[str, Any]:
     """Return the settings that have shaped the model, with no path, address or variable."""
     fields: dict[str, Any] = {"name": True, "environment": {"requirements", "image"}}
     if runs_own_program(job):
-        fields["train"] = {*_OF_OWN_PROGRAMS, "warm_start"}
+        fields["train"] = {*OF_OWN_PROGRAMS, "warm_start"}
+        fields["inputs"] = True
         fields |= {"data": {"source", "on_nodes", "each_node"}, "evaluate": True}
     else:
-        fields["train"] = set(type(job.train).model_fields) - _OF_OWN_PROGRAMS - {"workdir"}
+        fields["train"] = set(type(job.train).model_fields) - OF_OWN_PROGRAMS - {"workdir"}
         fields |= {"data": True, "model": True}
     settings = job.model_dump(mode="json", include=fields)
     if job.model.folder and "model" in settings:

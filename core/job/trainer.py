@@ -39,6 +39,9 @@ def settings_for(job: Job) -> Settings:
         cuda_graphs=uses_graphs,
         checkpoint_steps=train.checkpoint.every_steps,
         checkpoint_seconds=train.checkpoint.every,
+        # A run that expects to lose nodes loses half an interval with each.
+        saves_often=any(each.is_elastic for each in job.targets().values())
+        and not train.checkpoint.model_dump(exclude_defaults=True),
     )
 
 
@@ -58,6 +61,17 @@ def check_trainable(job: Job, dataset: Dataset) -> None:
             f"The data in {dataset.source}: the only class is {dataset.classes[0]!r}, and a "
             "classifier needs two. If that is a folder of classes, name that folder instead."
         )
+    if not dataset.awaits_nodes:
+        _check_splits(job, dataset)
+    by_class = {f"gate.per_class.{name}": each for name, each in job.gate.per_class.items()}
+    for field, given in {"train.class_weights": job.train.class_weights, **by_class}.items():
+        for name in given if isinstance(given, dict) else ():
+            if name not in dataset.classes:
+                hint = suggestion(name, dataset.classes)
+                raise BadInput(f"{field}: the data has no class {name!r}.{hint}")
+
+
+def _check_splits(job: Job, dataset: Dataset) -> None:
     train, test = dataset.samples("train"), dataset.samples("test")
     if not train or not test:
         raise BadInput(
@@ -69,12 +83,6 @@ def check_trainable(job: Job, dataset: Dataset) -> None:
             f"The data in {dataset.source}: no sample falls to validation. Add data, or raise "
             "data.split.validation."
         )
-    by_class = {f"gate.per_class.{name}": each for name, each in job.gate.per_class.items()}
-    for field, given in {"train.class_weights": job.train.class_weights, **by_class}.items():
-        for name in given if isinstance(given, dict) else ():
-            if name not in dataset.classes:
-                hint = suggestion(name, dataset.classes)
-                raise BadInput(f"{field}: the data has no class {name!r}.{hint}")
 
 
 def preprocessing_for(job: Job, dataset: Dataset) -> dict[str, Any]:

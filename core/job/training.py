@@ -7,6 +7,7 @@ import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     JsonValue,
@@ -41,6 +42,7 @@ from gpuflow.training.tasks.registry import TASKS
 
 OWN_MODELS = ("mlp", "cnn")
 _ON_THE_HUB = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
+StopSignal = Literal["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"]
 Augmentation = Literal["crop", "flip", "vflip", "rotate", "color", "trivial", "erase"]
 
 
@@ -205,6 +207,26 @@ def _command(value: Any) -> Any:
     raise ValueError("should be a line for the shell, or a list of a program and its arguments")
 
 
+def _module(name: str) -> str:
+    if name.endswith(".py") or not re.fullmatch(r"\w[\w-]*(\.\w[\w-]*)*", name):
+        raise ValueError(f"should be a name for `python -m`, such as pkg.train, not {name!r}")
+    return name
+
+
+def _signal(value: Any) -> Any:
+    return f"SIG{value.upper().removeprefix('SIG')}" if isinstance(value, str) else value
+
+
+def _pattern(text: str) -> str:
+    try:
+        groups = re.compile(text).groups
+    except re.error as error:
+        raise ValueError(f"{text!r} is no regular expression: {error}") from None
+    if groups != 1:
+        raise ValueError(r"should have one group, around the number, as in 'loss: (\S+)'")
+    return text
+
+
 class Train(Section):
     task: Literal[tuple(TASKS)] = "classification"  # type: ignore[valid-type]
     strategy: Literal["ddp", "average", "diloco", "fsdp"] = "ddp"
@@ -244,6 +266,7 @@ class Train(Section):
     activation_checkpointing: bool | None = None
 
     script: LocalPath | None = None
+    module: Annotated[Text, AfterValidator(_module)] | None = None
     command: Annotated[list[Text] | str, BeforeValidator(_command)] | None = None
     # On Databricks: a notebook's path in the workspace, or the main class of a JAR.
     notebook: Annotated[Text, shaped(r"/.+", "an absolute path in the workspace")] | None = None
@@ -251,6 +274,17 @@ class Train(Section):
     args: Annotated[list[Text], BeforeValidator(_words)] = Field(default_factory=list)
     resume_args: Annotated[list[Text], BeforeValidator(_words)] = Field(default_factory=list)
     workdir: LocalPath | None = None
+    stop_signal: Annotated[StopSignal | None, BeforeValidator(_signal)] = None
+    metrics: dict[Name, Annotated[Text, AfterValidator(_pattern)]] = Field(default_factory=dict)
+
+    @property
+    def runs_on_node(self) -> bool:
+        """Return whether it names a program of the user's that our runner starts."""
+        return bool(self.script or self.module or self.command)
+
+    @property
+    def uses_torchrun(self) -> bool:
+        return bool(self.script or self.module)
 
     @property
     def kind(self) -> Task:
@@ -283,14 +317,18 @@ class Train(Section):
     def _check_own_code(self) -> Self:
         if self.script and self.command:
             raise ValueError("give script or command, not both")
-        if sum(map(bool, (self.script or self.command, self.notebook, self.main_class))) > 1:
-            raise ValueError("give only one of script, command, notebook and main_class")
-        if self.args and not (self.script or self.command or self.notebook or self.main_class):
+        programs = self.script, self.module, self.command, self.notebook, self.main_class
+        if sum(map(bool, programs)) > 1:
+            raise ValueError("give only one of script, module, command, notebook and main_class")
+        if self.args and not any(programs):
             raise ValueError("args are passed to a script or a command, and there is neither")
-        if self.resume_args and not (self.script or self.command):
+        if self.resume_args and not self.runs_on_node:
             raise ValueError(
                 "resume_args are passed to a script or a command, and there is neither"
             )
+        if (self.stop_signal or self.metrics) and not self.runs_on_node:
+            field = "stop_signal" if self.stop_signal else "metrics"
+            raise ValueError(f"{field} is for a script, a module or a command, and there is none")
         return self
 
 

@@ -34,6 +34,7 @@ def apply_retention(store: Store, name: str, kept_runs: int) -> None:
         # Last, so that a removal that was cut short is finished by the next.
         if manifests.get(run_id):
             store.delete(keys.of_run(run_id, keys.DATASET))
+        store.delete(keys.of_run(run_id, keys.INPUTS))
     if freed:
         note(
             f"Retention: removed {count(len(shards), 'shard')} and the checkpoints of "
@@ -61,6 +62,9 @@ def _are_only_weights(store: Store, run_id: str, checkpoints: dict[str, int]) ->
 
 
 def _shards_of(store: Store, run_id: str) -> set[str]:
-    if (manifest := store.read(keys.of_run(run_id, keys.DATASET))) is None:
-        return set()
-    return {shard.name for shard in Dataset.load(manifest).all_shards}
+    names = set()
+    if manifest := store.read(keys.of_run(run_id, keys.DATASET)):
+        names = {shard.name for shard in Dataset.load(manifest).all_shards}
+    if store.children(keys.of_run(run_id, keys.INPUTS)) and (record := find_record(store, run_id)):
+        names |= {name for each in record.inputs for name in each.shards}
+    return names

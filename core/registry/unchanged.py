@@ -15,7 +15,8 @@ from gpuflow.training.formats.files import digest_of
 # What has no bearing on the model or its verdict, and places whose content counts instead.
 _LEFT_OUT = {
     **dict.fromkeys(("store", "limits", "schedule", "retention", "mlflow", "notify"), True),
-    "data": {"source"},
+    "data": {"source", "shard_on"},
+    "inputs": {"__all__": {"source"}},
     "environment": {"requirements"},
 }
 

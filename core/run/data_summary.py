@@ -11,11 +11,15 @@ from gpuflow.training.formats import upgrades
 from gpuflow.training.formats.shards import SPLITS, Dataset
 
 
-def summary_of(dataset: Dataset, class_counts: list[int] | None = None) -> DataSummary:
+def summary_of(
+    dataset: Dataset, class_counts: list[int] | None = None, sizes: dict[str, int] | None = None
+) -> DataSummary:
+    """Summarise a dataset. Of one that the nodes have sharded, only the trainer has the `sizes`."""
+    sizes = sizes or {split: dataset.samples(split) for split in SPLITS}
     counts: Sequence[int | None] = class_counts or [None for _ in dataset.classes]
     return DataSummary(
         source=dataset.source,
-        samples={split: dataset.samples(split) for split in SPLITS if dataset.shards(split)},
+        samples={split: samples for split, samples in sizes.items() if samples},
         bytes=dataset.features.get("bytes"),
         classes=dict(zip(dataset.classes, counts, strict=True)),
     )

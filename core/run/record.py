@@ -18,6 +18,7 @@ from gpuflow.core.result import ClassScores, RunResult
 from gpuflow.core.run.history import History
 from gpuflow.core.store import Store, keys
 from gpuflow.training.formats.files import dump_versioned
+from gpuflow.training.formats.inputs import PinnedInput
 
 FORMAT = 1
 
@@ -102,6 +103,7 @@ class RunRecord(RunResult):
     job: dict[str, Any]
     # The key of the pretrained weights in the store.
     pretrained: str | None = None
+    inputs: list[PinnedInput] = Field(default_factory=list)
     fingerprint: str | None = None
     # Changes with its code, requirements and recipes.
     code_version: str | None = None

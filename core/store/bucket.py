@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from gpuflow.core.renewal import renewal_for
 from gpuflow.core.store.base import Store
 from gpuflow.core.store.filesystems import ENDPOINT_SCHEMES, open_filesystem
 from gpuflow.training.formats.grant import Grant, Scope
+from gpuflow.training.formats.inputs import ReadAccess
 from gpuflow.training.formats.storage import in_parallel
 
 _SIGNED_SECONDS = 6 * 3600
@@ -131,6 +132,23 @@ class BucketStore(Store):
         from gpuflow.core.store.gcs import downscoped_grant
 
         return downscoped_grant(self._root, scope)
+
+    def read_access(
+        self, paths: Sequence[str], is_one_file: bool, seconds: int
+    ) -> tuple[ReadAccess, bytes]:
+        """Let nodes read these files in this folder. Return that, and any files' signatures."""
+        only = paths[0] if is_one_file else None
+        if self._scheme == "gs":
+            from gpuflow.core.store.gcs import read_access
+
+            return read_access(self._root, only), b""
+        if self._scheme == "oci":
+            with self._reaching():
+                url = self._fs.reading_url(self._root, only, clock.now() + seconds)
+            return ReadAccess(url), b""
+        from gpuflow.core.store.s3 import presign
+
+        return presign(self.location, paths, seconds)
 
     def revoke(self, prefix: str) -> None:
         if self._scheme == "oci":

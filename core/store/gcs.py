@@ -23,6 +23,7 @@ from gpuflow.core.clock import Polls
 from gpuflow.core.errors import GpuflowError, SignInLapsed, TryAgain, describe
 from gpuflow.core.renewal import renewal_for
 from gpuflow.training.formats.grant import Grant, Scope
+from gpuflow.training.formats.inputs import ReadAccess
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _REUSED_SECONDS = 600
@@ -57,14 +58,30 @@ def _reading_grant(path: str, _period: int) -> Grant:
     return downscoped_grant(path, Scope([""], []))
 
 
+def read_access(path: str, only: str | None) -> ReadAccess:
+    """Return a token that reads a bucket's folder, or only one file in it, for up to an hour."""
+    conditions = _conditions(path, Scope([""], []))
+    if only is not None:
+        name = json.dumps(_resource_name(path) + only, ensure_ascii=False)
+        conditions = {_READER: f"resource.name == {name}"}
+    grant = _downscoped(path, conditions)
+    # Without that encoding, an object that is stored compressed would not have its listed size.
+    headers = {"authorization": f"Bearer {grant.credentials['token']}", "accept-encoding": "gzip"}
+    return ReadAccess(grant.urls[""], headers=headers)
+
+
 def downscoped_grant(path: str, scope: Scope) -> Grant:
     """Narrow the user's token to a scope in `path`, a bucket's folder. It lasts up to an hour."""
+    return _downscoped(path, _conditions(path, scope))
+
+
+def _downscoped(path: str, conditions: dict[str, str]) -> Grant:
     bucket = f"//storage.googleapis.com/projects/_/buckets/{path.partition('/')[0]}"
     rules = [
         downscoped.AccessBoundaryRule(
             bucket, [f"inRole:{role}"], downscoped.AvailabilityCondition(names)
         )
-        for role, names in _conditions(path, scope).items()
+        for role, names in conditions.items()
     ]
     with _explained(f"Google gave no token for gs://{path}"):
         own = google.auth.default(scopes=_SCOPES)[0]

@@ -15,6 +15,7 @@ WARM_PREFIX = "cluster-"
 # In a run's folder.
 RECORD, LEASE, LOG, REPORT = "record.json", "lease", "log", "report.html"
 CODE, DATASET, REQUIREMENTS = "code.zip", "data.json", "requirements.zip"
+INPUTS = "inputs"
 ATTEMPTS, CHECKPOINTS, MODEL, PULUMI_STATE = "jobs", "checkpoints", "model", "pulumi.json"
 # For the gate: the held-out samples' answers, a table's profile, and the champion's scores from
 # evaluate.script.

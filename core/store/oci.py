@@ -122,6 +122,12 @@ class BucketFileSystem(OCIFileSystem):  # type: ignore[misc]
 
         return Grant("oci", until, dict(zip(access, in_parallel(url_for, access), strict=True)))
 
+    def reading_url(self, folder: str, only: str | None, until: float) -> str:
+        """Return a folder's URL, below which its files can be read, or only one of them."""
+        access = "AnyObjectRead" if only is None else "ObjectRead"
+        url = self._preauthenticate(f"{folder}/{only or ''}", access, until, "input")
+        return url + quote(self._object(f"{folder}/x")[2][:-1])
+
     def revoke(self, root: str, prefix: str) -> None:
         """Delete the requests of the grants to write below a prefix, and their open uploads."""
         namespace, bucket, top = self._object(f"{root}/x")

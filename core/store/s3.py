@@ -1,15 +1,19 @@
-"""Grants nodes a part of an s3:// store, by the policy of a federation token or of their role."""
+"""Grants nodes a part of an S3 bucket: by a token's or a role's policy, or by presigned URLs."""
 
 from __future__ import annotations
 
 import json
 import math
 import re
+import secrets
 import time
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import quote
 
 import boto3
+from botocore.auth import S3SigV4QueryAuth
+from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -17,6 +21,7 @@ from gpuflow.core.errors import GpuflowError, SignInLapsed, TryAgain, describe
 from gpuflow.core.renewal import renewal_for
 from gpuflow.core.store.endpoint import EndpointFileSystem, endpoint_of
 from gpuflow.training.formats.grant import Grant, Scope
+from gpuflow.training.formats.inputs import ReadAccess
 
 _CONFIG = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard"})
 # With no style named, a presigned URL has the global host, which redirects to the region's.
@@ -37,8 +42,12 @@ def signing_client(location: str) -> Any:
     try:
         about = session.client("s3", config=_CONFIG).head_bucket(Bucket=bucket)
     except (BotoCoreError, ClientError) as error:
-        remedy = "The bucket's region cannot be read. Allow s3:ListBucket."
-        raise _explained(error, remedy) from None
+        # S3 names the region also to those who may list only a part of the bucket.
+        answer = error.response["ResponseMetadata"] if isinstance(error, ClientError) else {}
+        about = {"BucketRegion": answer.get("HTTPHeaders", {}).get("x-amz-bucket-region")}
+        if answer.get("HTTPStatusCode") != 403 or not about["BucketRegion"]:
+            remedy = "The bucket's region cannot be read. Allow s3:ListBucket."
+            raise _explained(error, remedy) from None
     region = about.get("BucketRegion") or session.region_name or "us-east-1"
     return session.client("s3", region, config=_SIGNING)
 
@@ -47,6 +56,29 @@ def address_of(location: str) -> tuple[str, str]:
     """Return the base URL and the region of a store."""
     about = signing_client(location).meta
     return f"{about.endpoint_url}/{quote(_path_of(location))}/", about.region_name
+
+
+def presign(folder: str, paths: Iterable[str], seconds: int) -> tuple[ReadAccess, bytes]:
+    """Sign a GET of each of a folder's files. Any sign-in can, also a role or an SSO session.
+
+    Return what all URLs share, and their signatures. Those are of no use without the random part
+    of the shared query, and so need not be kept secret.
+    """
+    url, region = address_of(folder)
+    profile = None if folder.startswith("s3://") else endpoint_of(folder)[1]
+    try:
+        keys = boto3.Session(profile_name=profile).get_credentials().get_frozen_credentials()
+    except (BotoCoreError, ClientError) as error:
+        raise _explained(error, "Sign in again.") from None
+    # S3 ignores a parameter that begins with x-, and still counts it in the signature.
+    request = AWSRequest("GET", f"{url}?x-gpuflow={secrets.token_hex(16)}")
+    (signer := S3SigV4QueryAuth(keys, "s3", region, seconds)).add_auth(request)
+    request.url, last, _ = request.url.rpartition("&X-Amz-Signature=")
+    # A whole request for each file would take twenty times as long.
+    method, top, rest = signer.canonical_request(request).split("\n", 2)
+    texts = (signer.string_to_sign(request, f"{method}\n{top}{quote(p)}\n{rest}") for p in paths)
+    signatures = bytes.fromhex("".join(signer.signature(text, request) for text in texts))
+    return ReadAccess(url, request.url.removeprefix(url) + last, is_signed=True), signatures
 
 
 def statements_for(location: str, scope: Scope, region: str) -> list[dict[str, Any]]:

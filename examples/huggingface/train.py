@@ -1,6 +1,8 @@
-"""An ordinary Trainer script, which knows nothing of gpuflow. A small ResNet classifies digits."""
+"""A Trainer script in which a small ResNet classifies digits. Only its callback is for gpuflow."""
 
 import argparse
+import os
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -8,10 +10,29 @@ from transformers import (
     ResNetConfig,
     ResNetForImageClassification,
     Trainer,
+    TrainerCallback,
     TrainingArguments,
     set_seed,
 )
 from transformers.trainer_utils import get_last_checkpoint
+
+
+class SaveOnNotice(TrainerCallback):
+    """Saves and stops at the end of a step, once the machine is about to go."""
+
+    def on_train_begin(self, args, state, control, **_):
+        if state.global_step:
+            print(f"Resuming after step {state.global_step}")
+
+    def on_step_end(self, args, state, control, **_):
+        # Nodes see the file at slightly different times, and have to stop at the same step.
+        is_told = torch.tensor(int(Path(os.environ["GPUFLOW_STOP_FILE"]).exists())).to(args.device)
+        if torch.distributed.is_initialized():
+            torch.distributed.all_reduce(is_told)
+        if is_told:
+            print(f"Saving and stopping after step {state.global_step}")
+            control.should_save = control.should_training_stop = True
+
 
 parser = argparse.ArgumentParser()
 for name in ("--data", "--output_dir", "--model_dir"):
@@ -42,6 +63,7 @@ trainer = Trainer(
     ),
     train_dataset=[each for index, each in enumerate(samples) if index % 5],
     eval_dataset=samples[::5],
+    callbacks=[SaveOnNotice()],
     compute_metrics=lambda out: {"accuracy": np.mean(out.predictions.argmax(1) == out.label_ids)},
 )
 trainer.train(resume_from_checkpoint=get_last_checkpoint(args.output_dir))

@@ -1,7 +1,8 @@
-"""An ordinary Lightning script, which knows nothing of gpuflow. It classifies 8x8 digits."""
+"""A Lightning script that classifies 8x8 digits. Only its callback is for gpuflow."""
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 import lightning
@@ -31,6 +32,22 @@ class Classifier(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.01)
 
 
+class SaveOnNotice(lightning.Callback):
+    """Saves and stops at the end of a step, once the machine is about to go."""
+
+    def on_train_start(self, trainer, _):
+        if trainer.global_step:
+            print(f"Resuming after step {trainer.global_step}")
+
+    def on_train_batch_end(self, trainer, *_):
+        # Nodes see the file at slightly different times, and have to stop at the same step.
+        is_told = Path(os.environ["GPUFLOW_STOP_FILE"]).exists()
+        if trainer.strategy.reduce_boolean_decision(is_told, all=False):
+            print(f"Saving and stopping after step {trainer.global_step}")
+            trainer.save_checkpoint(last)
+            raise SystemExit
+
+
 parser = argparse.ArgumentParser()
 for name in ("--data", "--checkpoints", "--out"):
     parser.add_argument(name, type=Path, required=True)
@@ -50,7 +67,10 @@ trainer = lightning.Trainer(
     strategy="ddp",
     logger=CSVLogger("logs"),
     log_every_n_steps=10,
-    callbacks=ModelCheckpoint(args.checkpoints, "last", enable_version_counter=False),
+    callbacks=[
+        ModelCheckpoint(args.checkpoints, "last", enable_version_counter=False),
+        SaveOnNotice(),
+    ],
 )
 trainer.fit(model, training, validation, ckpt_path=last if last.exists() else None)
 (scores,) = trainer.validate(model, validation)

@@ -47,6 +47,8 @@ async def score_champion(
 
 async def score_champion_here(run: Run, champion: Version) -> dict[str, Any]:
     """Score the champion on this machine's CPU, for a run whose nodes have already ended."""
+    if run.record.inputs:
+        return {"problem": "its nodes have ended, and the images are not brought to this machine"}
     config, owner = LocalTarget(), Owner(run.lease.confirm, run.lease.confirm)
     cluster = ClusterRecord(id=run.id, kind=config.kind)
     target = backend_of(config.kind).open(cluster, run.store, owner)
@@ -58,7 +60,9 @@ async def score_champion_here(run: Run, champion: Version) -> dict[str, Any]:
         follower = Follower(target, cluster, run.store)
         # No record names this node, so its runner has to end by itself if we are killed.
         stop_at = clock.now() + BULK_SECONDS
-        here = {"device": "cpu", "backend": "gloo", "env": {}, "stop_at": stop_at}
+        here: dict[str, Any] = {"device": "cpu", "backend": "gloo", "env": {}, "stop_at": stop_at}
+        # The block is meant for the nodes, and may change their system.
+        here["setup"] = None
         return await score_champion(run, champion, follower, target.gpus_by_node(), {}, **here)
     finally:
         target.close()

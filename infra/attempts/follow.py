@@ -15,10 +15,11 @@ from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import Attempt, ClusterRecord
 from gpuflow.core.store import Store
 from gpuflow.infra.attempts.printer import EventPrinter
+from gpuflow.infra.attempts.read_access import with_read_access
 from gpuflow.infra.remote.node import BULK_SECONDS
 from gpuflow.infra.targets.base import PermanentError, Status, Target
 from gpuflow.infra.targets.custody import Holdings, HoldsOnlyCopy, require_expendable
-from gpuflow.training.formats.events import Event, Milestone
+from gpuflow.training.formats.events import PAUSED, Event, Milestone
 from gpuflow.training.formats.launch import LAUNCH, Launch
 
 # The end of a rental is needed for teardown.
@@ -28,6 +29,10 @@ _OUTAGE_POLL_SECONDS = 2.0
 
 class LimitReached(MustEnd):
     """The runners have stopped at the time that their launch gave them."""
+
+
+class Paused(TryAgain):
+    """Training has saved and stopped, as it was asked to, so that more nodes can join."""
 
 
 class ShardsDamaged(TryAgain):
@@ -43,10 +48,13 @@ class Follower:
         self.salvage_seconds = BULK_SECONDS
         # Set by `down`, whose user wants the machines gone whatever they hold.
         self.gives_up_work = False
+        # Over all attempts.
+        self.checkpoints_stored = 0
         self._forget()
 
     async def start(self, launch: Launch, secrets: dict[str, str]) -> None:
         await self.close(goes_on=True)
+        secrets = await with_read_access(self._store, launch, secrets)
         await to_thread_shielded(
             self._store.write, f"{launch.keys.attempt}/{LAUNCH}", launch.dump()
         )
@@ -155,6 +163,8 @@ class Follower:
         self._log(node, event)
         if event["kind"] == "restarted":
             self.latest.pop(node, None)
+        elif event["kind"] == "stored":
+            self.checkpoints_stored += 1
         elif event["kind"] == "reached":
             self._reached.add(event["milestone"])
         self.latest[node][event["kind"]] = event
@@ -173,5 +183,6 @@ class Follower:
             self._status.error, PermanentError
         )
         if "transient" in failures and not is_final:
-            return TryAgain(failures["transient"]["text"])
+            text = failures["transient"]["text"]
+            return Paused(text) if text == PAUSED else TryAgain(text)
         return self._status.error

@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from gpuflow.core.job.rehearsal import REHEARSAL_SECONDS, REHEARSAL_STEPS
 from gpuflow.core.job.schema import Job, runs_own_program, uses_transformers
@@ -49,6 +48,7 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
         }
     # An image may lack transformers, so such a job always has requirements.
     has_ours = uses_transformers(job) and not job.environment.python
+    inputs = [] if purpose == "check" else record.inputs
     own_keys = StoreKeys(
         attempt=keys.attempt(run.id, number),
         checkpoints=run.key(keys.CHECKPOINTS),
@@ -61,6 +61,7 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
         else None,
         pretrained=record.pretrained,
         champion=champion.folder if champion else None,
+        inputs=run.key(keys.INPUTS) if inputs else None,
     )
     save_at, stop_at = run.budget.last_moments()
     return Launch(
@@ -73,8 +74,8 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
         backend=record.backend or "gloo",
         env=job.environment.env,
         trainer=trainer,
-        program=_program(job, job.train.script, job.train.command, job.train.args),
-        evaluation=_program(job, job.evaluate.script, None, job.evaluate.args),
+        program=_program(job) if job.train.runs_on_node else None,
+        evaluation=_evaluation(job) if job.evaluate.script else None,
         resume_args=job.train.resume_args,
         starts_from_champion=champion is not None and job.train.warm_start,
         evaluated_champion=champion.run_id if champion and is_champion_scored else None,
@@ -87,6 +88,8 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
         token=secrets.token_hex(16),
         keep_seconds=run.keep_seconds,
         shares_hub_cache=job.target.is_this_machine and not job.environment.image,
+        inputs=inputs,
+        setup=job.environment.setup,
     )
 
 
@@ -99,19 +102,23 @@ def describe_model(run: Run, dataset: Dataset | None) -> ModelDescription:
     return ModelDescription(*known, architecture, dataset.classes, preprocessing)
 
 
-def _program(job: Job, script: str | None, command: Any, args: list[str]) -> UserProgram | None:
-    in_code = script and Path(script).relative_to(job.train.workdir or "").as_posix()
-    return (
-        UserProgram(in_code, command, args, job.train.checkpoint.scratch)
-        if script or command
-        else None
-    )
+def _program(job: Job) -> UserProgram:
+    own = job.train.model_dump(include={"command", "args", "module", "stop_signal", "metrics"})
+    return UserProgram(_in_code(job, job.train.script), scratch=job.train.checkpoint.scratch, **own)
+
+
+def _evaluation(job: Job) -> UserProgram:
+    return UserProgram(_in_code(job, job.evaluate.script), None, job.evaluate.args)
+
+
+def _in_code(job: Job, script: str | None) -> str | None:
+    return script and Path(script).relative_to(job.train.workdir or "").as_posix()
 
 
 def needed_modules(job: Job, dataset: Dataset | None) -> list[str]:
     """Return the modules that a node must have. Each is also the name of its package."""
     if runs_own_program(job):
-        return ["torch"] if job.train.script else []
+        return ["torch"] if job.train.uses_torchrun else []
     if job.model.is_hf:
         return ["numpy", *text_modules(job.train.quantize)]
     images = dataset is not None and dataset.kind == "images"

@@ -49,9 +49,8 @@ def shares_of(
                 start, stop = bounds[first_ranks[index]], bounds[first_ranks[index + 1]]
                 held += overlapping(dataset.shards(split), start, stop)
         sizes = {shard.name: shard.size for shard, _ in held}
-        shares.append(
-            NodeShare(name, count, list(sizes), sum(sizes.values()), parts, data_dir(data, index))
-        )
+        shards, place = (list(sizes), sum(sizes.values())), (index, len(gpus))
+        shares.append(NodeShare(name, count, *shards, parts, data_dir(data, index), *place))
     return shares
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from gpuflow.core.concurrency import to_thread_shielded
 from gpuflow.core.errors import GpuflowError, TryAgain
+from gpuflow.core.job.targets import AnyTarget
 from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import ClusterRecord, save_cluster
 from gpuflow.core.run.lease import Lease
@@ -33,6 +34,26 @@ class Cluster:
         self.nodes: list[Node] = []
         # Whether its training was found under way or over, and is followed with no nodes.
         self.is_joined = False
+        # The job's section for it, once it is provisioned.
+        self.config: AnyTarget | None = None
+        # The boot in which each node has passed its checks, by its name.
+        self._verified: dict[str, str] = {}
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.config is not None and self.config.is_elastic
+
+    @property
+    def is_short_of_nodes(self) -> bool:
+        return self.config is not None and 0 < len(self.nodes) < self.config.node_count
+
+    @property
+    def has_only_verified_nodes(self) -> bool:
+        """Return whether an elastic run can go on at once, with no install and no check."""
+        return self.is_elastic and all(self._verified.get(n.name) == n.machine for n in self.nodes)
+
+    def note_verified(self, nodes: list[Node]) -> None:
+        self._verified |= {node.name: node.machine for node in nodes}
 
     def save(self) -> None:
         assert not self.record.is_idle, "another run may have it by now"

@@ -1,23 +1,27 @@
-"""Runs a user's command or shell on the nodes of a run that another process may own."""
+"""Reaches the nodes of a run that another process may own, for a user's command or shell."""
 
 from __future__ import annotations
 
+import asyncio
 import posixpath
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from typing import TypeVar
 
 from gpuflow.core.concurrency import on_all
 from gpuflow.core.errors import BadInput, GpuflowError
-from gpuflow.core.run.cluster import ClusterRecord, last_cluster_of
+from gpuflow.core.run.cluster import ClusterRecord, cluster_of, last_cluster_of
 from gpuflow.core.run.record import RunRecord
 from gpuflow.core.store import Store
 from gpuflow.infra.remote.commands import enter_path
+from gpuflow.infra.remote.forwarding import forwarding
 from gpuflow.infra.remote.node import Completed, Shell
 from gpuflow.infra.targets.base import NO_OWNER, NO_SHELL, Target
 from gpuflow.infra.targets.registry import backend_of
 from gpuflow.training.formats.launch import VARIABLES
 
+_Result = TypeVar("_Result")
 # In the job's code, with its variables. Before its program has started, there is only its Python.
 _ENTER = f"""
 cd "$1/code" 2>/dev/null || cd "$1" || exit
@@ -49,8 +53,13 @@ async def execute_on_nodes(
     return {node.name: unreached for node in record.nodes} | outcomes
 
 
-async def open_shell(store: Store, record: RunRecord, name: str | None) -> int:
-    """Open a shell on a node, given by name or number, and return the shell's exit code."""
+async def open_shell(
+    store: Store, record: RunRecord, name: str | None, ports: Mapping[int, int]
+) -> int:
+    """Open a shell on a node, given by name or number, and return the shell's exit code.
+
+    Meanwhile `ports` lead from this machine to the node. With no terminal, that is all it does.
+    """
     cluster = _cluster(store, record)
     with closing(_target(store, cluster)) as target:
         nodes, names = await target.shells(), [each.name for each in record.nodes]
@@ -61,9 +70,21 @@ async def open_shell(store: Store, record: RunRecord, name: str | None) -> int:
             raise BadInput(f"NODE: {record.run_id} has {', '.join(names)}, and no {name}")
         if (node := next((each for each in nodes if each.name == wanted), None)) is None:
             raise GpuflowError(f"{wanted} cannot be reached")
-        if not sys.stdin.isatty():
+        if not (sys.stdin.isatty() or ports):
             raise BadInput(f"A shell needs a terminal. Use `gpuflow exec {record.run_id} -- CMD`.")
-        return await node.interact([*_entering(cluster, node, "--tty"), *_SHELL])
+        async with forwarding(node, ports):
+            if not sys.stdin.isatty():
+                await asyncio.Event().wait()
+            return await node.interact([*_entering(cluster, node, "--tty"), *_SHELL])
+
+
+async def with_volume(store: Store, record: RunRecord, work: Callable[[Store], _Result]) -> _Result:
+    """Do some work on the store that the run's nodes write to, which may be a mirror."""
+    cluster = cluster_of(store, record)
+    if cluster is None or cluster.attempt is None:
+        return work(store)
+    with closing(_target(store, cluster)) as target:
+        return await asyncio.to_thread(work, target.volume)
 
 
 def _cluster(store: Store, record: RunRecord) -> ClusterRecord:

@@ -134,7 +134,7 @@ def _take_trainers_scores(run: Run) -> None:
     report, dataset = _trainers_report(run), run.dataset()
     assert dataset is not None
     record = run.record
-    record.data = summary_of(dataset, report.get("class_counts"))
+    record.data = summary_of(dataset, report.get("class_counts"), report.get("split_sizes"))
     record.confusion, record.best_epoch = report.get("confusion"), report.get("best_epoch")
     record.samples_per_second = report["samples_per_second"]
     record.tokens_per_second = report.get("tokens_per_second")

@@ -102,7 +102,7 @@ def _new_cluster(
 
 async def _bring_up(run: Run, cluster: Cluster, config: AnyTarget, secrets: dict[str, str]) -> None:
     record, follower, cluster.nodes = run.record, cluster.follower, []
-    cluster.is_joined, cluster.record.detaches = False, run.detaches
+    cluster.is_joined, cluster.record.detaches, cluster.config = False, run.detaches, config
     nodes = await cluster.target.provision(run.job, config)
     has_joined = await follower.join()
     if has_joined:

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 from gpuflow.core.concurrency import to_thread_shielded
@@ -65,6 +65,12 @@ class LocalNode(Node):
         finally:
             process.stdin.close()
             await _kill(process)
+
+    @asynccontextmanager
+    async def connect(self, port: int) -> AsyncIterator[tuple[Reader, Writer]]:
+        reader, writer = await asyncio.open_connection("localhost", port)
+        with closing(writer):
+            yield reader, writer
 
     async def interact(self, argv: Sequence[str]) -> int:
         # The terminal sends Ctrl-C to this process too, until the shell has a group of its own.

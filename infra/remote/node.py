@@ -61,6 +61,8 @@ class Reader(Protocol):
 class Writer(Protocol):
     def write(self, data: bytes, /) -> None: ...
 
+    async def drain(self) -> None: ...
+
 
 class Shell(Protocol):
     """A place to run the user's commands: a node, or a part of a scheduler's job."""
@@ -74,6 +76,9 @@ class Shell(Protocol):
 
     async def interact(self, argv: Sequence[str]) -> int:
         """Run a program on this process's own terminal. Returns its exit code, as a shell would."""
+
+    def connect(self, port: int) -> AbstractAsyncContextManager[tuple[Reader, Writer]]:
+        """Open a TCP connection to a port on its loopback, for the length of the block."""
 
 
 class Node(Shell, Protocol):

@@ -140,6 +140,17 @@ class SshNode(Node):
             if connection.is_closed():
                 raise self._broken(None)
 
+    @asynccontextmanager
+    async def connect(self, port: int) -> AsyncIterator[tuple[Reader, Writer]]:
+        async with self._link() as connection:
+            # Caught in here, or a port that is closed would pass for a broken link.
+            try:
+                reader, writer = await connection.open_connection("localhost", port)
+            except asyncssh.ChannelOpenError as error:
+                raise GpuflowError(f"{self.name}: {error.reason}") from None
+        with closing(writer):
+            yield reader, writer
+
     async def interact(self, argv: Sequence[str]) -> int:
         command = command_line(["env", f"{MARKER}={self.folder}", *argv], is_marked=False)
         async with self._link() as connection:

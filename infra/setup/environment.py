@@ -61,6 +61,15 @@ async def install_software(
     return NodeSetup(python=python, cores=cores, has_torch=has_torch, image_id=image_id)
 
 
+async def system_python(node: Node) -> str | None:
+    """Return a Python that the node has already, and that can run the runner."""
+    if node.is_controller:
+        return sys.executable
+    line = f"import ssl, sys; assert [*sys.version_info] >= {_OLDEST_PYTHON}; print(sys.executable)"
+    found = await node.run(["python3", "-c", line])
+    return None if found.code else found.stdout.strip()
+
+
 def _may_use_own_python(node: Node, modules: list[str]) -> bool:
     """Return whether ours will do. A torch that we add to it may not fit a Slurm site's GPUs."""
     return node.is_controller and (not node.role.is_login or has_modules(modules))
@@ -104,7 +113,9 @@ async def build_environment(
     requirements, project = _read_requirements(archive) if archive else ("", {})
     # Ours are resolved together with the user's, so that the user's pins decide.
     names = modules or ([] if archive else ["torch"])
-    packages = names if run.job.train.script else requirements_of(names)
+    packages = names if run.job.train.uses_torchrun else requirements_of(names)
+    # uv leaves these out, and a setup block counts on them.
+    packages = [*packages, "pip", "setuptools"] if environment.setup else packages
     settings = {
         "GPUFLOW_BASE_PYTHON": _base_python(node, project.get("requires-python")),
         "GPUFLOW_REQUIREMENTS": requirements,

@@ -60,6 +60,7 @@ def _digest(run: Run, nodes: list[Node], modules: list[str]) -> str:
         # These change with a reboot.
         [[node.name, node.machine, node.address] for node in nodes],
         [environment.image, environment.image and run.job.data.on_nodes],
-        [environment.python, modules, run.job.train.compile, bool(run.job.train.script)],
+        [environment.python, modules, run.job.train.compile, run.job.train.uses_torchrun],
+        bool(environment.setup),
         sorted(item for item in environment.env.items() if item[0].startswith(_VARIABLES)),
     )

@@ -78,6 +78,19 @@ async def verify(
     note(what_trains)
 
 
+async def verify_alone(node: Node, setup: NodeSetup, device: str | None) -> None:
+    """Check a node that is to join others, which are busy, and add its GPUs to `setup`."""
+    await prove_timer(node)
+    _divide_gpus({node: (found := await _look(node, setup.python))})
+    if device == "cuda" and not found.gpus:
+        raise GpuflowError(f"{node.name} has no GPU ({found.why_no_gpu}), and other nodes have")
+    gpus = found.gpus if device == "cuda" else []
+    setup.gpus, setup.gpu_names = [gpu["uuid"] for gpu in gpus], [gpu["name"] for gpu in gpus]
+    setup.why_no_gpu = found.why_no_gpu
+    if gpus and setup.has_torch:
+        await ask(node, setup.python, "check-gpus", _LISTING_SECONDS)
+
+
 def take_findings(record: RunRecord, nodes: list[Node], setups: dict[str, NodeSetup]) -> str:
     """Note in the record what trains, and say it."""
     in_use = [(node.machine, gpu) for node in nodes for gpu in setups[node.name].gpus]

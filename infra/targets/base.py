@@ -126,6 +126,21 @@ class Target(ABC):
     def gpus_by_node(self) -> dict[str, int]:
         """Return the nodes of the next attempt with their GPU counts, in rank order."""
 
+    async def find_more_nodes(self, unfit: list[Node]) -> list[Node]:
+        """Wait for machines to take the place of lost ones, while an elastic run goes on.
+
+        `unfit` are those that it has returned before, and that could not be set up.
+        """
+        raise GpuflowError(f"{self._cluster.kind} cannot add nodes to a running job")
+
+    async def request_pause(self) -> None:
+        """Ask the attempt to end at its next checkpoint."""
+        raise GpuflowError(f"{self._cluster.kind} cannot pause a job")
+
+    def admit(self, new: list[Node]) -> list[Node]:
+        """Add such machines to those of the next attempt, and return all."""
+        raise GpuflowError(f"{self._cluster.kind} cannot add nodes to a running job")
+
     async def attach(self) -> list[Node]:
         """Connect to the machines that exist and answer. This creates nothing."""
         raise BadInput(NO_SHELL.format(self._cluster.kind))

@@ -13,7 +13,8 @@ from gpuflow.core.store import Store, keys
 from gpuflow.core.units import count
 from gpuflow.training.formats.checkpoints import KEPT_CHECKPOINTS, OTHER_PLACES
 from gpuflow.training.formats.files import FormatError, leaves_folder
-from gpuflow.training.formats.launch import LAUNCH, Launch
+from gpuflow.training.formats.inputs import PinnedInput
+from gpuflow.training.formats.launch import LAUNCH, Launch, NodeShare
 from gpuflow.training.formats.storage import in_parallel
 
 # Below a run's checkpoints: those themselves, and a script's saves in other places.
@@ -38,10 +39,12 @@ class Mirror:
         """Copy the launch to the mirror, with all that it reads."""
         store, volume, own = self._store, self._volume, launch.keys
         have, wanted = volume.sizes(keys.SHARDS), store.sizes(keys.SHARDS)
-        shards = {name for node in launch.nodes for name in node.shards}
+        holders: list[NodeShare | PinnedInput] = [*launch.nodes, *launch.inputs]
+        shards = {name for each in holders for name in each.shards}
         # A shard that the store lacks is reported by the runner that needs it.
         lacking = [keys.shard(n) for n in shards & wanted.keys() if have.get(n) != wanted[n]]
         inputs = [own.code, own.requirements, own.pretrained, launch.trainer and own.dataset]
+        inputs += [f"{own.inputs}/{name}" for name in store.sizes(own.inputs)] if own.inputs else []
         if own.uv and own.uv.rpartition("/")[2] not in volume.children(keys.TOOLS):
             inputs.append(own.uv)
         _copy(store, volume, {key: key for key in [*lacking, *inputs] if isinstance(key, str)})

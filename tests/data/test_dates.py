@@ -7,7 +7,7 @@ import pytest
 
 from gpuflow.core import BadInput
 from gpuflow.core.job.data import Data
-from gpuflow.data.inputs import read_inputs
+from gpuflow.data.prediction_inputs import read_inputs
 
 MOMENTS = [datetime(2023, 11, 1) + timedelta(hours=37 * n, minutes=n % 2) for n in range(100)]
 

@@ -12,7 +12,7 @@ import torch
 
 from gpuflow.core import BadInput
 from gpuflow.core.job.data import Data
-from gpuflow.data.inputs import read_inputs
+from gpuflow.data.prediction_inputs import read_inputs
 from gpuflow.training.trainer.preprocess import BatchPreprocessor
 
 HEADER = ["price", "town", "age", "label"]

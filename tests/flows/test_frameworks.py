@@ -1,4 +1,4 @@
-"""The examples of other frameworks, whose scripts know nothing of gpuflow."""
+"""The examples of other frameworks."""
 
 from contextlib import suppress
 from pathlib import Path

@@ -10,7 +10,7 @@ import pytest
 
 from gpuflow.core.errors import TryAgain
 from support.command import EXAMPLES
-from support.terminal import resize_interrupt_and_exit
+from support.terminal import check_forwarding, resize_interrupt_and_exit
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -137,6 +137,7 @@ def test_a_detached_run_has_a_shell_its_secrets_and_curves_and_is_finished_later
         shell.sendline('echo "$(stty size), $(ls ready), $GPUFLOW_NODE_RANK"')
         shell.expect_exact("31 97, ready, 1")
         resize_interrupt_and_exit(shell)
+    check_forwarding(gpuflow, run_id, *store)
 
     gpuflow("exec", run_id, *store, "--", "(sleep 2; touch go) >/dev/null 2>&1 & sleep 2.1 || true")
     result = gpuflow("attach", run_id, "--json", *store).json

@@ -3,7 +3,7 @@
 import pytest
 
 from support.runs import made_up_run
-from support.terminal import resize_interrupt_and_exit
+from support.terminal import check_forwarding, resize_interrupt_and_exit
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -30,6 +30,7 @@ def test_a_shell_has_the_jobs_folder_and_variables_a_size_ctrl_c_and_an_exit_cod
         shell.expect_exact("31 97, sent along, 1, it's $HOME")
         resize_interrupt_and_exit(shell)
 
+    check_forwarding(gpuflow, result["run_id"])
     gpuflow("down", result["cluster"])
     assert "has no nodes" in gpuflow("shell", result["run_id"], code=2).stderr
     wait_for(lambda: not gpuflow.processes())

@@ -207,6 +207,11 @@ class Host:
 
         return sent
 
+    def count_ssh(self):
+        """`nft list ruleset` then shows the bytes of each direction."""
+        self._filter("sent", "output", "tcp sport 22 counter")
+        self._filter("received", "input", "tcp dport 22 counter")
+
     def _filter(self, table, hook, *rules):
         chain = f"add chain ip {table} all_ {{ type filter hook {hook} priority 0; }}"
         added = (f"add rule ip {table} all_ {rule}" for rule in rules)

@@ -6,10 +6,11 @@ import json
 import re
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 TOKEN = "hf_PlantedTokenOfTheTests"
-_API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?")
+_API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree|auth-check)/?([^/]+)?)?")
 _FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 
 
@@ -20,7 +21,8 @@ class Hub:
 
     def publish(self, name, folder, gated=False, parameters=None):
         """Make the folder's files the newest commit of a repository, and return that."""
-        files = {each.name: each.read_bytes() for each in sorted(folder.iterdir())}
+        paths = sorted(filter(Path.is_file, folder.rglob("*")))
+        files = {str(each.relative_to(folder)): each.read_bytes() for each in paths}
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         self._commits[name, commit] = self._commits[name, "main"] = commit, files
         self._gated |= {name} if gated else set()
@@ -37,10 +39,12 @@ class Hub:
         if (name, revision) not in self._commits:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         commit, files = self._commits[name, revision]
-        if found.re is _API:
+        if found.re is _API and found[2] != "auth-check":
             return 200, {}, json.dumps(self._about(name, commit, files, found[2])).encode()
         if name in self._gated and headers.get("Authorization") != f"Bearer {TOKEN}":
             return 401, {"X-Error-Code": "GatedRepo"}, b""
+        if found.re is _API:
+            return 200, {}, b"{}"
         if found[3] not in files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
         if method == "GET":

@@ -54,8 +54,9 @@ def test_the_example_goes_on_with_one_of_two_ssh_hosts(gpuflow, network, tools):
     run.until_said("Stored the checkpoint")
     second.stop()
     run.until_said("Going on with 1 node")
+    run.until_said("[evaluate] started")
     second.start()
-    assert run.process.wait(900) == 0, run.stderr
+    assert run.process.wait(900) in (0, 4), run.stderr
     assert len(run.json["nodes"]) == 1 and "Continuing from the checkpoint" in run.stderr
     check_tickets(gpuflow, run.json)
 

@@ -38,9 +38,10 @@ EventKind = Literal[
     "measured",  # by the check: flops of each GPU, and bytes per second of all_reduce and link
     "scoring",  # the trainer is still at work on the held-out samples
     "note",  # text
-    "fetching",  # done, total: bytes of shards
+    "fetching",  # done, total: bytes of shards or inputs
     "preempted",  # the cloud is about to take this spot machine
     "evicted",  # the scheduler is stopping the job, which may save first
+    "noticed",  # the program is told to save and stop, so its end is not that of training
     "halting",  # the runner is ending its program, so what ends from here on has not failed
     "finished",  # the runner's last event. is_saved: nothing is left to store
     "restarted",  # the scheduler has started this node again
@@ -53,6 +54,8 @@ EventKind = Literal[
     "failed",  # text, cause, and for damaged shards their names
 ]
 
+# The text of the failure with which an attempt makes way for one on more nodes.
+PAUSED = "Training has paused, so that more nodes can join"
 JOURNAL = "journal.jsonl"
 MAX_TEXT = 16_000
 _SHORTEST = 4

@@ -76,11 +76,15 @@ class Holdout:
         return next(split for split in SPLITS if sides[split][0])
 
     def split_of_file(self, path: str, content: bytes, given: Split | None = None) -> Split:
-        return self.split_of_hash(given, lambda: self._hash_of_file(path, content))
+        return self.split_of_hash(given, lambda: self._hash_of_file(path, lambda: hash64(content)))
 
-    def _hash_of_file(self, path: str, content: bytes) -> int:
+    def split_of_known_file(self, path: str, hashed: int, given: Split | None) -> Split:
+        """Return the same, for a file whose content has this hash."""
+        return self.split_of_hash(given, lambda: self._hash_of_file(path, lambda: hashed))
+
+    def _hash_of_file(self, path: str, hash_content: Callable[[], int]) -> int:
         if self.by is None:
-            return hash64(content)
+            return hash_content()
         if match := _pattern(self.by).search(path):
             return hash_text(match.group(1 if match.groups() else 0) or "")
         raise FormatError(f"data.split.by: {self.by!r} does not match {path}")

@@ -9,6 +9,8 @@ from typing import Any, Literal
 from . import upgrades
 from .files import dump_versioned, load_versioned
 from .grant import Scope
+from .inputs import PinnedInput
+from .shards import even_bounds
 
 # Format 1 was read only by the replicas that it was written for.
 FORMAT = 2
@@ -19,10 +21,13 @@ ARCHIVE = "runner.pyz"
 VARIABLES = "variables.sh"
 # In a node's attempt folder: the seconds for which the machine is not to end itself.
 STAY = "stay"
+# In the first node's attempt folder, this file asks training to pause, so that nodes can join.
+PAUSE_REQUEST = "pause"
 # For a run with no limits.
 LONGEST_OUTAGE_SECONDS = 24 * 3600
 
-Purpose = Literal["prefetch", "check", "train", "score"]
+# A prefetch gets a node its data. A warm-up does all else too that comes before training.
+Purpose = Literal["prefetch", "warm-up", "check", "train", "score"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class StoreKeys:
     champion: str | None
     # The controller's own uv, for runners that build their environment.
     uv: str | None = None
+    # The folder of the inputs' listings.
+    inputs: str | None = None
 
     @property
     def current(self) -> str:
@@ -49,7 +56,7 @@ class StoreKeys:
     @property
     def scope(self) -> Scope:
         """Return what all of a run's runners may read and write. They cannot change a launch."""
-        folders = [f"{each}/" for each in (self.shards, self.champion) if each]
+        folders = [f"{each}/" for each in (self.shards, self.champion, self.inputs) if each]
         files = self.current, self.dataset, self.code, self.requirements, self.pretrained, self.uv
         writable = _reports(self.attempt), self.checkpoints, self.model
         return Scope([*folders, *filter(None, files)], [f"{each}/" for each in writable])
@@ -67,10 +74,17 @@ class NodeShare:
     parts: list[dict[str, Any]] | None
     # With data.on_nodes: where its data already lies.
     data_dir: str | None
+    # Of an input that is shared out, it takes the part with this number, out of so many.
+    part: int = 0
+    part_count: int = 1
 
     @property
     def processes(self) -> int:
         return self.gpus or 1
+
+    def part_of(self, items: int) -> range:
+        bounds = even_bounds(items, self.part_count)
+        return range(bounds[self.part], bounds[self.part + 1])
 
 
 @dataclass(frozen=True)
@@ -81,6 +95,12 @@ class UserProgram:
     args: list[str]
     # The patterns of what is no part of a save, in place of the usual ones.
     scratch: list[str] | None = None
+    # In place of a script: a module for `python -m`.
+    module: str | None = None
+    # The name of the signal with which it wants to be told to save.
+    stop_signal: str | None = None
+    # By a metric's name, the pattern that finds it in what the program prints.
+    metrics: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -121,6 +141,9 @@ class Launch:
     builds_environment: bool = False
     # Whether the nodes are the user's own machine, and so use the user's cache of the Hub.
     shares_hub_cache: bool = False
+    inputs: list[PinnedInput] = field(default_factory=list)
+    # The job's environment.setup.
+    setup: str | None = None
 
     def waits_until(self, now: float) -> float:
         """Return when to give up on a store outage that begins now."""
@@ -142,6 +165,7 @@ class Launch:
         fields = upgrades.launch(load_versioned(data, FORMAT, LAUNCH))
         fields["keys"] = StoreKeys(**fields["keys"])
         fields["nodes"] = [NodeShare(**each) for each in fields["nodes"]]
+        fields["inputs"] = [PinnedInput(**each) for each in fields.get("inputs", ())]
         for name in ("program", "evaluation"):
             fields[name] = fields[name] and UserProgram(**fields[name])
         return cls(**fields)

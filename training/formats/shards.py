@@ -71,6 +71,11 @@ class Dataset:
     def all_shards(self) -> list[Shard]:
         return [*self.train, *self.test, *self.validation]
 
+    @property
+    def awaits_nodes(self) -> bool:
+        """Return whether it has no shards because the nodes make them, by its `holdout`."""
+        return "holdout" in self.features and not self.train
+
     def with_shards(self, shards: Mapping[Split, list[Shard]]) -> Dataset:
         train, test, validation = (shards[split] for split in SPLITS)
         return replace(self, train=train, test=test, validation=validation)

@@ -50,6 +50,8 @@ class Settings:
     class_weights: str | dict[str, float] | None = None
     packing: bool = True
     activation_checkpointing: bool | None = None
+    # Whether to save more often than `checkpoint_seconds`, as long as that costs little.
+    saves_often: bool = False
 
 
 @dataclass(frozen=True)

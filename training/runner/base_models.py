@@ -42,7 +42,7 @@ def fetch_base_models(
         return str(found["folder"])
 
     folders = {}
-    if launch.purpose == "train":
+    if launch.purpose in ("train", "warm-up"):
         key, name = launch.keys.pretrained, launch.trainer["architecture"]["name"]
         folders["pretrained"] = _from_store(store, key, cache) if key else from_hub(name)
     if name := _champions_base(launch, host.path(CHAMPION)):

@@ -1,4 +1,4 @@
-"""Finds the metrics that the user's program logs in files, and journals them as curves."""
+"""Finds the metrics that the user's program logs or prints, and journals them as curves."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..formats.curves import MOST_CURVES, Curve, thinned
-from ..formats.events import Journal, redactor
+from ..formats.events import JOURNAL, Journal, redactor
 from . import tensorboard
+from .printed import PrintedMetrics
 
 # In the attempt's folder.
 METRICS_FILE = "metrics.jsonl"
@@ -43,8 +44,16 @@ class _Position:
 
 
 class CurveWatcher:
-    def __init__(self, attempt: Path, folders: list[Path], secrets: Iterable[str] = ()) -> None:
-        """Start watching. Skip what the folders hold now, which is not this attempt's."""
+    def __init__(
+        self,
+        attempt: Path,
+        folders: list[Path],
+        secrets: Iterable[str] = (),
+        patterns: dict[str, str] | None = None,
+    ) -> None:
+        """Start watching. Skip what the folders and the journal hold now, which is older."""
+        offset = (attempt / JOURNAL).stat().st_size if patterns else 0
+        self._printed = PrintedMetrics(attempt, patterns or {}, offset)
         self._journal, self._own, self._folders = Journal(attempt), attempt / METRICS_FILE, folders
         self._positions: dict[Path, _Position] = defaultdict(_Position)
         self._last_steps: dict[str, int] = {}
@@ -65,6 +74,9 @@ class CurveWatcher:
         before = set(self._not_finite)
         for path, reader in self._files():
             self._read(path, reader, found)
+        for step, values in self._printed.new_rows():
+            for name, value in values.items() if math.isfinite(step or 0) else ():
+                self._add(name, step, value, found)
         if self._not_finite != before:
             self._journal.tell("not_finite", names=sorted(self._not_finite))
         if found:

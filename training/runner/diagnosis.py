@@ -104,6 +104,8 @@ class NodeJournal:
     # The node's runner is gone.
     vanished: bool = False
     is_halted: bool = False
+    # Its program was told to save and stop while it ran.
+    is_noticed: bool = False
 
     def hear(self, event: Event | None) -> None:
         """Take in a node's event. None means that its runner is gone."""
@@ -115,6 +117,8 @@ class NodeJournal:
             self.started.add(event["rank"])
         elif event["kind"] == "stopping":
             self.stopping.add(event["rank"])
+        elif event["kind"] == "noticed":
+            self.is_noticed = not self.is_over
         elif event["kind"] == "ended":
             self.ended[event["rank"]] = event
 
@@ -124,6 +128,10 @@ class NodeJournal:
 
     @property
     def succeeded(self) -> bool:
+        return self.has_ended_well and not self.is_noticed
+
+    @property
+    def has_ended_well(self) -> bool:
         return None in self.ended and not any(event["code"] for event in self.ended.values())
 
 

@@ -26,7 +26,7 @@ def size_if_unchanged(shard: Path) -> int | None:
     folder = _rows_of(shard)
     with suppress(OSError, ValueError):
         index = json.loads((folder / _INDEX).read_bytes())
-        if index["stamps"] == _stamps(folder, len(index["names"])):
+        if index["stamps"] == stamps_of(folder, len(index["names"])):
             # The cache drops first what has gone unused for longest.
             os.utime(folder)
             return int(index["size"])
@@ -34,8 +34,8 @@ def size_if_unchanged(shard: Path) -> int | None:
     return None
 
 
-def unpack(copy: Path, shard: Path) -> None:
-    """Unpack a verified copy of the shard into its folder of rows."""
+def unpack(copy: Path, shard: Path) -> Path:
+    """Unpack a verified copy of the shard, and return its folder of rows."""
     extents, size = read_header(copy).extents, copy.stat().st_size
     (scratch := partial_path(shard)).mkdir()
     with copy.open("r+b") as packed:
@@ -53,7 +53,11 @@ def unpack(copy: Path, shard: Path) -> None:
             # In the past, so that a write within this tick of the clock still shows.
             os.utime(scratch / str(row), (past := copy.stat().st_mtime - 2, past))
     copy.unlink()
-    index = {"size": size, "names": json.loads(names), "stamps": _stamps(scratch, len(starts) - 1)}
+    index = {
+        "size": size,
+        "names": json.loads(names),
+        "stamps": stamps_of(scratch, len(starts) - 1),
+    }
     (scratch / _INDEX).write_text(json.dumps(index))
     try:
         scratch.rename(_rows_of(shard))
@@ -62,6 +66,7 @@ def unpack(copy: Path, shard: Path) -> None:
         # Unless another run was quicker.
         if not _rows_of(shard).is_dir():
             raise
+    return _rows_of(shard)
 
 
 def data_folder(cache: Path, usual: Path) -> Path:
@@ -73,7 +78,7 @@ def data_folder(cache: Path, usual: Path) -> Path:
         linked.unlink()
     except OSError as error:
         if error.errno == errno.EXDEV:
-            return cache / f"{usual.parent.name}.data"
+            return cache / f"{usual.parent.name}.{usual.name}"
     finally:
         probe.unlink()
     return usual
@@ -89,13 +94,14 @@ def link_files(cache: Path, parts: list[dict[str, Any]], folder: Path) -> None:
         live = [row for row in range(len(names)) if row not in omitted]
         for row in live[part["start"] : part["stop"]]:
             (target := folder / names[row]).parent.mkdir(parents=True, exist_ok=True)
-            _link(rows / str(row), target)
+            link(f"{rows}/{row}", str(target))
 
 
-def _link(cached: Path, target: Path) -> None:
-    if cached.stat().st_nlink > 1:
+def link(cached: str, target: str) -> None:
+    """Give a program one of the cache's files. Text is quicker than a Path, for millions."""
+    if os.lstat(cached).st_nlink > 1:
         # Another run's script has it, and must not see what this one writes.
-        shutil.copyfile(cached, target)
+        shutil.copy(cached, target)
         return
     try:
         os.link(cached, target)
@@ -108,7 +114,7 @@ def _rows_of(shard: Path) -> Path:
     return shard.with_suffix(".rows")
 
 
-def _stamps(folder: Path, rows: int) -> list[list[int]]:
+def stamps_of(folder: Path, rows: int) -> list[list[int]]:
     found = ((folder / str(row)).stat() for row in range(rows))
     return [[each.st_size, each.st_mtime_ns, each.st_mode] for each in found]
 

@@ -12,20 +12,26 @@ from typing import Any
 
 from ..formats.checkpoints import OTHER_PLACES
 from ..formats.events import Journal, Milestone
+from ..formats.inputs import IMAGES
 from ..formats.launch import Launch, report_key
 from ..formats.model import METRICS
-from ..formats.spec import CHAMPION_SCORES
+from ..formats.shards import Dataset
+from ..formats.spec import CHAMPION_SCORES, DATASET
 from ..formats.storage import Storage
-from .diagnosis import GRACE_SECONDS, Failure, NodeJournal, ProgramError, eviction, first_cause
+from .bucket_images import join_verdicts
+from .diagnosis import GRACE_SECONDS, Failure, NodeJournal, ProgramError, first_cause
 from .machine import NodeInfo, free_port
 from .outputs import CheckpointUploader, ModelUploader
 from .peers import Peers
 from .resuming import Resumer
+from .stopping import Stopper
 
 _POLL_SECONDS = 0.05
 _HALT_SECONDS = 60
 _CHECK_SECONDS = 300
 _SETTLE_SECONDS = 3600
+# After a notice, how long the other nodes' programs have to save once one has ended with an error.
+_LAGGARD_SECONDS = 30
 
 
 class Leader:
@@ -39,24 +45,30 @@ class Leader:
             self._uploaders.append(CheckpointUploader(launch, host, store, peers, place))
         self._resumer: Resumer | None = None
         self._programs = {rank: NodeJournal() for rank in peers.ranks}
-        self._active_at, self._step = time.monotonic(), 0
+        self._stopper = Stopper(launch, host, peers, self._uploaders)
+        self._active_at = time.monotonic()
         # False from the start of training until all that it has written is in the store.
         self.is_saved = True
-        self._is_evicted = False
 
     def lead(self, addresses: list[str]) -> None:
         """Carry out the attempt on all nodes. After a Failure, `save` stores what is left."""
         purpose = self._launch.purpose
+        # Beside the environment's build, where the runners do that.
+        fetching = self._supply("fetch_named_inputs") if self._launch.inputs else []
         if not self._host.is_verified:
             nodes = self._wait(self._peers.call_all("set_up", addresses=addresses))
             self._journal.tell("checked", nodes=nodes)
             self._reach("verified")
+        self._wait(fetching)
         if with_shards := [at for at, each in enumerate(self._launch.nodes) if each.shards]:
-            fetched = self._wait([self._peers.call(at, "fetch_shards") for at in with_shards])
+            calls = [self._peers.call(at, "supply", step="fetch_shards") for at in with_shards]
             names = (self._launch.nodes[at].name for at in with_shards)
-            self._journal.tell("fetched", nodes=dict(zip(names, fetched, strict=True)))
+            self._journal.tell("fetched", nodes=dict(zip(names, self._wait(calls), strict=True)))
+        if purpose in ("warm-up", "train", "score"):
+            self._wait(self._supply("fetch_rest"))
         if purpose in ("train", "score"):
-            self._wait(self._peers.call_all("fetch_inputs"))
+            if any(each.name == IMAGES for each in self._launch.inputs):
+                self._shard_images()
             self._reach("sharded")
         if purpose == "train":
             self._train()
@@ -82,12 +94,15 @@ class Leader:
         self._hear()
         successes = sum(each.succeeded for each in self._programs.values())
         succeeded = successes == len(self._launch.nodes)
+        # A program that has stopped at a notice has not succeeded, but has finished its save.
+        is_whole = sum(p.has_ended_well for p in self._programs.values()) == len(self._launch.nodes)
         self._wait_for_survivors("halt")
-        if self._resumer and self._resumer.is_on_trial and not (succeeded or wants_model):
+        if self._resumer and self._resumer.is_on_trial and not (is_whole or wants_model):
             self.is_saved = True
             return
         if self._launch.program:
-            self._wait_for_survivors("settle", _SETTLE_SECONDS, succeeded=succeeded)
+            outcome = {"succeeded": succeeded, "is_whole": is_whole}
+            self._wait_for_survivors("settle", _SETTLE_SECONDS, **outcome)
         try:
             if (succeeded or wants_model) and not self._model.is_stored():
                 self._model.store()
@@ -97,8 +112,18 @@ class Leader:
                 if uploader.place and succeeded:
                     uploader.wait_for_upload()
                 else:
-                    uploader.store_last(succeeded)
+                    uploader.store_last(is_whole)
         self.is_saved = True
+
+    def _supply(self, step: str, **arguments: Any) -> list[Future[Any]]:
+        return self._peers.call_all("supply", step=step, **arguments)
+
+    def _shard_images(self) -> None:
+        manifest = (self._host.attempt(self._launch.number) / DATASET).read_bytes()
+        parts = self._wait(self._supply("check_images"))
+        verdicts, summary = join_verdicts(parts, Dataset.load(manifest))
+        self._journal.note(summary)
+        self._wait(self._supply("write_image_shards", verdicts=verdicts))
 
     def _check(self) -> None:
         """Have each rank try its GPU and all-reduce. After a failure, each node tries alone."""
@@ -123,6 +148,8 @@ class Leader:
         self._resumer = resumer = Resumer(
             self._launch, self._journal, self._uploaders, self._ask_all
         )
+        if self._launch.program:
+            (self._stopper.is_heeded,) = self._wait([self._peers.call(0, "heeds_notice")])
         while True:
             resumer.restore()
             try:
@@ -149,27 +176,20 @@ class Leader:
     def _train_once(self, resumer: Resumer) -> None:
         rehearsal = self._launch.program and self._launch.rehearsal
         rehearsal_ends = time.monotonic() + (rehearsal[1] if rehearsal else math.inf)
-        last_step = math.inf
 
         def is_time_to_stop() -> bool:
-            nonlocal last_step
             for uploader in () if resumer.is_on_trial else self._uploaders:
                 uploader.poll()
-            is_near_limit = self._host.now() > self._launch.save_at
-            if (is_near_limit or self._is_evicted) and last_step == math.inf:
-                if is_near_limit:
-                    self._journal.note("A limit is near, so training ends with its last checkpoint")
-                # The user's own program cannot be asked to save.
-                last_step = 0 if self._launch.program else max(self._step, 1)
-                self._peers.call(0, "request_save")
-            if self._checkpoints.stored_step >= last_step:
-                raise Failure("A limit is reached", "limit") if is_near_limit else eviction()
+            self._stopper.check()
             return time.monotonic() > rehearsal_ends
 
         self.is_saved = False
         self._journal.tell("training")
-        if not self._run(self._peers.ranks, is_time_to_stop, has_saves=resumer.has_saves):
+        options = {"has_saves": resumer.has_saves, "heeds_notice": self._stopper.is_heeded}
+        if not self._run(self._peers.ranks, is_time_to_stop, **options):
             self._journal.note("Rehearsal: stopping the program, which has run with no failure")
+        elif any(each.is_noticed for each in self._programs.values()):
+            raise self._stopper.failure()
 
     def _ask_all(self, method: str, **arguments: Any) -> list[Any]:
         return self._wait(self._peers.call_all(method, **arguments))
@@ -225,9 +245,11 @@ class Leader:
             if cause := first_cause(named):
                 # A weightier cause may still be on its way from another node.
                 failed_at = min(failed_at, now)
-                if is_over or now - failed_at >= GRACE_SECONDS[cause.weight]:
-                    # The scheduler's signal may have reached the program too.
-                    raise eviction() if self._is_evicted else cause.as_failure()
+                is_told = self._stopper.explains_end() and not self.is_saved
+                may_save = is_told and self._stopper.is_heeded
+                grace = _LAGGARD_SECONDS if may_save else GRACE_SECONDS[cause.weight]
+                if is_over or now - failed_at >= grace:
+                    raise self._stopper.failure() if is_told else cause.as_failure()
             elif is_over or until():
                 return is_over
             elif now - self._active_at > self._launch.stall_seconds:
@@ -270,10 +292,8 @@ class Leader:
                     uploader.hear(rank, event)
                 if self._resumer:
                     self._resumer.hear(event)
-                self._is_evicted |= event["kind"] == "evicted"
-                if event["kind"] == "preempted":
-                    self._peers.call(0, "request_save")
-                self._active_at, self._step = time.monotonic(), event.get("step", self._step)
+                self._stopper.hear(event)
+                self._active_at = time.monotonic()
 
     def _raise_at_limit(self) -> None:
         if self._host.now() > self._launch.stop_at:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import os
 import random
 import shutil
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from ..formats.events import Journal
+from ..formats.inputs import READ_ACCESS, ReadAccess
 from ..formats.launch import ARCHIVE, attempt_folder
 
 # Below the ports that the kernel hands to outgoing connections, which could take ours meanwhile.
@@ -163,6 +165,16 @@ class NodeInfo:
     data_dir: str | None = None
     # Where an hf: model and the champion's base have been put, by their fields in the spec.
     base_models: dict[str, str] = field(default_factory=dict)
+    # For images that the nodes have sharded: where, and the ranks' bounds, as fields of the spec.
+    images: dict[str, Any] = field(default_factory=dict)
+    # By the variable of an input or of a script's data: its path here, and this part's version.
+    input_paths: dict[str, str] = field(default_factory=dict)
+    input_versions: dict[str, str] = field(default_factory=dict)
+    # By an input's name. It comes with the secrets.
+    read_access: dict[str, ReadAccess] = field(default_factory=dict, repr=False)
+    image_id: str | None = None
+    # After environment.setup, the programs of the environment that lies below its own.
+    base_programs: str | None = None
     # How far this node's clock is ahead of the controller's.
     clock_offset: float = 0
     # To store what a dead attempt has left: the ranks of the nodes that remain.
@@ -176,6 +188,11 @@ class NodeInfo:
     # From the start of training until another program starts. The leader then heeds an eviction.
     is_training: bool = False
     is_evicted: bool = False
+
+    def __post_init__(self) -> None:
+        self.secrets = dict(self.secrets)
+        for name, fields in json.loads(self.secrets.pop(READ_ACCESS, "{}")).items():
+            self.read_access[name] = ReadAccess(**fields)
 
     def now(self) -> float:
         """Return the time by the controller's clock."""

@@ -14,7 +14,7 @@ from typing import Any
 # These read their arguments as JSON from standard input, which keeps secrets off command lines
 # and disks, and print their answer as JSON.
 _REQUESTS = (
-    *("start", "describe", "recheck", "build", "fetch"),
+    *("start", "describe", "recheck", "build", "fetch", "copy", "check-images"),
     *("gpus", "check-gpus", "survey", "end"),
 )
 # These run on each rank. After the attempt's folder come the libraries that the ranks will need.
@@ -65,6 +65,10 @@ def _function(command: str) -> Callable[..., Any]:
             from .environment import build_in_container as function
         case "fetch":
             from .base_models import fetch_from_hub as function
+        case "copy":
+            from .downloads import copy_requests as function
+        case "check-images":
+            from .bucket_images import check_images as function
         case "gpus":
             from .machine import visible_gpus as function
         case "survey":

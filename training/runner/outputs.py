@@ -179,6 +179,14 @@ class ModelUploader(_Uploader):
         files = self._joined(outputs)
         if self._launch.program and not has_weights(_sizes(outputs)):
             files = self._from_elsewhere(outputs) | files
+        has_patterns = self._launch.program and self._launch.program.metrics
+        if has_patterns and METRICS not in files:
+            for rank in self._peers.ranks:
+                if found := self._peers.call(rank, "printed_scores").result():
+                    files[METRICS] = rank, found[0], found[1]
+                    break
+            else:
+                self._journal.note("No pattern of train.metrics has found a number in the output")
         lacks_scores = self._launch.program and not files.keys() & {METRICS, TRAINERS_SCORES}
         if lacks_scores and (found := self._peers.call(0, "find_scores").result()):
             files[TRAINERS_SCORES] = 0, found[0], found[1]

@@ -55,6 +55,11 @@ class Process:
         else:
             journal.tell("started", rank=rank, pid=self._process.pid)
 
+    @property
+    def pid(self) -> int | None:
+        """Return the program's process id, while it runs."""
+        return self._process.pid if self._process and self._process.returncode is None else None
+
     def wait(self) -> int:
         """Wait for the program. Return its exit code, or minus the signal that ended it."""
         if self._process and self._process.stdout:
@@ -75,6 +80,8 @@ def run_rank(attempt: Path, cwd: str, *argv: str) -> None:
     journal, rank = Journal(attempt), int(os.environ["RANK"])
     # Whoever stops us signals the program too, so all that is left to do is to note it.
     signal.signal(signal.SIGTERM, lambda *_: journal.tell("stopping", rank=rank))
+    # torchrun may have been started with it blocked.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     code = Process(argv, cwd, os.environ, journal, rank).wait()
     raise SystemExit(128 - code if code < 0 else code)
 
@@ -91,17 +98,21 @@ class Output:
     def __init__(self, journal: Journal, rank: int | None, env: Mapping[str, str]) -> None:
         self._journal, self._rank = journal, rank
         self._tail: deque[tuple[float, str]] = deque(maxlen=_TAIL_LINES)
-        self._redrawn = 0.0
+        self._redrawn, self.heard_at = 0.0, time.time()
         names = env.get(SECRET_NAMES, "").split()
         self._redact = redactor(env.get(name, "") for name in names)
 
     def follow(self, pipe: int, wait: Callable[[], int]) -> int:
+        return self.end(self.drain(pipe, wait))
+
+    def drain(self, pipe: int, wait: Callable[[], int]) -> int:
+        """Journal the output until the process has ended, and return its exit code."""
         reader = threading.Thread(target=self._read, args=[pipe], daemon=True)
         reader.start()
         code = wait()
         # A child that was left behind may hold the pipe open for ever.
         reader.join(_DRAIN_SECONDS)
-        return self.end(code)
+        return code
 
     def end(self, code: int) -> int:
         text, failed_at = self.last_words() if code else ("", time.time())
@@ -111,7 +122,7 @@ class Output:
     def _read(self, pipe: int) -> None:
         pending = b""
         while chunk := os.read(pipe, 1 << 16):
-            pending += chunk
+            pending, self.heard_at = pending + chunk, time.time()
             end = 0
             while match := _LINE.match(pending, end):
                 self.take(match[1], redraw=not match[2].endswith(b"\n"))

@@ -16,10 +16,14 @@ from ..formats.spec import CHAMPION, SPEC
 from .curves import METRICS_FILE
 from .diagnosis import Failure
 from .machine import NodeInfo, can_compile, interface_with, link_cuda_runtime, usable_cores
-from .ranks import FIRST_RANK
+from .ranks import FIRST_RANK, IGNORES_SIGTERM
 
 # In a node's folder.
 CODE, DATA, CHECKPOINT, OUTPUT, PRETRAINED = "code", "data", "checkpoint", "output", "pretrained"
+# In an attempt's folder, and the variable that names it.
+STOP_FILE, STOP_VARIABLE = "stop", "GPUFLOW_STOP_FILE"
+_IGNORING_SIGTERM = ["/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh"]
+_NAME_FAILED_COMMAND = """trap 'echo "It has stopped at: $BASH_COMMAND" >&2' ERR; """
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 # Nodes start torchrun at once, but a cold disk can take minutes to import torch.
 _RENDEZVOUS_SECONDS = 600
@@ -32,6 +36,8 @@ class Command:
     argv: list[str]
     cwd: str
     env: dict[str, str]
+    # torchrun would pass a SIGTERM on, and kill its ranks soon after, so ignoring is not enough.
+    blocks_sigterm: bool = False
 
 
 class Programs:
@@ -41,11 +47,14 @@ class Programs:
         self._share, self._attempt = launch.nodes[host.rank], host.attempt(launch.number)
         self._code = str(host.path(CODE))
 
-    def main(self, restored_ranks: int, has_saves: bool = False) -> Command:
+    def main(self, restored_ranks: int, has_saves: bool = False, heeds: bool = False) -> Command:
         """Return the command that every node runs for this launch's purpose."""
         launch, env = self._launch, self._variables(self._host.addresses)
         if launch.purpose == "train" and launch.program:
-            return self._users(launch.program, env, launch.resume_args if has_saves else [])
+            # Where a scheduler's notice is a SIGTERM to all, the program has to outlive that.
+            is_shielded = heeds and IGNORES_SIGTERM in os.environ
+            more_args = launch.resume_args if has_saves else []
+            return self._users(launch.program, env, more_args, is_shielded)
         if launch.purpose == "check" and self._host.fabric:
             # NCCL says which network it uses only in its log.
             log = f"{self._attempt}/nccl-%p.log"
@@ -71,6 +80,15 @@ class Programs:
         }
         return Command(argv, cwd, self._defaults() | env)
 
+    def setup(self) -> Command:
+        """Return the command for environment.setup. It sees nothing that differs between runs."""
+        block = str(self._launch.setup)
+        if bash := shutil.which("bash"):
+            argv = [bash, "-e", "-o", "pipefail", "-c", _NAME_FAILED_COMMAND + block, "setup"]
+        else:
+            argv = [*_strict_shell(block), "-c", block, "setup"]
+        return Command(argv, self._code, self._defaults() | self._host.input_paths)
+
     def evaluation(self, program: UserProgram, of_champion: bool = False) -> Command:
         # A script that joins a process group finds itself the only member.
         alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
@@ -87,23 +105,28 @@ class Programs:
         argv = [self._host.python, f"./{program.script}", *self._expanded(program.args, env)]
         return Command(argv, code, self._defaults() | env)
 
-    def _users(self, program: UserProgram, env: dict[str, str], more_args: list[str]) -> Command:
+    def _users(
+        self, program: UserProgram, env: dict[str, str], more_args: list[str], is_shielded: bool
+    ) -> Command:
         env = env | self._users_variables() | self._tf_config()
+        env[STOP_VARIABLE] = str(self._attempt / STOP_FILE)
         env["GPUFLOW_METRICS_FILE"] = str(self._attempt / METRICS_FILE)
         if self._launch.starts_from_champion:
             env["GPUFLOW_CHAMPION_DIR"] = str(self._host.path(CHAMPION))
-        args, script = self._expanded([*program.args, *more_args], env), f"./{program.script}"
-        if program.script:
-            argv = [self._host.python, script, *args]
+        args = self._expanded([*program.args, *more_args], env)
+        shield = _IGNORING_SIGTERM if is_shielded else []
+        if program.script or program.module:
+            first, *module = ["-m", program.module] if program.module else [f"./{program.script}"]
+            argv = [self._host.python, first, *module, *args]
             if rehearsal := self._launch.rehearsal:
-                argv = [*self._host.runner, "rehearse", script, str(rehearsal[0]), *args]
-            return self._under_torchrun(Command(argv, self._code, env))
+                argv = [*self._host.runner, "rehearse", first, str(rehearsal[0]), *module, *args]
+            return self._under_torchrun(Command([*shield, *argv], self._code, env, is_shielded))
         if isinstance(program.command, str):
             line = f'{program.command.strip()} "$@"' if args else program.command
             argv = [*_strict_shell(line), "-c", line, "sh", *args]
         else:
             argv = [*self._expanded(program.command or [], env), *args]
-        return Command(argv, self._code, self._defaults() | env)
+        return Command([*shield, *argv], self._code, self._defaults() | env)
 
     def _spec(self, restored_ranks: int) -> dict[str, object]:
         launch, path = self._launch, self._host.path
@@ -118,6 +141,7 @@ class Programs:
             "champion_dir": str(path(CHAMPION)),
             "restored_ranks": restored_ranks,
             **self._host.base_models,
+            **self._host.images,
         }
 
     def _under_torchrun(self, each_rank: Command) -> Command:
@@ -139,14 +163,15 @@ class Programs:
             "--",
             *(*host.runner, "rank", attempt, each_rank.cwd, *each_rank.argv),
         ]
-        return Command(argv, attempt, self._defaults() | each_rank.env)
+        return Command(argv, attempt, self._defaults() | each_rank.env, each_rank.blocks_sigterm)
 
     def _defaults(self) -> dict[str, str]:
         """Return the default variables, which the job's own override."""
         host, address = self._host, self._host.addresses[self._host.rank]
         cores = host.cores or usable_cores() // host.addresses.count(address)
+        own = filter(None, (posixpath.dirname(host.python), host.base_programs))
         env = {
-            "PATH": f"{posixpath.dirname(host.python)}:{os.environ.get('PATH', os.defpath)}",
+            "PATH": os.pathsep.join([*own, os.environ.get("PATH", os.defpath)]),
             "PYTHONUNBUFFERED": "1",
             "CUDA_VISIBLE_DEVICES": ",".join(host.gpus),
             "OMP_NUM_THREADS": str(max(1, cores // self._share.processes)),
@@ -183,6 +208,7 @@ class Programs:
         path, own_path = self._host.path, self._launch.env.get("PYTHONPATH")
         search = [self._code, f"{self._code}/src", *([own_path] if own_path else [])]
         return {
+            **self._host.input_paths,
             "GPUFLOW_DATA_DIR": self._share.data_dir or self._host.data_dir or str(path(DATA)),
             "GPUFLOW_CHECKPOINT_DIR": str(path(CHECKPOINT)),
             "GPUFLOW_OUTPUT_DIR": str(path(OUTPUT)),
@@ -220,6 +246,6 @@ def _strict_shell(line: str) -> list[str]:
         # With these, bash behaves as the usual sh does.
         return [bash, "--posix", "-O", "xpg_echo", *strict]
     raise Failure(
-        "train.command has a pipe, and this machine's sh would not notice a failure before it. "
+        "The job's shell line has a pipe, and this sh would not notice a failure before it. "
         "Install bash there, or move the pipe into a script of yours."
     )

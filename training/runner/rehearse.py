@@ -9,6 +9,7 @@ from pathlib import Path
 
 
 def main(script: Path, steps: str, *arguments: str) -> None:
+    """Run the script or, if it is `-m`, the module that the first argument names."""
     import torch.distributed as dist
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -26,6 +27,10 @@ def main(script: Path, steps: str, *arguments: str) -> None:
         os._exit(0)
 
     register_optimizer_step_post_hook(count)
+    if str(script) == "-m":
+        sys.argv = list(arguments)
+        runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+        return
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.absolute().parent))
     runpy.run_path(str(script), run_name="__main__")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +35,12 @@ def note_as_sent(unpacked: Path, folder: Path) -> None:
     files = (path for path in unpacked.rglob("*") if path.is_file())
     sent = {str(path.relative_to(unpacked)): stamp_of(path.stat()) for path in files}
     write_json(_record(folder), sent)
+
+
+def add_to_sent(folder: Path, names: Iterable[str]) -> None:
+    """Count these files, as they are now, as part of the code."""
+    found = {name: stamp_of((folder / name).stat()) for name in names if (folder / name).is_file()}
+    write_json(_record(folder), (sent_files(folder) or {}) | found)
 
 
 def sent_files(folder: Path) -> Stamps | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
+import signal
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
@@ -21,23 +22,23 @@ from ..formats.checkpoints import (
 )
 from ..formats.commits import files_for_ranks, files_for_script, heir_of
 from ..formats.events import Journal, JournalTail
-from ..formats.files import has_checksum, sha256_of
+from ..formats.files import has_checksum, sha256_of, write_json
 from ..formats.launch import VARIABLES, Launch
 from ..formats.model import DESCRIPTION, METRICS, TRAINERS_SCORES, written_since
-from ..formats.spec import CHAMPION, DATASET, RESTORE, SAVE_REQUEST
+from ..formats.spec import CHAMPION, RESTORE, SAVE_REQUEST
 from ..formats.storage import Storage, download_all, in_parallel
-from . import environment, inputs, saves, vetting, workdir
-from .base_models import fetch_base_models
+from . import environment, notice, saves, vetting, workdir
 from .completeness import is_scratch
 from .curves import CurveWatcher
 from .diagnosis import DAMAGED, Failure, as_failure
-from .file_shards import data_folder, link_files
 from .inputs import list_files
 from .machine import NodeInfo, free_port, sample_gpus
 from .peers import SILENCE_SECONDS, Channel, in_thread
+from .printed import PrintedMetrics
 from .process import SECRET_NAMES, Process, end_marked
-from .programs import CHECKPOINT, CODE, DATA, OUTPUT, PRETRAINED, Programs
+from .programs import CHECKPOINT, CODE, OUTPUT, PRETRAINED, STOP_FILE, Programs
 from .rented import watch_for_notice
+from .supplies import Supplies
 from .times import restore_times
 
 _POLL_SECONDS = 0.05
@@ -46,7 +47,7 @@ _MARKER = "GPUFLOW_ATTEMPT_DIR"
 _FOLDER_OF = {WORKDIR: CODE, OUTPUT_DIR: OUTPUT}
 # The events that the leader needs in full. Of the others it hears only that there were some.
 _FOR_LEADER = {
-    *("started", "stopping", "ended", "halting"),
+    *("started", "stopping", "noticed", "ended", "halting"),
     *("restoring", "resumed", "saving", "saved", "progress", "preempted", "evicted"),
 }
 
@@ -62,8 +63,8 @@ class Worker:
         self._helpers: list[Future[Any]] = []
         self._process: Process | None = None
         self._restored_ranks = 0
-        # Whether the working folder may hold more than the code that was sent.
-        self._has_leftovers = False
+        # The processes of the user's script that are running, by their ranks.
+        self._pids: dict[int, int] = {}
         # Those that came with the code or a checkpoint. Known once the program has started.
         self._old_scores: set[tuple[int, Path]] | None = None
         self._env = {
@@ -71,6 +72,7 @@ class Worker:
             SECRET_NAMES: " ".join(host.secrets),
             **host.secrets,
         }
+        self._supplies = Supplies(launch, host, store, self._env)
 
     def serve(self) -> dict[str, Any]:
         """Answer the leader's calls. Return its last message, which is empty if it was lost."""
@@ -100,36 +102,9 @@ class Worker:
         if self._host.gpus:
             environment.check_gpus(self._host.runner, self._host.gpus)
 
-    def fetch_shards(self) -> dict[str, int]:
-        # A prefetch leaves as much again for the driver that is being installed.
-        room, folder = 1 + (self._launch.purpose == "prefetch"), Path(self._host.shard_dir)
-        return inputs.fetch_shards(
-            self._store, self._launch.keys, self._share, folder, self._journal, room
-        )
-
-    def fetch_inputs(self) -> None:
-        """Fetch all that the program reads, apart from its shards."""
-        launch, share, path, keys = self._launch, self._share, self._host.path, self._launch.keys
-        if share.data_dir and not os.access(share.data_dir, os.R_OK):
-            raise Failure(f"data.on_nodes, {share.data_dir}, is absent or unreadable there")
-        if share.parts is not None:
-            cache = Path(self._host.shard_dir)
-            link_files(cache, share.parts, folder := data_folder(cache, path(DATA)))
-            self._host.data_dir = str(folder)
-        for name in (DATA, CHECKPOINT, OUTPUT):
-            path(name).mkdir(exist_ok=True)
-        if keys.code:
-            self._has_leftovers = path(CODE).exists()
-            inputs.fetch_code(self._store, keys.code, path(CODE))
-        if launch.trainer:
-            self._store.download(keys.dataset, self._attempt / DATASET)
-        if keys.champion:
-            shutil.rmtree(path(CHAMPION), ignore_errors=True)
-            download_all(self._store, keys.champion, path(CHAMPION))
-        env = {**os.environ, **launch.env, **self._env}
-        self._host.base_models = fetch_base_models(
-            self._store, launch, self._host, env, self._journal.note
-        )
+    def supply(self, step: str, **arguments: Any) -> Any:
+        """Call a method of the node's Supplies."""
+        return getattr(self._supplies, step)(**arguments)
 
     def restore(self, folder: str = "", manifest: str = "") -> str | None:
         """Fetch a stored checkpoint, or with none start afresh. Returns a damaged file's key."""
@@ -157,9 +132,9 @@ class Worker:
         if place == OUTPUT_DIR:
             for name in workdir.saves_in(into, {}):
                 (into / name).unlink()
-        elif self._has_leftovers:
+        elif self._supplies.has_leftovers:
             self._reset_code()
-        self._has_leftovers = True
+        self._supplies.has_leftovers = True
         wanted = files_for_script(stored.checkpoint.files, self._host.rank)
         if damaged := self._download(stored, wanted, into):
             return damaged
@@ -184,9 +159,7 @@ class Worker:
             download_all(self._store, self._launch.keys.champion or "", folder)
         for name in (DESCRIPTION, METRICS):
             (folder / name).unlink(missing_ok=True)
-        code = self._attempt / CHAMPION / CODE
-        code.parent.mkdir(exist_ok=True)
-        inputs.fetch_code(self._store, self._launch.keys.code or "", code)
+        self._supplies.fresh_code(self._attempt / CHAMPION / CODE)
 
     def champions_metrics(self) -> str | None:
         if not (path := self._host.path(CHAMPION) / METRICS).is_file():
@@ -203,6 +176,21 @@ class Worker:
     def free_port(self) -> int:
         return free_port()
 
+    def heeds_notice(self) -> bool:
+        code, program = self._host.path(CODE), self._launch.program
+        return bool(program and notice.heeds_notice(program, code, workdir.sent_files(code) or {}))
+
+    def give_notice(self) -> None:
+        assert self._launch.program is not None
+        # First, so that no exit which follows from the notice can pass for the end of training.
+        self._journal.write("noticed")
+        (self._attempt / STOP_FILE).touch()
+        program, launcher = self._launch.program, self._process and self._process.pid
+        if program.stop_signal and launcher:
+            self._forward()
+            pids = [launcher] if program.command else list(self._pids.values())
+            notice.send_signal(program.stop_signal, pids)
+
     def start(
         self,
         port: int,
@@ -210,13 +198,14 @@ class Worker:
         evaluates: bool = False,
         of_champion: bool = False,
         has_saves: bool = False,
+        heeds_notice: bool = False,
     ) -> None:
         launch, programs = self._launch, Programs(self._launch, self._host, port, node_ports)
         evaluation = launch.evaluation if evaluates else None
         if evaluation:
             command = programs.evaluation(evaluation, of_champion)
         else:
-            command = programs.main(self._restored_ranks, has_saves)
+            command = programs.main(self._restored_ranks, has_saves, heeds_notice)
         env = {**os.environ, **command.env, **self._env}
         self._is_halted = is_halted = threading.Event()
         watchers: list[saves.SaveWatcher | CurveWatcher] = []
@@ -226,7 +215,7 @@ class Worker:
             watchers = [
                 saves.SaveWatcher(self._attempt, path(CHECKPOINT)),
                 *(saves.SaveWatcher(self._attempt, path(_FOLDER_OF[at]), at) for at in _FOLDER_OF),
-                CurveWatcher(self._attempt, folders, secrets.values()),
+                CurveWatcher(self._attempt, folders, secrets.values(), launch.program.metrics),
             ]
         self._host.is_training = launch.purpose == "train" and not evaluates
         if launch.purpose == "train" and not of_champion:
@@ -234,6 +223,9 @@ class Worker:
             exports = (f"export {key}={shlex.quote(value)}\n" for key, value in command.env.items())
             with suppress(OSError):
                 self._host.path(VARIABLES).write_text("".join(exports))
+        if command.blocks_sigterm:
+            # The program inherits it from this call's own thread.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         process = self._process = Process(command.argv, command.cwd, env, self._journal, rank=None)
         self._helpers = [in_thread(process.wait), *(in_thread(w.run, is_halted) for w in watchers)]
         if self._host.gpus:
@@ -255,11 +247,12 @@ class Worker:
         for helper in self._helpers:
             helper.exception()
 
-    def settle(self, succeeded: bool) -> None:
-        saves.settle(str(self._attempt), str(self._host.path(CHECKPOINT)), succeeded)
+    def settle(self, succeeded: bool, is_whole: bool) -> None:
+        """Take the last snapshots. `is_whole` says that the program has not died while saving."""
+        saves.settle(str(self._attempt), str(self._host.path(CHECKPOINT)), is_whole)
         # After a success, what counts of the other places is in the model.
         for place, name in () if succeeded else _FOLDER_OF.items():
-            saves.settle(str(self._attempt), str(self._host.path(name)), succeeded, place)
+            saves.settle(str(self._attempt), str(self._host.path(name)), is_whole, place)
 
     def list_output(self) -> dict[str, Any]:
         """Return the output folder, and each file's checksum and size by its path there."""
@@ -278,16 +271,24 @@ class Worker:
 
     def list_workdir(self, only_saves: bool = False) -> dict[str, Any]:
         """List the new files in the working folder, with checksums."""
-        archive, folder = self._attempt / "code.zip", self._host.path(CODE)
+        folder, build = self._host.path(CODE), self._supplies.build
         if only_saves:
             names = workdir.saves_in(folder, workdir.sent_files(folder) or {})
             files = {name: sha256_of(folder / name) for name in names}
         else:
             files = list_files(str(folder), self._journal.note)
         if files:
-            self._store.download(self._launch.keys.code or "", archive)
-            files = written_since(archive.read_bytes(), files)
-        return _listing(folder, files)
+            files = written_since(self._supplies.code_archive().read_bytes(), files)
+        made = set(build.made() if build else ())
+        return _listing(folder, {name: files[name] for name in files if name not in made})
+
+    def printed_scores(self) -> list[str] | None:
+        """Write the last values that the job's patterns find. Return the path and checksum."""
+        assert self._launch.program is not None
+        if scores := PrintedMetrics(self._attempt, self._launch.program.metrics).last_values():
+            write_json(path := self._attempt / METRICS, scores)
+            return [str(path), sha256_of(path)]
+        return None
 
     def find_scores(self) -> list[str] | None:
         """Return the path and checksum of the last scores of Hugging Face's Trainer, if any."""
@@ -334,8 +335,7 @@ class Worker:
             for name in left:
                 (code / name).unlink()
         else:
-            shutil.rmtree(code)
-            inputs.fetch_code(self._store, self._launch.keys.code or "", code)
+            self._supplies.fresh_code(code)
 
     def _adopt(self, restored: list[SavedFile], folder: Path, place: str = "") -> None:
         launch, rank = self._launch, self._host.rank
@@ -375,6 +375,10 @@ class Worker:
                 has_logged = any(event["kind"] == "curves" for event in events)
                 self._leader.send({"kind": "active", "has_logged": has_logged})
             for event in events:
+                if event["kind"] == "started" and event["rank"] is not None:
+                    self._pids[event["rank"]] = event["pid"]
+                elif event["kind"] == "ended":
+                    self._pids.pop(event["rank"], None)
                 if event["kind"] in _FOR_LEADER:
                     self._leader.send(event)
 

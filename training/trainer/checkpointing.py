@@ -19,6 +19,8 @@ from ..formats.spec import SAVE_REQUEST, Settings
 from .state import TrainingState, on_host
 
 _LONGEST_GAP_SECONDS = 5.0
+# A run that saves often does so at most every few seconds, and with this share of its time.
+_SHORTEST_INTERVAL_SECONDS, _SAVING_SHARE = 5.0, 0.02
 
 
 class Checkpointer:
@@ -29,6 +31,8 @@ class Checkpointer:
         self._saved_time = self._asked_time = time.monotonic()
         self._rank, self._writer = dist.get_rank(), ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        # What the last save has taken, its writing included.
+        self._save_seconds = 0.0
 
     def is_due(self) -> bool:
         if self._writing and self._writing.done():
@@ -45,12 +49,18 @@ class Checkpointer:
         self.wait()
         # No rank may prune an older save before the last one is complete.
         dist.barrier()
+        began = time.monotonic()
         snapshot, copied = self._state.snapshot(), None
         shards = {name: on_host(tensor) for name, tensor in self._state.shards().items()}
         if device.type == "cuda":
             copied = torch.cuda.current_stream(device).record_event()
         self._writing = self._writer.submit(self._write, step, snapshot, shards, copied)
         self._saved_step, self._saved_time = step, time.monotonic()
+
+        def measure(_: object) -> None:
+            self._save_seconds = time.monotonic() - began
+
+        self._writing.add_done_callback(measure)
 
     def wait(self) -> None:
         """Wait until the last save is written. Raise its error if it has failed."""
@@ -87,6 +97,9 @@ class Checkpointer:
     def _ask_rank_zero(self, step: int) -> bool:
         """Ask rank 0 whether a save is due and at which step to ask next, since clocks differ."""
         now, interval = time.monotonic(), self._settings.checkpoint_seconds
+        if self._settings.saves_often and not self._writing:
+            affordable = max(_SHORTEST_INTERVAL_SECONDS, self._save_seconds / _SAVING_SHARE)
+            interval = min(interval, affordable)
         steps = step - self._asked_step
         pace = steps / max(now - self._asked_time, 1e-6)
         gap = max(1, min(int(pace * min(interval / 4, _LONGEST_GAP_SECONDS)), 4 * steps))

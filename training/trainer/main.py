@@ -13,7 +13,7 @@ from torch import nn
 from ..formats.events import Journal
 from ..formats.files import write_json
 from ..formats.model import ANSWERS, EXAMPLES, REPORT
-from ..formats.shards import Dataset
+from ..formats.shards import SPLITS, Dataset
 from ..formats.spec import DATASET, HF, RESTORE, TrainerSpec, is_users_model
 from ..tasks.base import Labels
 from ..tasks.objective import Objective, summed
@@ -106,6 +106,7 @@ def _train_and_score(
     answers = answers_of(model, feeder, objective, journal)
     # Ranks meet only afterwards, so uneven shares cannot hang.
     report: dict[str, Any] = objective.totals(answers, in_full=True) | {"class_counts": counts}
+    report["split_sizes"] = {split: dataset.samples(split) for split in SPLITS}
     held_out = {
         "labels": first_of_all_ranks(answers.labels, feeder),
         "answers": first_of_all_ranks(answers.values, feeder),

@@ -67,13 +67,15 @@ class Samples:
         contents, y = [b""] * len(ids), np.empty(len(ids), self._label_type)
         for shard, where, rows in self._by_shard(ids):
             y[where] = shard.labels_of(rows)
-            # Data that lies on the node is not copied: its shards hold the files' paths.
+            # Images that lie on the node are not copied: their shards hold the files' paths.
             in_place = "paths" in shard.arrays
             packed = shard.arrays["paths" if in_place else "bytes"]
             offsets = shard.arrays["offsets"]
             for index, row in zip(where, rows, strict=True):
                 entry = packed[offsets[row] : offsets[row + 1]].tobytes()
-                contents[index] = Path(os.fsdecode(entry)).read_bytes() if in_place else entry
+                if in_place:
+                    entry = (self._folder / os.fsdecode(entry)).read_bytes()
+                contents[index] = entry
         return contents, y
 
     def tokens(self, ids: Array) -> tuple[list[Encoded], Array]:
@@ -87,12 +89,11 @@ class Samples:
 
     def name_of(self, sample: int) -> str:
         """Return an image's path in its source."""
-        shard, _, rows = next(self._by_shard(np.array([sample])))
-        return (
-            str(json.loads(shard.arrays["names"].tobytes())[rows[0]])
-            if "names" in shard.arrays
-            else ""
-        )
+        shard, _, (row,) = next(self._by_shard(np.array([sample])))
+        if "paths" in shard.arrays:
+            start, stop = shard.arrays["offsets"][row : row + 2]
+            return os.fsdecode(shard.arrays["paths"][start:stop].tobytes())
+        return str(json.loads(shard.arrays["names"].tobytes())[row])
 
     def class_counts(self) -> Array:
         counts = np.zeros(len(self._classes), np.int64)

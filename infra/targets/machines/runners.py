@@ -29,6 +29,7 @@ POLL_SECONDS = 0.05
 LOST_SECONDS = 60.0
 # Once a failure is reported, there is no training left to wait for.
 _LOST_AMID_FAILURE_SECONDS = 8.0
+_SPARED_SECONDS = 1.0
 _RENDEZVOUS_SECONDS = 120
 _GRANT_POLL_SECONDS = 2.0
 
@@ -41,6 +42,8 @@ class Provider:
     # Takes a silent node's name, and whether its peers have lost it too. It returns False for as
     # long as the fault may be on our side.
     confirms_loss: Callable[[str, bool], Awaitable[bool]]
+    # Whether the run can go on at once with a node less.
+    can_spare_node: bool = False
 
 
 class Runners:
@@ -106,7 +109,7 @@ class Runners:
                 "tool_cache": node.tool_cache,
                 "salvaging": [self._names.index(each.name) for each in nodes] if salvage else None,
                 "spot_notice": node.role.spot_notice,
-                **setup.model_dump(include={"python", "cores", "gpus"}),
+                **setup.model_dump(include={"python", "cores", "gpus", "image_id"}),
                 **rented,
             }
             launch, store = (
@@ -191,6 +194,12 @@ class Runners:
         patience = (
             min(LOST_SECONDS, _LOST_AMID_FAILURE_SECONDS) if self._has_failed else LOST_SECONDS
         )
+        if (
+            self._provider
+            and self._provider.can_spare_node
+            and (self._has_failed or self._finished)
+        ):
+            patience = _SPARED_SECONDS
         if min(silent_seconds, clock.monotonic() - self._cut_off_at) <= patience:
             return False
         has_lost_peer = self._has_lost_peer or bool(self._finished)

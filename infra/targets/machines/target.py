@@ -14,7 +14,7 @@ from gpuflow.core.concurrency import on_all, to_thread_shielded, try_on_all
 from gpuflow.core.errors import GpuflowError, Superseded
 from gpuflow.core.progress import note
 from gpuflow.core.store import keys
-from gpuflow.infra.remote.commands import remove
+from gpuflow.infra.remote.commands import remove, run_checked
 from gpuflow.infra.remote.node import Node
 from gpuflow.infra.targets.access import (
     Access,
@@ -29,7 +29,7 @@ from gpuflow.infra.targets.machines.runners import POLL_SECONDS, Provider, Runne
 from gpuflow.infra.targets.reports import AttemptReports
 from gpuflow.training.formats.events import JOURNAL
 from gpuflow.training.formats.grant import Grant, Scope
-from gpuflow.training.formats.launch import LAUNCH, Launch, attempt_folder
+from gpuflow.training.formats.launch import LAUNCH, PAUSE_REQUEST, Launch, attempt_folder
 
 _NEXT_BEAT_SECONDS = 30.0
 _NO_ANSWER = "it does not answer"
@@ -132,6 +132,14 @@ class Machines(Target):
             await self._stop_overdue(self.holdings.unasked)
         return events
 
+    async def request_pause(self) -> None:
+        leader = self._nodes[0]
+        marker = f"{self._folder_on(leader)}/{PAUSE_REQUEST}"
+        await run_checked(leader, ["touch", marker], "asking training to pause")
+
+    def admit(self, new: list[Node]) -> list[Node]:
+        return self._use([*self._nodes, *new])
+
     def close(self) -> None:
         self._use([])
 
@@ -142,7 +150,8 @@ class Machines(Target):
         return list(nodes)
 
     def _runners_of(self, launch: Launch) -> Runners:
-        provider = Provider(partial(self._grant, launch.keys.scope), self._confirms_loss)
+        can_spare = len(launch.nodes) > (self._cluster.settings.get("min_nodes") or math.inf)
+        provider = Provider(partial(self._grant, launch.keys.scope), self._confirms_loss, can_spare)
         store = self.volume if launch.purpose == "train" else self._store
         return Runners(launch, self._cluster.setups, store, self._owner.confirm, provider)
 

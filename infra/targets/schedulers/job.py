@@ -66,6 +66,10 @@ class ScheduledJob(Target):
     def gpus_by_node(self) -> dict[str, int]:
         return self._driver.gpus_by_node(self._config)
 
+    @property
+    def volume(self) -> Store:
+        return self._driver.volume
+
     def login_node(self) -> Node | None:
         return self._driver.login_node(self._job)
 

@@ -30,10 +30,20 @@ def test_the_vendors_provider_accepts_every_variant_and_refuses_planted_mistakes
     for title, planted in {"wrong value": wrong, "invented": {"gpu_count": 1}}.items():
         variants[title] = resources_of(kind)
         next(each for each in variants[title] if each["name"] == name)["inputs"] |= planted
+    for resource in (each for resources in variants.values() for each in resources):
+        # It is of Google's beta provider, from which Pulumi's is made. Its SDK is the judge, below.
+        resource["inputs"].get("scheduling", {}).pop("preemption_notice_duration", None)
     complaints = terraform.complaints(variants)
     assert complaint in str(complaints.pop("wrong value"))
     assert "gpu_count" in str(complaints.pop("invented"))
     assert complaints == {}
+
+
+def test_gcp_is_asked_for_its_longer_notice_of_spot_machines_alone():
+    resources = (each for title in VARIANTS if "gcp" in title for each in resources_of(title))
+    given = [each["inputs"]["scheduling"] for each in resources if "scheduling" in each["inputs"]]
+    asked = {(each["preemptible"], str(each.get("preemption_notice_duration"))) for each in given}
+    assert asked == {(True, "{'seconds': 120}"), (False, "None")}
 
 
 @pytest.mark.parametrize("kind", PLANTED)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.data import write_images
-from support.faults import FaultyJob, weights_of
+from support.faults import FaultyJob, slow_training, weights_of
 from support.hosts import L4, V100
 
 pytestmark = [pytest.mark.slow, pytest.mark.chaos]
@@ -78,15 +78,20 @@ def test_destroying_the_first_node_costs_one_interval_and_changes_no_bit(
     assert run.json["recoveries"] == 1
 
 
-def test_training_resumes_on_fewer_nodes(gpuflow, network):
-    survivor, lost = network.add(2)
-    _, run = faulty_job(gpuflow, network, min_nodes=1, wait_for_node="1s")
+def test_it_goes_on_at_once_without_its_first_node_and_grows_back(gpuflow, network):
+    lost, survivor = network.add(2)
+    sections = {"target": network.target(min_nodes=1), "environment": {"python": sys.executable}}
+    job = slow_training(gpuflow.cwd, 25) | sections | {"limits": {"recoveries": 1}}
+    del job["train"]["checkpoint"]
+    run = gpuflow.start("run", gpuflow.job(job), "--json")
+    run.until_said("Stored the checkpoint")
     lost.stop()
-    run.until_said("Going on with 1 node")
+    run.until(lambda: "Stored the checkpoint" in run.stderr.partition("Going on with 1 node")[2])
+    assert "Waiting up to" not in run.stderr and "Verified already" in run.stderr
     lost.start()
     result = run.ends().json
-    assert [node["name"] for node in result["nodes"]] == [survivor.address]
-    assert "Continuing from the checkpoint of step 28" in run.stderr
+    assert [node["name"] for node in result["nodes"]] == [survivor.address, lost.address]
+    assert (run.stderr.count("Continuing from the checkpoint"), result["recoveries"]) == (2, 1)
     assert result["metrics"]["accuracy"] > 0.85
     assert not any((lost.ours / "runs").iterdir())
 

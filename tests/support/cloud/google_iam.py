@@ -100,6 +100,8 @@ class GoogleIam:
             starts = map(json.loads, re.findall(r'startsWith\((".*?")\)', expression))
             moments = re.findall(r'request\.time < timestamp\("(.*?)"\)', expression)
             is_in_time = all(now < datetime.fromisoformat(each).timestamp() for each in moments)
-            if name.startswith(tuple(starts)) and is_in_time and (is_read or "objectUser" in role):
+            only = map(json.loads, re.findall(r'resource\.name == (".*")', expression))
+            is_covered = name.startswith(tuple(starts)) or name in only
+            if is_covered and is_in_time and (is_read or "objectUser" in role):
                 return
         raise Refusal(403, "AccessDenied")

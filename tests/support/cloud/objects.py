@@ -55,8 +55,9 @@ class FolderBucket:
     def _read(self, request, key):
         try:
             with (self.folder / key).open("rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                about = {"etag": '"1"', "last-modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
+                size, version = (status := os.fstat(file.fileno())).st_size, status.st_mtime_ns
+                about = {"etag": f'"e{version}"', "x-goog-generation": version}
+                about["last-modified"] = "Thu, 01 Jan 2026 00:00:00 GMT"
                 if request.method == "HEAD":
                     return 200, "", about | {"content-length": size}
                 if not request.headers["range"]:
@@ -108,7 +109,10 @@ class FolderBucket:
                     entries.add(f"<CommonPrefixes>{folder}</CommonPrefixes>")
                 elif key.startswith(prefix):
                     with suppress(FileNotFoundError):
-                        size = (self.folder / key).stat().st_size
-                        about = f"<Size>{size}</Size><LastModified>{_STAMP}</LastModified>"
+                        status = (self.folder / key).stat()
+                        about = (
+                            f"<Size>{status.st_size}</Size><LastModified>{_STAMP}</LastModified>"
+                        )
+                        about += f'<ETag>"e{status.st_mtime_ns}"</ETag>'
                         entries.add(f"<Contents><Key>{escape(key)}</Key>{about}</Contents>")
         return f"<Result><KeyCount>{len(entries)}</KeyCount>{''.join(sorted(entries))}</Result>"

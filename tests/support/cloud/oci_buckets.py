@@ -62,6 +62,7 @@ class OciBuckets:
         content = objects.pop(name) if request.method == "DELETE" else objects[name]
         first, last = (request.headers["range"] or "-").removeprefix("bytes=").split("-")
         stamps = dict.fromkeys(("etag", "version-id", "storage-tier", "accept-ranges"), "1")
+        stamps["etag"] = str(hash(content))
         stamps["last-modified"] = "Thu, 01 Jan 2026 00:00:00 GMT"
         part = content[int(first or 0) : int(last) + 1 if last else None]
         if not request.headers["range"]:
@@ -97,6 +98,7 @@ class OciBuckets:
         is_deleting = request.method == "DELETE" and "/u/" not in request.path
         return (
             name.startswith(grant["objectName"])
+            and (grant["accessType"].startswith("Any") or name == grant["objectName"])
             and "is_deleted" not in grant
             and now < datetime.fromisoformat(grant["timeExpires"]).timestamp()
             and (request.method == "GET" or (may_write and not is_deleting))
@@ -119,7 +121,10 @@ class OciBuckets:
         rest = sorted(name for name in names if name >= query.get("start", ""))
         files = [name for name in rest[:PAGE] if name[-1] != "/"]
         return {
-            "objects": [{"name": name, "size": len(objects[name]), "etag": "1"} for name in files],
+            "objects": [
+                {"name": name, "size": len(objects[name]), "etag": str(hash(objects[name]))}
+                for name in files
+            ],
             "prefixes": [name for name in rest[:PAGE] if name[-1] == "/"],
             "nextStartWith": next(iter(rest[PAGE:]), None),
         }

@@ -7,7 +7,7 @@ import uuid
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 
-from botocore.auth import S3SigV4Auth, SigV4Auth
+from botocore.auth import S3SigV4Auth, S3SigV4QueryAuth, SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
@@ -51,6 +51,8 @@ class Sts:
         return f"<R><GetFederationTokenResult>{result}</GetFederationTokenResult></R>"
 
     def is_users(self, request):
+        if "x-gpuflow" in request.query:
+            _require_presigned(request)
         return "testing/" in (request.headers["authorization"] or "") + request.query.get(
             "X-Amz-Credential", request.query.get("AWSAccessKeyId", "") + "/"
         )
@@ -75,6 +77,18 @@ class Sts:
             raise Refusal(400, "ExpiredToken")
         if not any(_allows(each, action, resource, now) for each in statements()):
             raise Refusal(403, "AccessDenied")
+
+
+def _require_presigned(request):
+    """botocore signs the request as it has come, with the user's keys."""
+    target, _, signature = request.target.rpartition("&X-Amz-Signature=")
+    again = AWSRequest(request.method, f"http://{request.headers['host']}{target}")
+    again.context["timestamp"] = request.query["X-Amz-Date"]
+    region = request.query["X-Amz-Credential"].split("/")[2]
+    signer = S3SigV4QueryAuth(Credentials("testing", "testing"), "s3", region)
+    text = signer.string_to_sign(again, signer.canonical_request(again))
+    if signer.signature(text, again) != signature:
+        raise Refusal(403, "SignatureDoesNotMatch")
 
 
 def _allows(statement, action, resource, now):

@@ -38,9 +38,11 @@ class CloudBackend(RentedBackend):
     vendor: Cloud[Any]
 
     def open(self, cluster: ClusterRecord, store: Store, owner: Owner) -> Target:
+        from gpuflow.infra.targets.machines.cloud.elastic import ElasticMachines
         from gpuflow.infra.targets.machines.cloud.target import CloudMachines
 
-        return CloudMachines(cluster, store, owner, self.vendor)
+        kind = ElasticMachines if cluster.settings.get("min_nodes") else CloudMachines
+        return kind(cluster, store, owner, self.vendor)
 
     def defaults(self, config: CloudTarget) -> dict[str, Any]:
         usual = self.vendor.defaults(config)

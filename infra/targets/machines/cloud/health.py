@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 from gpuflow.core import clock
 from gpuflow.core.concurrency import on_all
@@ -28,7 +28,9 @@ class HealthCheck:
         session: Session,
         list_instances: Callable[[], Awaitable[list[CloudResource]]],
         connect: Callable[[str, Machine], SshNode],
+        only: Collection[str] | None = None,
     ) -> None:
+        self._names = [name for name in state.nodes if only is None or name in only]
         self._target, self._state, self._session = target, state, session
         self._list_instances, self._connect = list_instances, connect
         self.present: dict[str, SshNode] = {}
@@ -46,8 +48,8 @@ class HealthCheck:
             is_overdue = clock.monotonic() > max(
                 listed_by, began + self._target.create_timeout * self._is_pool
             )
-            for name, machine in self._state.nodes.items():
-                if machine is None and is_overdue:
+            for name in self._names:
+                if (machine := self._state.nodes[name]) is None and is_overdue:
                     self.lost[name] = "the cloud does not list it"
                 elif machine is not None and not is_alive(listed.get(machine.id)):
                     self.lost[name] = "the cloud has stopped it or taken it away"
@@ -66,7 +68,7 @@ class HealthCheck:
             await pause()
 
     def _waited_for(self) -> list[str]:
-        return [name for name in self._state.nodes if name not in self.present]
+        return [name for name in self._names if name not in self.present]
 
     def _assign(self, alive: list[CloudResource]) -> None:
         nodes = self._state.nodes

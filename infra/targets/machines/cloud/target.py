@@ -77,6 +77,8 @@ class CloudMachines(Machines):
         self._vendor, self._rented = cloud, RentedResources(cluster, store, owner, cloud)
         super().__init__(cluster, store, Owner(self._rented.save, owner.confirm))
         self._connections: dict[tuple[str, str, str | None], SshNode] = {}
+        # The nodes whose machines the cloud has said that it is about to take.
+        self._doomed: set[str] = set()
         self._staging = Staging(cluster, store, self._rented, cloud, owner.confirm)
         self._rights, self._ssh = NodeRights(cluster, self._rented, cloud), SshSource(self._rented)
 
@@ -123,6 +125,10 @@ class CloudMachines(Machines):
         elif self._cluster.attempt and await self._may_hold_only_copy():
             await self._start_stopped()
         nodes = await self._wait_for_nodes(replacements=job.limits.recoveries)
+        await self._take(nodes)
+        return self._use(nodes)
+
+    async def _take(self, nodes: list[SshNode]) -> None:
         for node in nodes:
             own = Host(host=node.name, address=self._machine(node.name).private_address)
             node.address, node.interface = peer_address(own, node.facts, len(self._groups) == 1)
@@ -131,7 +137,6 @@ class CloudMachines(Machines):
         if self._cluster.detaches:
             await self._allow_ending()
         await on_all(nodes, SshNode.make_folder)
-        return self._use(nodes)
 
     async def attach(self) -> list[Node]:
         machines = self._state.nodes if self._rented.has_begun else {}
@@ -149,6 +154,7 @@ class CloudMachines(Machines):
 
     async def status(self) -> Status:
         status = await super().status()
+        self._doomed |= {name for name, event in status.events if event["kind"] == "preempted"}
         is_staged = self._staging.is_used and self._attempt.purpose == "train"
         if is_staged and status.phase == "succeeded":
             # The last events go first, as they would be lost if the fetch failed.
@@ -172,6 +178,8 @@ class CloudMachines(Machines):
         await on_all(nodes, self._set_timer)
 
     async def raise_if_node_lost(self, after_failure: bool) -> None:
+        if after_failure and (doomed := self._doomed & {node.name for node in self._nodes}):
+            raise NodeLost(f"The cloud is taking {min(doomed)} away")
         await self._ssh.update()
         # A cloud that does not answer says nothing about the nodes, which train on.
         with suppress(TryAgain, Denied):
@@ -357,11 +365,10 @@ class CloudMachines(Machines):
     async def _wait_for_nodes(self, replacements: int) -> list[SshNode]:
         """Wait until all nodes answer, replacing lost ones up to `replacements` times."""
         while True:
-            health = HealthCheck(
-                self._config, self._state, self._rented.session, self._instances, self._node
-            )
-            await health.run()
-            self._rented.save()
+            health = await self._check_health()
+            # Once its attempt is closed, such a machine holds nothing that the store lacks.
+            if self._cluster.attempt is None:
+                health.lost |= dict.fromkeys(self._doomed, "the cloud is about to take it")
             if not health.lost:
                 return [health.present[name] for name in self._state.nodes]
             held = await self._held_among(health.lost, health.present.values())
@@ -380,10 +387,17 @@ class CloudMachines(Machines):
             note(f"{reasons}\nReplacing {', '.join(health.lost)}")
             await self._replace(list(health.lost))
 
+    async def _check_health(self, only: Collection[str] | None = None) -> HealthCheck:
+        session = self._rented.session
+        health = HealthCheck(self._config, self._state, session, self._instances, self._node, only)
+        await health.run()
+        self._rented.save()
+        return health
+
     async def _raise_if_unlisted(self) -> None:
         listed = {each.id: each for each in await self._instances()}
-        for name, machine in self._state.nodes.items():
-            if machine and not is_alive(listed.get(machine.id)):
+        for name in (node.name for node in self._nodes):
+            if (machine := self._state.nodes.get(name)) and not is_alive(listed.get(machine.id)):
                 raise NodeLost(f"{name} has been stopped or taken away by the cloud")
 
     def _may_be_unlisted(self) -> bool:
@@ -429,14 +443,17 @@ class CloudMachines(Machines):
         try:
             await self._create()
         except NoCapacity as refusal:
-            rest = {name: each for name, each in self._state.nodes.items() if name not in names}
-            if len(rest) < (self._config.min_nodes or self._config.node_count):
+            if (left := len(self._state.nodes) - len(names)) < self._config.fewest_nodes:
                 raise
-            note(f"{refusal}\nGoing on with {count(len(rest), 'node')}")
-            await self._delete_machines_of(names, not_before=settled_at())
-            self._state.nodes = rest
-            self._state.is_creating, self._state.had_failed_create = False, True
-            self._rented.save()
+            note(f"{refusal}\nGoing on with {count(left, 'node')}")
+            await self._do_without(names)
+
+    async def _do_without(self, names: list[str]) -> None:
+        """Remove what a create that has failed may have made of these nodes."""
+        await self._delete_machines_of(names, not_before=settled_at())
+        self._state.nodes = {n: each for n, each in self._state.nodes.items() if n not in names}
+        self._state.is_creating, self._state.had_failed_create = False, True
+        self._rented.save()
 
     async def _keep_survivors(self, lost: list[str]) -> None:
         """Keep the other machines from ending themselves before the new ones have come."""
@@ -455,13 +472,14 @@ class CloudMachines(Machines):
         )
 
     async def _delete_machines_of(self, names: list[str], not_before: float = 0) -> None:
-        ids = {each.id for name in names if (each := self._state.nodes[name])}
+        ids = {each.id for name in names if (each := self._state.nodes.get(name))}
 
         def is_theirs(found: CloudResource) -> bool:
             is_named = found.tags.get(NODE_TAG) in names
             return found.kind == "instance" and (is_named or found.id in ids)
 
         await sweep(self._rented.session, *self._rented.ids, not_before, only=is_theirs)
+        self._doomed -= set(names)
 
 
 async def _reach_and_move_timer(node: SshNode) -> None:

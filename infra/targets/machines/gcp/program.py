@@ -17,6 +17,7 @@ from gpuflow.infra.targets.machines.cloud.guest import python_ender
 _RESERVATION_KEY = "compute.googleapis.com/reservation-name"
 _LARGE_MTU = 8896
 _SHORTEST_FLEX_SECONDS = 600
+_NOTICE_SECONDS = 120
 
 
 def program(target: GcpTarget, spec: contract.StackSpec) -> list[Resource]:
@@ -131,13 +132,16 @@ def _instance(
 def _scheduling(target: GcpTarget, spec: contract.StackSpec, group: NodeGroup) -> dict[str, Any]:
     # A machine with a GPU cannot migrate, and an E2 on demand has to.
     migrates = group.machine.startswith("e2-") and not group.spot
-    usual = {
+    usual: dict[str, Any] = {
         "provisioning_model": "SPOT" if group.spot else "STANDARD",
         "preemptible": group.spot,
         "automatic_restart": not group.spot,
         "on_host_maintenance": "MIGRATE" if migrates else "TERMINATE",
         "instance_termination_action": "DELETE",
     }
+    if group.spot:
+        # Otherwise the only warning is the shutdown itself, of at most 30 seconds.
+        usual["preemption_notice_duration"] = {"seconds": _NOTICE_SECONDS}
     if target.flex_start:
         # It takes only a duration, which counts from the start. The machine's timer ends it sooner.
         seconds = max(_SHORTEST_FLEX_SECONDS, spec.deadline - int(time.time()))

@@ -30,21 +30,44 @@ seconds=$1 script=$2 && shift 2
 class SshHosts(Machines):
     """The state lists the `active` hosts, and our folder on each host that was `touched`."""
 
+    # Set by `provision`.
+    _config: SshTarget
+
     async def provision(self, job: Job, config: SshTarget) -> list[Node]:
-        state, hosts = self._cluster.state, config.named_hosts()
+        self._config = config
         self._use([])
-        names = await self._choose(config, state.get("active", []))
+        names = await self._choose(config, self._cluster.state.get("active", []))
         nodes = [self._hosts[name] for name in names]
         self._require_distinct(nodes)
+        self._cluster.state["active"] = names
+        await self._take(nodes)
+        return self._use(nodes)
+
+    async def find_more_nodes(self, unfit: list[Node]) -> list[Node]:
+        in_use = [self._hosts[node.name] for node in self._nodes]
+        others = [name for name, host in self._hosts.items() if host not in (*in_use, *unfit)]
+        async for _ in clock.Polls(_POLL_SECONDS):
+            absent = await self._reach(others)
+            if new := [self._hosts[name] for name in others if name not in absent]:
+                break
+        new = new[: self._config.node_count - len(in_use)]
+        self._require_distinct([*in_use, *new])
+        await self._take(new)
+        return list(new)
+
+    def admit(self, new: list[Node]) -> list[Node]:
+        self._cluster.state["active"] = [node.name for node in (*self._nodes, *new)]
+        return super().admit(new)
+
+    async def _take(self, nodes: list[SshNode]) -> None:
+        config, state, hosts = self._config, self._cluster.state, self._config.named_hosts()
         allowed, is_alone = (config.allow_install, config.allow_reboot), len(hosts) == 1
         for node in nodes:
             node.role = Role(config.gpus, config.recipes_of(node.name), *allowed)
             node.address, node.interface = peer_address(hosts[node.name], node.facts, is_alone)
         state["touched"] = state.get("touched", {}) | {node.name: node.root for node in nodes}
-        state["active"] = names
         self._owner.save()
         await on_all(nodes, SshNode.make_folder)
-        return self._use(nodes)
 
     async def attach(self) -> list[Node]:
         names = self._cluster.state.get("active", [])
@@ -75,7 +98,7 @@ class SshHosts(Machines):
         return _nodes_of(cluster.settings, cluster.id, cluster.state.get("touched", {}))
 
     async def _choose(self, config: SshTarget, before: list[str]) -> list[str]:
-        """Choose the hosts: those in use before, else spares, else after a wait fewer of them."""
+        """Choose the hosts: those in use before, else spares, else fewer, else after a wait."""
         wanted = config.node_count
         slots = before or list(self._hosts)[:wanted]
         spares = [name for name in self._hosts if name not in slots]
@@ -90,7 +113,9 @@ class SshHosts(Machines):
             replacements = iter(usable)
             filled = [next(replacements, "") if name in problems else name for name in slots]
             chosen = [name for name in (*filled, *replacements) if name][:wanted]
-            if len(chosen) >= len(slots) or clock.monotonic() >= deadline:
+            # A run that detaches has nobody to grow it back, and so waits for all.
+            enough = len(slots) if self._cluster.detaches else min(len(slots), config.fewest_nodes)
+            if len(chosen) >= enough or clock.monotonic() >= deadline:
                 break
             if not announced:
                 announced = True
@@ -98,7 +123,7 @@ class SshHosts(Machines):
             await asyncio.sleep(_POLL_SECONDS)
             problems = await self._reach(list(problems))
         reasons = "\n".join(map(str, problems.values()))
-        if len(chosen) < (config.min_nodes or wanted):
+        if len(chosen) < config.fewest_nodes:
             # After a wait, trying again would only wait again.
             raise (GpuflowError if before else Unreachable)(reasons)
         if problems:

@@ -27,6 +27,7 @@ from gpuflow.infra.remote.node import Shell
 from gpuflow.infra.targets.access import sizes_for
 from gpuflow.infra.targets.base import Owner, Status
 from gpuflow.infra.targets.billing.vendor import RUN_TAG
+from gpuflow.infra.targets.disk import need_of_inputs
 from gpuflow.infra.targets.reports import AttemptReports
 from gpuflow.infra.targets.schedulers.driver import Driver, node_name
 from gpuflow.infra.targets.schedulers.kubernetes import manifest, state
@@ -68,6 +69,7 @@ class KubernetesDriver(Driver):
         self, job: Job, config: KubernetesTarget, launch: Launch, secrets: dict[str, str]
     ) -> list[Object]:
         cluster, shard_bytes = self._cluster, max(node.shard_bytes for node in launch.nodes)
+        shard_bytes += need_of_inputs(launch.inputs, len(launch.nodes)).likely
         made = Manifest(job, config, cluster.id, self.name, cluster.seconds_left, shard_bytes)
         location = manifest.STORE_MOUNT if config.claim else self._store.location
         # A pod sees all of its node's cores, and threads for all would slow everybody there.

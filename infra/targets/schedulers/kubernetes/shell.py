@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import Any
 
 from kubernetes import client
-from kubernetes.stream import stream, ws_client
+from kubernetes.stream import portforward, stream, ws_client
 
 from gpuflow.core.errors import GpuflowError, TryAgain
 from gpuflow.core.units import duration
-from gpuflow.infra.remote.node import COMMAND_SECONDS, Completed, Shell
+from gpuflow.infra.remote.node import COMMAND_SECONDS, Completed, Reader, Shell, Writer
 from gpuflow.infra.remote.terminal import raw_terminal, show, terminal_type
 from gpuflow.infra.targets.schedulers.kubernetes.api import Namespace
 from gpuflow.infra.targets.schedulers.kubernetes.manifest import CONTAINER
@@ -33,6 +33,20 @@ class PodShell(Shell):
             if socket.is_open():
                 raise TryAgain(f"{self.name}: a command took over {duration(timeout)}")
             return Completed.of(self._code(socket), socket.read_stdout(0), socket.read_stderr(0))
+
+    @asynccontextmanager
+    async def connect(self, port: int) -> AsyncIterator[tuple[Reader, Writer]]:
+        pods = client.CoreV1Api(client.ApiClient(self.api.client.configuration))
+        method, where = pods.connect_get_namespaced_pod_portforward, (self.pod, self.api.name)
+        try:
+            forward = await asyncio.to_thread(portforward, method, *where, ports=str(port))
+        except client.ApiException as error:
+            remedy = "That takes the rights to get and create pods/portforward."
+            raise GpuflowError(f"{error.reason}\n{remedy}") from None
+        with closing(forward):
+            reader, writer = await asyncio.open_connection(sock=forward.socket(port).dup())
+            with closing(writer):
+                yield reader, writer
 
     async def interact(self, argv: Sequence[str]) -> int:
         socket = self._open(["env", f"TERM={terminal_type()}", *argv], is_terminal=True)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,7 +19,7 @@ from gpuflow.core.run.cluster import ClusterRecord
 from gpuflow.core.store import Store, store_id
 from gpuflow.core.units import duration
 from gpuflow.infra.remote.commands import remove, run_checked
-from gpuflow.infra.remote.node import COMMAND_SECONDS, Completed, Node, Shell
+from gpuflow.infra.remote.node import COMMAND_SECONDS, Completed, Node, Reader, Shell, Writer
 from gpuflow.infra.targets.base import Owner, Status
 from gpuflow.infra.targets.reports import AttemptReports
 from gpuflow.infra.targets.schedulers.driver import Driver, node_name
@@ -34,6 +35,9 @@ _SAVE_SECONDS, _LEAVE_SECONDS = 120, 300
 # Sites ask that squeue be called seldom. The journals show a running job's progress.
 _LONGEST_PAUSE_SECONDS = 30
 _LOG_LINES = 15
+# Joins standard input and output to a port, which may listen only on the node's loopback.
+_BRIDGE = 'exec 3<>"/dev/tcp/localhost/$0" 4<&0 && { cat <&4 >&3 & cat <&3; kill $!; } 2>/dev/null'
+_BEGIN = "gpuflow-begin"
 _BLACKWELL = re.compile(r"blackwell|(?<![a-z0-9])(g?b[123]00|rtx.?(pro|50\d0))", re.IGNORECASE)
 
 
@@ -174,6 +178,16 @@ class _Step(Shell):
 
     async def interact(self, argv: Sequence[str]) -> int:
         return await self.login.node.interact(self.login.wrapped([*self._srun("--pty"), *argv]))
+
+    @asynccontextmanager
+    async def connect(self, port: int) -> AsyncIterator[tuple[Reader, Writer]]:
+        argv = [*self._srun("--unbuffered"), "bash", "-c", _BRIDGE, str(port)]
+        async with self.login.node.stream(self.login.wrapped(argv, _BEGIN)) as (reader, writer):
+            # What a login shell has printed comes first.
+            printed = b""
+            while not printed.endswith(_BEGIN.encode()) and (more := await reader.read(1)):
+                printed += more
+            yield reader, writer
 
     def _srun(self, *options: str) -> list[str]:
         where = f"--jobid={self.job_id}", "--nodes=1", "--ntasks=1", f"--relative={self.rank}"
