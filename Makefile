@@ -7,7 +7,7 @@ KUBERNETES := kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34
 # Compiling only what is imported, when it is, takes a quarter of the time of compiling it all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: copiers install system-packages tools container-image kubernetes keras weights image run smoke test chaos test-fast test-models test-gpu test-oldest bench bench-gpu .links lint format constraints
+.PHONY: copiers install system-packages tools container-image kubernetes keras weights image run smoke test chaos test-long test-fast test-models test-gpu test-oldest bench bench-gpu .links lint format constraints
 
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python \
 	--constraint constraints.txt --editable
@@ -80,7 +80,7 @@ weights: install tools
 
 test: install system-packages tools container-image kubernetes
 	$(BIN)/pytest -n 3 --dist worksteal
-	@echo 'Left out for their length: the tests that only `make chaos` and `make test-models` run.'
+	@echo 'Left out for their length: the tests that only `make chaos`, `test-long` and `test-models` run.'
 
 # A bare Debian for the test hosts that really boot, with the wheels of torch. 4 GB.
 image: install system-packages tools
@@ -91,8 +91,11 @@ image: install system-packages tools
 	fi
 
 # These tests wait much of the time, so it takes five at once to fill two cores.
-chaos: install system-packages tools container-image kubernetes image keras weights
+chaos: install system-packages tools container-image kubernetes
 	$(BIN)/pytest -n 5 --dist worksteal -m chaos
+
+test-long: install system-packages tools container-image kubernetes image keras weights
+	$(BIN)/pytest -n 5 --dist worksteal -m long
 
 # On a real account, for at most $2. For example: TARGET=aws
 smoke: .venv/runs

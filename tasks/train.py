@@ -73,7 +73,7 @@ async def _follow(
             await _start(run, cluster, secrets())
         if until != "trained" or not cluster.is_short_of_nodes:
             return await cluster.follower.follow(until)
-        if not await follow_and_grow(run, cluster, secrets()):
+        if not await follow_and_grow(run, cluster, secrets):
             return None
 
 

@@ -26,7 +26,9 @@ class SaveOnNotice(TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         # Nodes see the file at slightly different times, and have to stop at the same step.
-        is_told = torch.tensor(int(Path(os.environ["GPUFLOW_STOP_FILE"]).exists())).to(args.device)
+        is_told = torch.tensor(int(Path(os.environ.get("GPUFLOW_STOP_FILE", "stop")).exists())).to(
+            args.device
+        )
         if torch.distributed.is_initialized():
             torch.distributed.all_reduce(is_told)
         if is_told:

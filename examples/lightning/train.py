@@ -41,7 +41,7 @@ class SaveOnNotice(lightning.Callback):
 
     def on_train_batch_end(self, trainer, *_):
         # Nodes see the file at slightly different times, and have to stop at the same step.
-        is_told = Path(os.environ["GPUFLOW_STOP_FILE"]).exists()
+        is_told = Path(os.environ.get("GPUFLOW_STOP_FILE", "stop")).exists()
         if trainer.strategy.reduce_boolean_decision(is_told, all=False):
             print(f"Saving and stopping after step {trainer.global_step}")
             trainer.save_checkpoint(last)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from typing import NoReturn
 
 from gpuflow.core.concurrency import alongside, on_all
@@ -20,7 +21,9 @@ from gpuflow.infra.setup.verify import take_findings, verify_alone
 _RETRY_SECONDS = 30.0
 
 
-async def follow_and_grow(run: Run, cluster: Cluster, secrets: dict[str, str]) -> bool:
+async def follow_and_grow(
+    run: Run, cluster: Cluster, find_secrets: Callable[[], dict[str, str]]
+) -> bool:
     """Follow training. Return False at its end, or True once it has paused and has more nodes."""
     ready: list[Node] = []
 
@@ -30,6 +33,7 @@ async def follow_and_grow(run: Run, cluster: Cluster, secrets: dict[str, str]) -
             new: list[Node] = []
             try:
                 if not ready:
+                    secrets = find_secrets()
                     new = await cluster.target.find_more_nodes(unfit)
                     await _make_ready(run, cluster, new, secrets)
                     ready.extend(new)

@@ -1,5 +1,6 @@
 """A repository with three inputs, a build step and a module, on each kind of target."""
 
+import re
 import sys
 import uuid
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.data import write_images
+from support.hosts import L4
 from support.hub import hub_server
 from support.repository import SCORES, write_repository
 from support.servers import s3_server
@@ -46,12 +48,20 @@ def test_on_ssh_hosts_and_the_second_run_fetches_and_builds_nothing(gpuflow, net
         check(first := gpuflow("run", job, "--json"))
         assert Path(first.json["model"], "model.bin").read_text() == "weights"
         check_second_run(gpuflow, job)
-        assert gpuflow("run", job, "--skip-unchanged", "--json").json["status"] == "skipped"
-        (gpuflow.cwd / "photos.tar").touch()
-        changed = gpuflow.start("run", job, "--skip-unchanged")
-        changed.until_said("[provision] started")
-        changed.process.terminate()
-        changed.ends(1)
+
+
+def test_a_run_is_skipped_unless_an_input_has_changed(in_process, document, tmp_path):
+    from gpuflow.core.job.schema import job_from
+    from gpuflow.flows import train
+
+    job = job_from(document({}, inputs={"rows": tmp_path / "rows"}))
+
+    def status(text=None):
+        if text:
+            (tmp_path / "rows").write_text(text)
+        return train(job, skip_unchanged=True).status
+
+    assert [status("1"), status(), status("22")] == ["completed", "skipped", "completed"]
 
 
 @pytest.mark.chaos
@@ -83,8 +93,6 @@ def test_on_kubernetes(gpuflow, kubernetes):
 
 @pytest.mark.chaos
 def test_a_node_fetches_its_inputs_while_its_driver_is_installed(gpuflow, network, document):
-    from support.hosts import L4
-
     network.add(gpus=[L4], faults={"install-seconds": 5})
     (gpuflow.cwd / "rows").write_text("a row")
     target = network.target(allow_install=True, allow_reboot=True)
@@ -126,4 +134,6 @@ def test_the_nodes_shard_images_from_a_bucket_as_the_controller_would_and_then_o
 
         add(range(100, 101))
         later = gpuflow("run", job, "--json")
-        assert "; 2 were new to the nodes" in later.stderr and later.json["verdict"]["same_data"]
+        # An image at the border of two nodes' parts may pass to the other.
+        assert re.search("; [23] were new to the nodes", later.stderr)
+        assert later.json["verdict"]["same_data"]

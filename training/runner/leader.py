@@ -245,7 +245,7 @@ class Leader:
             if cause := first_cause(named):
                 # A weightier cause may still be on its way from another node.
                 failed_at = min(failed_at, now)
-                is_told = self._stopper.explains_end() and not self.is_saved
+                is_told = self._stopper.explains_end()
                 may_save = is_told and self._stopper.is_heeded
                 grace = _LAGGARD_SECONDS if may_save else GRACE_SECONDS[cause.weight]
                 if is_over or now - failed_at >= grace:

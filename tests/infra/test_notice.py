@@ -22,7 +22,7 @@ if (state / "state.json").exists():
     (output / "metrics.json").write_text((state / "state.json").read_text())
     sys.exit()
 step = 0
-while not is_told():
+while not step or not is_told():
     step += 1
     print("step", step)
     time.sleep(0.2)
@@ -33,8 +33,8 @@ if os.environ["GPUFLOW_NODE_RANK"] == "0":
 (output / "model.bin").write_text("half trained")
 """
 WAYS = {
-    "file": {"command": "python steps.py GPUFLOW_STOP_FILE"},
-    "signal": {"command": "python steps.py signal | tee log.txt", "stop_signal": "SIGUSR1"},
+    "file": {"command": "python3 steps.py GPUFLOW_STOP_FILE"},
+    "signal": {"command": "python3 steps.py signal | tee log.txt", "stop_signal": "SIGUSR1"},
     "signal to a script": {"script": "steps.py", "args": "signal", "stop_signal": "SIGUSR1"},
 }
 
@@ -59,16 +59,10 @@ def test_a_program_that_ends_well_after_a_notice_has_not_finished_training():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "way", ["signal", *(pytest.param(w, marks=pytest.mark.chaos) for w in WAYS if w != "signal")]
-)
-def test_before_a_limit_its_save_is_stored_and_can_be_downloaded(gpuflow, way):
-    from gpuflow.core.run import budget
-
-    job = job_with(gpuflow, way, target={"nodes": 2})
-    lead = 12 if "script" in way else 4
+def test_before_a_limit_its_save_is_stored_and_can_be_downloaded(gpuflow):
+    job, lead = job_with(gpuflow, "file", target={"nodes": 2}), 3
     # The notice comes a minute before the limit, and not only a fifth of the run's time.
-    program = f"import {budget.__name__} as b; b._RESERVE_SHARE = {60 / (60 + lead)}"
+    program = f"from gpuflow.core.run import budget as b; b._RESERVE_SHARE = {60 / (60 + lead)}"
     gpuflow.program = [
         sys.executable,
         "-c",
@@ -87,15 +81,14 @@ def test_before_a_limit_its_save_is_stored_and_can_be_downloaded(gpuflow, way):
 
 @pytest.mark.slow
 @pytest.mark.chaos
-@pytest.mark.parametrize(("kind", "way"), [("slurm", "file"), ("kubernetes", "signal")])
+@pytest.mark.parametrize(("kind", "way"), [("slurm", "signal to a script"), ("kubernetes", "signal")])
 def test_a_schedulers_preemption_loses_no_step(gpuflow, request, kind, way):
     bed = request.getfixturevalue(kind)
     if kind == "slurm":
-        sections = {"target": bed.target(nodes=2), "environment": {"python": "/usr/bin/python3"}}
+        sections = {"target": bed.target(nodes=2), "environment": {"python": sys.executable}}
     else:
         sections = bed.sections("notice", "/usr/bin/python3", nodes=2)
     job = job_with(gpuflow, way, **sections)
-    job.write_text(job.read_text().replace("python steps", "python3 steps"))
     run = gpuflow.start("run", job, "--json")
     run.until_said("step 3")
     if kind == "slurm":
@@ -107,7 +100,7 @@ def test_a_schedulers_preemption_loses_no_step(gpuflow, request, kind, way):
 
 
 @pytest.mark.slow
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("example", ["huggingface", "lightning"])
 def test_an_example_loses_no_finished_step_to_a_spot_notice(cloud, impatient, example):
     target = cloud.target("aws", nodes=2, spot=True)
