@@ -86,7 +86,7 @@ def test_from_a_wheel(source, install, tmp_path):
     assert result["metrics"]["accuracy"] > 0.95
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_from_a_git_url_and_the_temporary_server_ends_with_a_killed_owner(source, install):
     with install(f"git+{source.as_uri()}") as gpuflow:
         gpuflow("init", "local")

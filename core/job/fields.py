@@ -150,7 +150,7 @@ def shaped(pattern: str, description: str) -> AfterValidator:
 
 def shorthand_for(key: str) -> BeforeValidator:
     """Let a section be written as the bare value of its main key."""
-    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str | Path) else value)
 
 
 OneOrMore = BeforeValidator(_as_list)

@@ -76,7 +76,7 @@ def test_a_truncated_data_file_is_exit_2_and_starts_nothing(gpuflow):
 
 
 @pytest.mark.slow
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_diverged_run_says_so_and_is_not_retried(gpuflow):
     run = gpuflow("run", "--set", "train.lr=1e30", "--json", code=1)
     assert "the loss is not finite" in run.json["error"]

@@ -77,7 +77,7 @@ def test_a_cancelled_run_resumes_from_its_checkpoint(old, gpuflow):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("extra", [{}, pytest.param({"later": 1}, marks=pytest.mark.chaos)])
+@pytest.mark.parametrize("extra", [{}, pytest.param({"later": 1}, marks=pytest.mark.long)])
 def test_an_unfinished_cloud_run_is_reaped_and_keeps_its_checkpoint(old, cloud, impatient, extra):
     run_id = old.instance_tags["gpuflow-run"]
     path = old.store / "runs" / run_id / "record.json"

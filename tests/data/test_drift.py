@@ -48,7 +48,7 @@ def week_of_orders(week, seed, count):
         (1, 300, "a file a week"),
         (2, 60, "the last eight weeks"),
         *(
-            pytest.param(seed, count, layout, marks=pytest.mark.chaos)
+            pytest.param(seed, count, layout, marks=pytest.mark.long)
             for seed, count in enumerate([30, 50, 200, 1000], 3)
             for layout in ("one file", "a file a week", "the last eight weeks")
         ),

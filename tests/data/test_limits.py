@@ -101,7 +101,7 @@ def test_each_limit_is_named(tmp_path):
     assert [line for line, limit in zip(said, limits, strict=True) if limit not in line] == []
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_table_as_wide_as_a_genome_is_within_them(tmp_path):
     rows = np.random.default_rng(0).normal(size=(100, 20_000))
     header = ",".join([*(f"gene{n}" for n in range(20_000)), "label"])

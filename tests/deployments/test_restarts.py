@@ -12,7 +12,7 @@ from support.prefect_api import Api
 from support.servers import FEWER_SERVICES, free_port, prefect_server
 from support.waiting import wait_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.chaos]
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 WORK = """
 echo >>{0}/starts; echo 1 >"$GPUFLOW_CHECKPOINT_DIR/state"

@@ -13,7 +13,7 @@ from support.prefect_api import Api
 from support.servers import free_port
 from support.waiting import wait_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.chaos]
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 def test_with_no_server_it_starts_one_and_runs_by_hand_and_by_the_clock(home, tmp_path):

@@ -50,7 +50,7 @@ def stop(worker):
     worker.process.wait(60)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_worker_gets_the_code_and_its_sigterm_blocks_nothing_and_leaves_nothing(
     gpuflow, api, pools, tmp_path
 ):
@@ -94,7 +94,7 @@ def test_a_worker_gets_the_code_and_its_sigterm_blocks_nothing_and_leaves_nothin
     wait_for(lambda: not gpuflow.processes())
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_prefects_own_deploy_takes_our_prefect_yaml(gpuflow, api, pools, tmp_path):
     store, pool = open_store(str(tmp_path / "shared")), pools()
     gpuflow.env |= {"GPUFLOW_POOL": pool, "GPUFLOW_STORE": store.location, "PWD": str(ROOT)}
@@ -107,7 +107,7 @@ def test_prefects_own_deploy_takes_our_prefect_yaml(gpuflow, api, pools, tmp_pat
     assert load_record(store, *run_ids(store)).metrics["accuracy"] > 0.7
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_what_workers_could_not_run_is_refused(in_process, api, pools, tmp_path):
     job = Job(name="refused", data={"source": "sklearn:digits"})
     in_folder = job.model_copy(update={"store": str(tmp_path / "store")})
@@ -162,7 +162,7 @@ def test_a_pools_time_limit_and_image_are_set_or_refused(
     assert api.deployment(f"distributed-training/{name}")["job_variables"] == variables | outcome
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_every_example_deploys_with_an_image_and_a_redeploy_drops_the_schedule(
     in_process, api, pools, bucket
 ):
@@ -180,7 +180,7 @@ def test_every_example_deploys_with_an_image_and_a_redeploy_drops_the_schedule(
         assert Job(**api.get(f"flow_runs/{api.start(name)}")["parameters"]["job"]) == job
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_job_moves_from_a_pool_to_serve_and_back_with_nothing_left_over(
     in_process, gpuflow, api, pools, tmp_path
 ):

@@ -57,7 +57,7 @@ def ten_points_below(accuracy, seed):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("seeds", [2, pytest.param(20, marks=pytest.mark.chaos)])
+@pytest.mark.parametrize("seeds", [2, pytest.param(20, marks=pytest.mark.long)])
 @pytest.mark.parametrize("data", ["digits", "table"])
 def test_an_equally_good_retrain_passes_and_one_ten_points_worse_does_not(
     store, tmp_path, data, seeds

@@ -12,7 +12,7 @@ from support.command import EXAMPLES, ROOT
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("strategy", ["average", "ddp"])
 def test_mnist_scores_at_least_0_975(gpuflow, mnist, strategy):
     settings = "--set", f"data.source={mnist}", "--set", f"train.strategy={strategy}"

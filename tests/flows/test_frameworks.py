@@ -33,7 +33,7 @@ def check_curve(result, name):
         ("lightning", "train_loss", "accuracy", (9, 19)),
     ],
 )
-@pytest.mark.chaos
+@pytest.mark.long
 def test_it_trains_on_two_nodes_resumes_after_a_kill_and_has_its_curve_and_scores(
     gpuflow, name, curve, score, first_steps
 ):
@@ -60,7 +60,7 @@ def test_it_trains_on_two_nodes_resumes_after_a_kill_and_has_its_curve_and_score
     assert result["metrics"][score] > 0.9
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_keras_trains_on_two_nodes_by_tf_config(gpuflow, tools):
     if not (python := tools / "keras/bin/python").exists():
         pytest.skip("needs TensorFlow, which `make keras` installs")

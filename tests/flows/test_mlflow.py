@@ -61,7 +61,7 @@ def arrays(folder):
     return {"data": {"source": "all.npz"}, "model": model}, folder / "new.npy"
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("make", [table, images, arrays])
 def test_mlflow_loads_the_model_with_no_gpuflow_and_predicts_as_we_do(
     gpuflow, tracking, tmp_path, make
@@ -84,7 +84,7 @@ def test_mlflow_loads_the_model_with_no_gpuflow_and_predicts_as_we_do(
     assert len(set(confidences)) > 10
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_the_curve_shows_while_it_trains_and_a_resume_goes_on_in_the_same_run(gpuflow, tracking):
     def ask(path, **query):
         return httpx.get(f"{tracking}/api/2.0/mlflow/{path}", params=query).json()
@@ -136,7 +136,7 @@ def test_a_scripts_own_curves_arrive_whatever_their_names(gpuflow, tracking):
 
 @pytest.mark.parametrize(
     ("command", "status"),
-    [("down", "KILLED"), pytest.param("reap", "FAILED", marks=pytest.mark.chaos)],
+    [("down", "KILLED"), pytest.param("reap", "FAILED", marks=pytest.mark.long)],
 )
 def test_a_run_that_is_ended_from_outside_is_ended_in_mlflow(gpuflow, tracking, command, status):
     def statuses():

@@ -31,7 +31,7 @@ output = pathlib.Path(os.environ["GPUFLOW_OUTPUT_DIR"])
 """
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_snapshot_in_the_working_folder_survives_a_kill(gpuflow, rank):
     (gpuflow.cwd / "code").mkdir()
@@ -80,7 +80,7 @@ trainer.fit(Net(), torch.utils.data.DataLoader(torch.randn(8, 2), 4))
 """
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_lightnings_checkpoint_is_its_model(gpuflow):
     (gpuflow.cwd / "code").mkdir()
     (gpuflow.cwd / "code/train.py").write_text(LIGHTNING)

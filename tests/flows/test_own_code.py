@@ -57,7 +57,7 @@ def test_an_exception_fails_the_run_once_with_the_first_ranks_traceback(gpuflow,
     assert "Trying again" not in run.stderr
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_killed_script_is_retried_with_its_last_whole_save_on_every_node(gpuflow, code):
     script = """
         path = os.path.join(sys.argv[1], "state.pt")
@@ -167,7 +167,7 @@ def test_a_secret_reaches_the_program_and_nothing_else(gpuflow, code, prefect_ur
     assert not any(secret in text for text in [run.stdout, run.stderr, *in_prefect, *stored])
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["requirements.txt", "pyproject.toml"])
 def test_requirements_are_built_once_and_the_users_torch_pin_is_kept(gpuflow, code, kind):
     wheels = gpuflow.cwd / "wheels"
@@ -200,7 +200,7 @@ def test_requirements_are_built_once_and_the_users_torch_pin_is_kept(gpuflow, co
         assert "torch==1.0.0" in gpuflow("run", job, "--json", code=1).json["error"]
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_rehearsal_stops_a_script_after_a_few_steps(gpuflow):
     job = EXAMPLES / "script" / "job.yaml"
     remote = "target={kind: ssh, hosts: [a, b, c], key: /not/here}", "environment.python=/there/py"
@@ -210,7 +210,7 @@ def test_a_rehearsal_stops_a_script_after_a_few_steps(gpuflow):
     assert (run.json["rehearsal"], run.json["target"], len(run.json["nodes"])) == (True, "local", 2)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_rehearsal_shows_a_bug_in_a_model_and_a_sound_model_stands_alone(gpuflow, code):
     files = {
         "nets/net.py": """
@@ -239,7 +239,7 @@ def test_a_rehearsal_shows_a_bug_in_a_model_and_a_sound_model_stands_alone(gpufl
     assert predicted[3]["confidence"] == pytest.approx(predicted[0]["confidence"], abs=1e-5)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_run_with_a_bucket_as_its_store(gpuflow, bucket):
     job = {"store": f"{bucket}/store", "data": {"source": "sklearn:digits"}, "train": {"epochs": 1}}
     result = gpuflow("run", gpuflow.job(job), "--json").json
@@ -282,7 +282,7 @@ def test_arguments_arrive_as_written_and_links_in_the_output_are_kept_or_named(g
     )
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_saves_that_the_first_node_deletes_go_on_the_others_too(gpuflow, code):
     command = """
         cd "$GPUFLOW_CHECKPOINT_DIR"

@@ -48,7 +48,7 @@ def script_job(tmp_path):
     return job
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_promoted_skipped_promoted_rejected_and_rolled_back(
     gpuflow, api, store, notified, said, tmp_path, monkeypatch
 ):
@@ -130,7 +130,7 @@ def test_promoted_skipped_promoted_rejected_and_rolled_back(
     assert not any(b"planted-" in content for content in stored)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_champion_that_is_promoted_during_training_is_scored_too(
     store, said, tmp_path, monkeypatch
 ):
@@ -164,7 +164,7 @@ def test_a_script_is_given_the_champion_and_is_never_skipped_without_data(script
     assert "that its own run recorded" in Path(results[1].report).read_text()
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_an_outage_of_mlflow_or_of_the_webhook_fails_nothing_and_shows_no_secret(
     script_job, said, notified, monkeypatch
 ):

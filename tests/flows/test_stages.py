@@ -234,7 +234,7 @@ def test_a_secret_can_come_from_a_prefect_block(job):
     assert train(job, changes).status == "completed"
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_private_index_gets_its_password_from_a_secret(job, tmp_path, said, monkeypatch):
     write_wheel(tmp_path / "index" / "in-house", "in_house", "1.0")
     (tmp_path / "requirements.txt").write_text("in_house")

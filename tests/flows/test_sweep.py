@@ -45,7 +45,7 @@ def rates(*values):
     return "--grid", f"environment.env.RATE={list(values)}"
 
 
-@pytest.mark.parametrize("kind", ["local", pytest.param("aws", marks=pytest.mark.chaos)])
+@pytest.mark.parametrize("kind", ["local", pytest.param("aws", marks=pytest.mark.long)])
 def test_four_trials_share_two_clusters_one_crashes_and_only_the_best_is_promoted(
     gpuflow, job, api, request, kind
 ):
@@ -86,7 +86,7 @@ def test_four_trials_share_two_clusters_one_crashes_and_only_the_best_is_promote
     assert re.search(r"environment.env.RATE +0.1 +3 +0.9 +0.5", table)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_ctrl_c_ends_all_trials_and_promotes_none(gpuflow, job):
     grid = "--grid", "environment.env.PAUSE=[0, 600, 601, 602]"
     sweep = gpuflow.start("sweep", job(), *grid, *LOWEST_ERROR, "--parallel", 2, "--json")
@@ -99,7 +99,7 @@ def test_ctrl_c_ends_all_trials_and_promotes_none(gpuflow, job):
     assert not (gpuflow.home / "store/models").exists()
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_the_built_in_trainers_trials_share_their_shards_and_the_gate_may_reject_the_best(gpuflow):
     job = gpuflow.job({"data": {"source": "sklearn:digits"}, "gate": {"min": {"f1": 1}}})
     sweep = gpuflow("sweep", job, "--grid", "train.lr=[1e-5, 0.1]", "--metric", "f1", code=3)
@@ -108,7 +108,7 @@ def test_the_built_in_trainers_trials_share_their_shards_and_the_gate_may_reject
     assert len({run["data_version"] for run in gpuflow("runs", "--json").json["runs"]}) == 1
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_max_cost_holds_for_all_trials_together(impatient, cloud, job):
     impatient.env["WAITS"] = '{"gpuflow.core.run.budget.SHORTEST_RENTAL_SECONDS": 45}'
     # A cent a second.
@@ -139,7 +139,7 @@ def test_a_bad_sweep_is_refused_before_any_trial(gpuflow, arguments, cause):
     assert not (gpuflow.home / "store/runs").exists()
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_download_copies_a_model_out_of_a_bucket_and_overwrites_nothing(gpuflow, job, bucket):
     result = gpuflow("run", job(store=bucket), "--json").json
     for number, model in enumerate(["test", result["run_id"], result["model"]]):
@@ -151,7 +151,7 @@ def test_download_copies_a_model_out_of_a_bucket_and_overwrites_nothing(gpuflow,
     assert "is no empty folder" in refusal.stderr
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_sweep_that_was_killed_is_finished_from_its_finished_trials(gpuflow, job):
     grid = "--grid", "train.args=[[0.5], [0.9], [slow]]"
     command = "sh -c '[ $0 != slow ] || { echo hanging; sleep 600; }; python3 trial.py $0'"

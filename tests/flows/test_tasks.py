@@ -26,7 +26,7 @@ def rows_of(gpuflow, result, split):
     return Samples(dataset, split, 0, count, store / "shards").arrays(np.arange(count))
 
 
-@pytest.mark.parametrize("others", [[], pytest.param(["xlsx", "parquet"], marks=pytest.mark.chaos)])
+@pytest.mark.parametrize("others", [[], pytest.param(["xlsx", "parquet"], marks=pytest.mark.long)])
 def test_a_regression_is_as_good_as_ridge_and_predicts_in_the_labels_units(gpuflow, others):
     frame = datasets.load_diabetes(as_frame=True, scaled=False).frame
     frame.to_csv(gpuflow.cwd / "d.csv", index=False)
@@ -49,7 +49,7 @@ def test_a_regression_is_as_good_as_ridge_and_predicts_in_the_labels_units(gpufl
         assert again["metrics"] == result["metrics"] == again["verdict"]["champion_metrics"]
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_model_that_has_lost_a_class_is_rejected_and_the_report_shows_why(gpuflow):
     write_images(gpuflow.cwd / "data", ["ant", "bee", "cow"], range(60))
     gate = {"compare": "f1", "max_shrink": 1, "baseline": False}
@@ -63,7 +63,7 @@ def test_a_model_that_has_lost_a_class_is_rejected_and_the_report_shows_why(gpuf
     assert not Path(result["model"], "examples.json").exists()
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_timm_model_is_fine_tuned_and_predicts_as_in_plain_torch(gpuflow, tools):
     if not (tools / "huggingface").exists():
         pytest.skip("needs published weights, which `make weights` fetches")

@@ -47,7 +47,7 @@ def containers():
     return podman("ps", "--all", "--quiet").split()
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_two_nodes_train_in_containers(gpuflow, tmp_path):
     shutil.copytree(EXAMPLES / "script", tmp_path / "script")
     script = tmp_path / "script/train.py"
@@ -58,7 +58,7 @@ def test_two_nodes_train_in_containers(gpuflow, tmp_path):
     assert f"in {IMAGE}" in run.stderr
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("end", ["ctrl-c", "kill"])
 def test_cancelling_stores_the_checkpoint_and_leaves_no_container(gpuflow, document, end):
     command = 'echo 1 >"$GPUFLOW_CHECKPOINT_DIR/state"; echo saved; sleep 600'
@@ -74,7 +74,7 @@ def test_cancelling_stores_the_checkpoint_and_leaves_no_container(gpuflow, docum
     assert list(gpuflow.only_run().glob("checkpoints/*/*/state"))
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_private_image_takes_its_login_and_its_requirements_and_keeps_no_password(
     gpuflow, document, archive, tmp_path
 ):
@@ -104,7 +104,7 @@ def test_an_image_that_lacks_what_the_job_needs_says_so(gpuflow):
     assert f"the Python of {IMAGE} lacks torch" in gpuflow("run", job, code=1).stderr
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_on_warm_nodes_the_shell_is_in_the_container_and_the_next_run_gets_a_new_one(
     gpuflow, document
 ):

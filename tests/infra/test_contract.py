@@ -139,7 +139,7 @@ def test_the_whole_flow_runs_and_leaves_nothing(case, run_on, said, tmp_path):
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(k, marks=[pytest.mark.chaos] * (k in ("gcp", "oci", *QUEUES))) for k in BACKENDS],
+    [pytest.param(k, marks=[pytest.mark.long] * (k in ("gcp", "oci", *QUEUES))) for k in BACKENDS],
     indirect=True,
 )
 def test_another_process_follows_cancels_and_tears_down_from_the_record_alone(case, document):
@@ -215,7 +215,7 @@ time.sleep(600)
 """
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("case", "fault"),
     [

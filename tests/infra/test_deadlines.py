@@ -24,7 +24,7 @@ def test_a_command_that_blocks_on_a_host_is_ended_there(network, on_hosts, tmp_p
     wait_for(lambda: not host.processes())
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_pulumi_that_blocks_is_ended_with_its_plugins(cloud, run_on, store):
     blocked = []
 

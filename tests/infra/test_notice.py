@@ -81,7 +81,9 @@ def test_before_a_limit_its_save_is_stored_and_can_be_downloaded(gpuflow):
 
 @pytest.mark.slow
 @pytest.mark.chaos
-@pytest.mark.parametrize(("kind", "way"), [("slurm", "signal to a script"), ("kubernetes", "signal")])
+@pytest.mark.parametrize(
+    ("kind", "way"), [("slurm", "signal to a script"), ("kubernetes", "signal")]
+)
 def test_a_schedulers_preemption_loses_no_step(gpuflow, request, kind, way):
     bed = request.getfixturevalue(kind)
     if kind == "slurm":

@@ -65,7 +65,7 @@ def settings(sections):
     return [f"--set={name}={json.dumps(value)}" for name, value in sections.items()]
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("queue", ["slurm"], indirect=True)
 def test_mnist_scores_at_least_0_975_on_two_nodes(gpuflow, queue, mnist):
     sections = queue.sections(sys.executable) | {"data.source": str(mnist)}
@@ -74,7 +74,7 @@ def test_mnist_scores_at_least_0_975_on_two_nodes(gpuflow, queue, mnist):
     assert len({node["address"] for node in result["nodes"]}) == 2
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_users_script_trains_on_two_nodes(gpuflow, queue):
     run = gpuflow(
         "run", EXAMPLES / "script/job.yaml", *settings(queue.sections(sys.executable)), "--json"
@@ -110,7 +110,7 @@ def test_however_it_ends_nothing_of_ours_is_left_and_a_resume_goes_on(
     assert gpuflow("resume", run_id, "--json", *store).json["metrics"] == {"resumed": 1}
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_detached_run_has_a_shell_its_secrets_and_curves_and_is_finished_later(
     gpuflow, queue, document
 ):
@@ -178,7 +178,7 @@ def test_out_of_memory_fails_at_once_with_the_remedy(gpuflow, queue, document):
     assert ("Raise target.memory" in result["error"], result["recoveries"]) == (True, 0)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_python_that_is_not_there_is_named(gpuflow, queue, document):
     job = gpuflow.job(document(**queue.sections("/no/python")))
     result = gpuflow("run", job, "--json", code=1).json

@@ -64,7 +64,7 @@ def test_a_run_is_skipped_unless_an_input_has_changed(in_process, document, tmp_
     assert [status("1"), status(), status("22")] == ["completed", "skipped", "completed"]
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_on_a_cloud_through_its_staging_bucket_and_again_on_warm_machines(cloud, impatient):
     with job_on(impatient, cloud.network, target=cloud.target("aws", nodes=2)) as job:
         check(impatient("run", job, "--warm", "10m", "--json"))
@@ -73,13 +73,13 @@ def test_on_a_cloud_through_its_staging_bucket_and_again_on_warm_machines(cloud,
     wait_for(lambda: not impatient.processes())
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_on_slurm(gpuflow, slurm):
     with job_on(gpuflow, slurm.network, target=slurm.target(nodes=2)) as job:
         check(gpuflow("run", job, "--json"))
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_on_kubernetes(gpuflow, kubernetes):
     sections = kubernetes.sections(uuid.uuid4().hex, sys.executable, nodes=2)
     # The image has no compiler, so the pods get this machine's.
@@ -91,7 +91,7 @@ def test_on_kubernetes(gpuflow, kubernetes):
         check(gpuflow("run", job, "--json"))
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_node_fetches_its_inputs_while_its_driver_is_installed(gpuflow, network, document):
     network.add(gpus=[L4], faults={"install-seconds": 5})
     (gpuflow.cwd / "rows").write_text("a row")
@@ -100,7 +100,7 @@ def test_a_node_fetches_its_inputs_while_its_driver_is_installed(gpuflow, networ
     assert "prefetched 5 B of its inputs" in run.stderr and "none fetched" in run.stderr
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_the_nodes_shard_images_from_a_bucket_as_the_controller_would_and_then_only_new_ones(
     gpuflow, network
 ):

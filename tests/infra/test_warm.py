@@ -74,12 +74,12 @@ def target(request):
     return request.getfixturevalue("cloud").target(request.param, gpu=True, nodes=2)
 
 
-def on(*kinds, chaos=()):
-    cases = [*kinds, *(pytest.param(kind, marks=pytest.mark.chaos) for kind in chaos)]
+def on(*kinds, long=()):
+    cases = [*kinds, *(pytest.param(kind, marks=pytest.mark.long) for kind in long)]
     return pytest.mark.parametrize("target", cases, indirect=True)
 
 
-@on("local", "ssh", chaos=["oci"])
+@on("local", "ssh", long=["oci"])
 def test_the_next_run_takes_the_machines_as_they_are_and_sees_nothing_of_the_last(
     target, run_warm, said, store, tmp_path, monkeypatch, request
 ):
@@ -106,7 +106,7 @@ def test_the_next_run_takes_the_machines_as_they_are_and_sees_nothing_of_the_las
         assert (len(cloud.instances()), cloud.left) == (2, [])
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @on("ssh")
 def test_what_differs_is_set_up_again_and_another_target_takes_nothing(
     target, run_warm, said, network
@@ -119,7 +119,7 @@ def test_what_differs_is_set_up_again_and_another_target_takes_nothing(
     assert [host.calls.count("boot") for host in network.hosts] == [2, 2]
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_runs_that_start_at_once_never_share_a_cluster(gpuflow, document, tmp_path):
     go = tmp_path / "go"
     job = gpuflow.job(document({}, WAITS.format(go)))
@@ -163,7 +163,7 @@ def test_an_idle_cluster_is_removed_at_its_time(run_warm, store, home):
     assert (datetime.now(UTC) > result.warm_until, list(home.glob("nodes/*"))) == (True, [])
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @on("ssh")
 def test_hosts_clean_themselves_with_no_controller(target, run_warm, store, network):
     result = run_warm(target, warm="10s")
@@ -177,7 +177,7 @@ def test_hosts_clean_themselves_with_no_controller(target, run_warm, store, netw
     ]
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["gcp", "aws"])
 def test_with_no_controller_idle_machines_end_at_their_time_and_their_time_is_counted(
     cloud, run_warm, gpuflow, store, kind
@@ -198,7 +198,7 @@ def test_with_no_controller_idle_machines_end_at_their_time_and_their_time_is_co
     assert (cloud.left, listed(gpuflow)) == ([], [])
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["oci"])
 def test_a_run_whose_controller_is_killed_leaves_machines_that_end_after_their_warm_time(
     cloud, impatient, document, network, kind
@@ -217,7 +217,7 @@ def test_a_run_whose_controller_is_killed_leaves_machines_that_end_after_their_w
     assert listed(impatient, "--store", STORES[kind]) == []
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_with_a_bucket_a_detached_run_hands_its_machines_on_and_the_next_one_outlives_their_time(
     cloud, impatient, document, network
 ):
@@ -240,7 +240,7 @@ def test_with_a_bucket_a_detached_run_hands_its_machines_on_and_the_next_one_out
     wait_for(lambda: not impatient.processes())
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_cluster_that_has_lost_a_machine_while_idle_makes_way_for_a_new_one(cloud, run_warm):
     target = cloud.target("aws", nodes=2, spot=True)
     run_warm(target)
@@ -249,7 +249,7 @@ def test_a_cluster_that_has_lost_a_machine_while_idle_makes_way_for_a_new_one(cl
     assert (len(cloud.instances()), cloud.left) == (4, [])
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_idle_time_stays_within_max_cost(cloud, run_warm, said):
     result = run_warm(cloud.target("aws", price=2), warm="2h", limits={"max_cost": 1})
     assert said.has("as limits.max_cost ends sooner")

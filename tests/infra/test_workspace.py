@@ -20,7 +20,7 @@ from support.cloud.variants import job_on
 from support.command import EXAMPLES, offline
 
 pytestmark = pytest.mark.slow
-CLOUDS = ["aws", pytest.param("gcp", marks=pytest.mark.chaos)]
+CLOUDS = ["aws", pytest.param("gcp", marks=pytest.mark.long)]
 
 
 def example(cloud):
@@ -45,7 +45,7 @@ def workspace(cloud, monkeypatch):
     return run
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["aws", "gcp"])
 def test_it_is_made_once_through_failures_is_spared_and_is_deleted_only_when_meant(
     cloud, workspace, store, kind, tmp_path
@@ -101,7 +101,7 @@ def test_a_mistake_in_the_file_is_named(tmp_path, cloud, wrong, message):
         Workspace.load(file)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("cloud", ["aws", "gcp"])
 def test_the_vendors_provider_accepts_the_clouds_side(cloud, tools, tmp_path):
     own = [

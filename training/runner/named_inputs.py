@@ -95,7 +95,8 @@ class NodeInput:
                     raise Failure(f"{files[at].path} holds {min(twice)}, which is there already")
                 found |= {path: members[name] for path, name in inside.items()}
             self.link(found)
-        self._journal.note(f"{pinned.field}: {len(found):,} of its files are here, {self.effort}")
+        held = "1 file" if len(found) == 1 else f"{len(found):,} files"
+        self._journal.note(f"{pinned.field}: {held}, {self.effort}")
         is_file = pinned.is_one_file and not pinned.unpacks
         return str(self.tree / files[0].path if is_file else self.tree)
 

@@ -6,13 +6,13 @@ from support.booting import BootingHost, NvidiaDownloads
 from support.cloud.world import STORES
 from support.waiting import wait_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.chaos, pytest.mark.timeout(3300)]
+pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(3300)]
 
 
 def test_from_cloud_init_to_power_off(cloud, impatient, tools, tmp_path):
     image, mirror = tools / "image", tmp_path / "mirror"
     if not (image / "built").exists():
-        pytest.skip("needs the bare image, which `make chaos` builds as root on Debian")
+        pytest.skip("needs the bare image, which `make test-long` builds as root on Debian")
     assert not [*image.glob("root/usr/bin/*cc"), *image.glob("root/usr/**/Python.h")]
     cloud.apis["nvidia"] = NvidiaDownloads(image, mirror)
     cloud.host_options = {"kind": BootingHost, "image": image, "mirror": mirror, "proxy": cloud.url}

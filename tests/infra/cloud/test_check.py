@@ -60,7 +60,7 @@ def having(status, checks):
 
 
 @pytest.mark.parametrize(
-    "kind", ["aws", *(pytest.param(k, marks=pytest.mark.chaos) for k in ("gcp", "oci"))]
+    "kind", ["aws", *(pytest.param(k, marks=pytest.mark.long) for k in ("gcp", "oci"))]
 )
 def test_each_fault_is_named_with_its_remedy_and_a_run_creates_nothing(cloud, check, run_on, kind):
     target = cloud.target(kind, gpu=True)
@@ -119,7 +119,7 @@ def test_with_no_job_this_machine_is_checked(gpuflow):
     assert "failed  prefect: The Prefect API at" in gpuflow("check", code=2).stdout
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_target_with_no_quota_is_passed_over_for_its_fallback(cloud, run_on, said):
     cloud.quota = 0
     result = run_on(cloud.target("gcp", gpu=True), fallbacks=[cloud.target("aws")])
@@ -127,7 +127,7 @@ def test_a_target_with_no_quota_is_passed_over_for_its_fallback(cloud, run_on, s
     assert said.has("GPUS_ALL_REGIONS is 0")
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_slow_download_of_the_provider_is_part_of_prepare(cloud, run_on, tmp_path, monkeypatch):
     program, packed = tmp_path / "cloud/pulumi-resource-aws", io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:

@@ -19,7 +19,7 @@ def one_gpu(monkeypatch, cloud):
     cloud.host_options = {"gpus": [L4], "driver": "580.95.05"}
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_efa_is_installed_and_proved_and_the_instance_store_is_used(cloud, run_on, said):
     cloud.faults["nccl-log"] = "NET/OFI Selected provider is efa\nUsing network Libfabric\n"
     cloud.faults["instance-store"] = 2
@@ -35,7 +35,7 @@ def test_efa_is_installed_and_proved_and_the_instance_store_is_used(cloud, run_o
     assert not cloud.left
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_verify_fails_if_nccl_falls_back_to_tcp_on_a_cluster_network(cloud, run_on, one_gpu):
     cloud.faults["nccl-log"] = "NCCL INFO Using network Socket\n"
     target = cloud.target("oci", nodes=2, machine="BM.GPU4.8", rdma="cluster_network")
@@ -45,7 +45,7 @@ def test_verify_fails_if_nccl_falls_back_to_tcp_on_a_cluster_network(cloud, run_
     assert not cloud.left
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_lost_member_of_an_rdma_cluster_is_replaced(cloud, run_on, said, one_gpu):
     cloud.faults["nccl-log"] = "NCCL INFO Using network IB\n"
     began = cloud.network.shared / "began"
@@ -58,7 +58,7 @@ def test_a_lost_member_of_an_rdma_cluster_is_replaced(cloud, run_on, said, one_g
     assert (len(cloud.instances()), cloud.left) == (3, [])
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_the_disks_that_a_deep_learning_ami_has_mounted_are_used(cloud, run_on, said):
     cloud.faults["instance-store"] = 2
     target = cloud.target("aws", machine="g6.xlarge", instance_store=True)

@@ -11,7 +11,7 @@ from gpuflow.training.formats.checkpoints import bytes_in
 from support.cloud.world import STORES
 from support.faults import FaultyJob
 
-pytestmark = [pytest.mark.slow, pytest.mark.chaos]
+pytestmark = pytest.mark.slow
 
 GB = 10**9
 SAVING = """
@@ -25,6 +25,7 @@ SAVING = """
 """
 
 
+@pytest.mark.long
 def test_gigabytes_pass_the_controller_by_and_lie_at_most_twice_on_the_node(cloud, run_on):
     (host,) = cloud.network.add()
     over_ssh, peak, is_over = host.meter_ssh(20), [0], threading.Event()
@@ -56,6 +57,7 @@ def test_gigabytes_pass_the_controller_by_and_lie_at_most_twice_on_the_node(clou
     assert bytes_in(cloud.buckets["s3-bucket"].folder) < 1.9 * GB
 
 
+@pytest.mark.chaos
 def test_a_spot_notice_has_the_trainer_save_out_of_turn(cloud, impatient):
     sections = {
         "target": cloud.target("aws", spot=True, nodes=1),

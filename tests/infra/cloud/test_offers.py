@@ -94,7 +94,7 @@ def test_what_no_machine_fits_is_refused(fields, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.chaos
+@pytest.mark.long
 def test_with_no_capacity_the_next_cheapest_in_the_jobs_region_is_rented(
     catalog, cloud, run_on, said
 ):

@@ -56,7 +56,7 @@ def test_a_create_that_never_ends_leads_to_the_next_zone_and_then_the_next_cloud
     assert not cloud.left
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_permission_error_stops_at_once(cloud, run_on):
     cloud.on("creating", cloud.apis["aws"].DENIED, "Vpc")
     with pytest.raises(GpuflowError, match=r"(?s)refused access.*Unauthorized.*AWS_PROFILE") as end:
@@ -146,7 +146,7 @@ def test_with_no_capacity_for_a_replacement_training_goes_on_with_fewer(cloud, r
     assert not cloud.left
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_with_no_capacity_for_a_replacement_the_run_starts_afresh(cloud, run_on):
     def is_late_in_first_zone(entry):
         return entry.zone == "us-east-1a" and (cloud.network.shared / "began").exists()
@@ -164,7 +164,7 @@ def test_a_group_whose_recovery_is_manual_is_not_replaced(cloud, run_on):
     assert (len(cloud.instances()), cloud.left) == (2, [])
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_machine_that_never_takes_the_runs_host_key_is_not_trusted(cloud, run_on):
     cloud.faults["boot-script"] = "true"
     with pytest.raises(GpuflowError, match=r"(?s)not with the run's keys.*target\.allow_from"):
@@ -172,7 +172,7 @@ def test_a_machine_that_never_takes_the_runs_host_key_is_not_trusted(cloud, run_
     assert (len(cloud.instances()), cloud.left) == (1, [])
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_capacity_block_is_used_and_stays_and_a_wrong_id_is_named(cloud, run_on):
     inputs, where = {"type": "capacity-block"}, {"region": "us-east-1"}
     cloud.add(block := cloud.apis["aws"].entry_for(cloud, "CapacityReservation", inputs, where))
@@ -182,7 +182,7 @@ def test_a_capacity_block_is_used_and_stays_and_a_wrong_id_is_named(cloud, run_o
     assert (result.status, cloud.left) == ("completed", [block])
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_replacement_touches_no_other_machine_and_no_key_is_stored_in_clear(cloud, run_on, store):
     def read_back(entry):
         entry.outputs |= {"scratchDisks": [{"interface": "NVME"}]}
@@ -200,13 +200,13 @@ def test_a_replacement_touches_no_other_machine_and_no_key_is_stored_in_clear(cl
     assert not any(b"PRIVATE KEY" in each for each in stored)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_rented_machine_installs_no_upgrades_by_itself(cloud, run_on, said):
     run_on(cloud.target("aws"), "apt-config shell periodic APT::Periodic::Enable")
     assert said.has("periodic='0'")
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["aws", "gcp"])
 def test_a_gpu_machine_has_a_driver_from_its_image_and_is_not_rebooted(cloud, run_on, said, kind):
     run_on(cloud.target(kind, machine=cloud.apis[kind].MACHINE, disk_gb=10))
@@ -214,7 +214,7 @@ def test_a_gpu_machine_has_a_driver_from_its_image_and_is_not_rebooted(cloud, ru
     assert not [call for call in cloud.instances()[0].host.calls if "nvidia" in call]
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("model", ["FLEX_START", "RESERVATION_BOUND"])
 def test_gcps_largest_machines_are_had_in_the_ways_that_it_sells_them(cloud, run_on, model):
     wanted = {"flex_start": True, "machine": "a4-highgpu-8g"}
@@ -234,7 +234,7 @@ def test_gcps_largest_machines_are_had_in_the_ways_that_it_sells_them(cloud, run
     assert [each.inputs["mtu"] for each in cloud.entries if each.kind == "Network"] == [8896]
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["aws", "oci"])
 def test_machines_are_ended_over_ssh_once_the_credentials_have_expired(
     cloud, run_on, store, monkeypatch, kind

@@ -30,7 +30,7 @@ def test_it_stops_at_a_failed_check_and_names_no_account(cloud, report):
     assert "ocid1" not in text
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("leaks", [False, True])
 def test_it_trains_and_passes_only_if_nothing_is_left(cloud, report, monkeypatch, leaks):
     def leak(job, run_id):

@@ -12,7 +12,6 @@ from support.waiting import wait_for
 from support.wheels import write_trainers_wheels
 
 pytestmark = pytest.mark.slow
-chaos = pytest.mark.chaos
 
 GPUS = {"aws": "l4", "gcp": "l4", "oci": "a10"}
 WORK = """
@@ -44,7 +43,12 @@ def role(cloud, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "kind", ["aws", pytest.param("gcp", marks=chaos), pytest.param("oci", marks=chaos)]
+    "kind",
+    [
+        "aws",
+        pytest.param("gcp", marks=pytest.mark.long),
+        pytest.param("oci", marks=pytest.mark.long),
+    ],
 )
 def test_three_lines_detach_and_attach_brings_the_model_home(cloud, impatient, role, kind):
     write_trainers_wheels(cloud.network.shared / "wheels")
@@ -79,7 +83,7 @@ def test_three_lines_detach_and_attach_brings_the_model_home(cloud, impatient, r
     assert not any(policy["bindings"] for policy in cloud.apis["iam"].policies.values())
 
 
-@chaos
+@pytest.mark.chaos
 def test_a_sign_in_that_lapses_after_the_first_step_is_named_and_its_renewal_taken_up(
     cloud, impatient, document, role, store
 ):
@@ -98,7 +102,7 @@ def test_a_sign_in_that_lapses_after_the_first_step_is_named_and_its_renewal_tak
     assert is_left_empty(cloud)
 
 
-@chaos
+@pytest.mark.long
 @pytest.mark.parametrize("kind", GPUS)
 def test_ssh_follows_the_controller_and_a_failed_runs_checkpoint_comes_home(
     cloud, impatient, document, store, kind
@@ -114,7 +118,7 @@ def test_ssh_follows_the_controller_and_a_failed_runs_checkpoint_comes_home(
     assert is_left_empty(cloud)
 
 
-@chaos
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "right"), [("aws", r"s3:\*"), ("gcp", "Storage Admin"), ("oci", "object-family")]
 )
@@ -128,7 +132,7 @@ def test_with_no_right_to_make_a_bucket_nothing_detaches(cloud, in_process, docu
     assert (cloud.instances(), cloud.left, cloud.staged) == ([], [], {})
 
 
-@chaos
+@pytest.mark.long
 def test_a_bucket_of_our_name_that_is_anothers_gets_nothing_and_the_run_is_relayed(
     cloud, run_on, said
 ):
@@ -138,7 +142,7 @@ def test_a_bucket_of_our_name_that_is_anothers_gets_nothing_and_the_run_is_relay
     assert (said.has("or it is another account's"), cloud.stored_bytes.total()) == (True, 0)
 
 
-@chaos
+@pytest.mark.long
 def test_a_new_google_project_with_a_slow_iam_and_a_fine_grained_bucket_works(cloud, run_on, said):
     iam = cloud.apis["iam"]
     iam.is_enabled, iam.unknown_times, iam.lag_seconds = False, 3, 45

@@ -19,7 +19,7 @@ PLANTED = {
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[pytest.mark.chaos] * (k != "gcp")) for k in PLANTED]
+    "kind", [pytest.param(k, marks=[pytest.mark.long] * (k != "gcp")) for k in PLANTED]
 )
 def test_the_vendors_provider_accepts_every_variant_and_refuses_planted_mistakes(
     kind, tools, tmp_path

@@ -52,7 +52,7 @@ def test_an_image_gets_an_engine_and_nvidias_toolkit_where_that_is_allowed(netwo
         assert "container" not in host.run("ls /run").split()
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("system", ["ubuntu 24.04", "rocky 9.6"])
 def test_a_held_package_lock_is_waited_for_within_a_bound(network, on_hosts, monkeypatch, system):
     (host,) = network.add(system=system, gpus=[L4], faults={"lock": 1000})
@@ -63,7 +63,7 @@ def test_a_held_package_lock_is_waited_for_within_a_bound(network, on_hosts, mon
     assert on_hosts(**ALLOWED).device == "cuda"
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("system", ["ubuntu 24.04", "rocky 9.6"])
 def test_a_kernel_update_that_must_boot_first_takes_two_reboots(network, on_hosts, system):
     old, new = KERNELS[system.split()[0]]
@@ -73,7 +73,7 @@ def test_a_kernel_update_that_must_boot_first_takes_two_reboots(network, on_host
     assert (host.disk / "usr/lib/modules" / new / "nvidia.ko").exists()
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_module_that_is_gone_after_the_reboot_is_rebuilt(network, on_hosts):
     (host,) = network.add(gpus=[L4], faults={"module-vanishes": ""})
     assert on_hosts(**ALLOWED).device == "cuda"
@@ -94,7 +94,7 @@ def test_only_a_new_boot_id_counts_as_rebooted(network, on_hosts):
     assert count(host, "reboot") == 1
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_host_that_never_goes_down_has_a_deadline(network, on_hosts, monkeypatch):
     network.add(gpus=[L4], faults={"reboot-seconds": 999})
     monkeypatch.setattr("gpuflow.infra.remote.ssh.REBOOT_SECONDS", 1)
@@ -102,7 +102,7 @@ def test_a_host_that_never_goes_down_has_a_deadline(network, on_hosts, monkeypat
         on_hosts(recovery="manual", **ALLOWED)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_error_802_fails_that_node_and_names_fabric_manager(network, on_hosts):
     network.add(gpus=[H100], driver="580.95.05")
     options = {"nvswitch": 1, "faults": {"fabric-broken": ""}}
@@ -111,7 +111,7 @@ def test_error_802_fails_that_node_and_names_fabric_manager(network, on_hosts):
         on_hosts(overrides={"environment.python": "gpu-python"}, **ALLOWED)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_host_is_changed_and_rebooted_only_as_far_as_the_job_allows(network, on_hosts):
     (host,) = network.add(gpus=[L4])
     with pytest.raises(GpuflowError, match=r"no NVIDIA driver.*target\.allow_install"):
@@ -134,7 +134,7 @@ def test_the_machine_that_runs_gpuflow_is_never_rebooted(network, on_hosts, monk
     assert not count(host, "reboot")
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_recipes_run_per_group_before_and_after_the_driver(network, on_hosts, tmp_path):
     first, second = network.add(2, gpus=[L4])
     report = b'echo "$(id -un) $(nvidia-smi >/dev/null 2>&1; echo $?)" >> /shared/$(uname -n)\r\n'
@@ -159,7 +159,7 @@ def test_recipes_run_per_group_before_and_after_the_driver(network, on_hosts, tm
         on_hosts(recipes=path)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_recipe_comes_from_a_url_and_has_a_deadline(network, on_hosts, tmp_path):
     network.add()
     (tmp_path / "slow.sh").write_text("echo waiting; sleep 600")
@@ -170,7 +170,7 @@ def test_a_recipe_comes_from_a_url_and_has_a_deadline(network, on_hosts, tmp_pat
             on_hosts(recipes=[{"script": f"{url}/slow.sh", "timeout": "1s"}])
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("is_managed_outside", [True, False])
 def test_b200s_get_the_subnet_manager_unless_the_cloud_runs_their_fabric(
     network, on_hosts, is_managed_outside

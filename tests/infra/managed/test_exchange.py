@@ -77,7 +77,7 @@ def test_a_run_that_has_made_no_job_is_not_in_doubt_whatever_fails_later(platfor
 
 
 @pytest.mark.slow
-@pytest.mark.chaos
+@pytest.mark.long
 def test_with_no_controller_vertexs_restarts_train_no_more_and_keep_the_error(vertex, cloud, said):
     from gpuflow.core.job.schema import job_from
     from gpuflow.flows.training import attach, train
@@ -95,7 +95,7 @@ def test_with_no_controller_vertexs_restarts_train_no_more_and_keep_the_error(ve
 
 
 @pytest.mark.slow
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_workers_last_line_is_kept_though_the_first_nodes_exit_ends_it(vertex, said):
     vertex.run('[ "$GPUFLOW_NODE_RANK" = 0 ] || { sleep 3; echo last words; }', nodes=2)
     assert said.has("last words")

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 DIGITS = {"data": {"source": "sklearn:digits"}, "train": {"epochs": 8, "batch_size": 16}}
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_three_replicas_train_on_vertex(vertex, cloud, said):
     result = vertex.run(nodes=3, **DIGITS)
     assert result.metrics["accuracy"] > 0.9
@@ -33,7 +33,7 @@ def test_three_replicas_train_on_vertex(vertex, cloud, said):
     assert not cloud.left
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_two_spark_executors_train_on_a_cluster_that_pulumi_makes(databricks, cloud, said):
     if not shutil.which("java"):
         pytest.skip("Spark needs Java 17")
@@ -54,7 +54,7 @@ def test_two_spark_executors_train_on_a_cluster_that_pulumi_makes(databricks, cl
     assert not said.has("destroy failed")
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_own_code_gets_its_data_requirements_and_secrets_and_is_evaluated(
     platform, cloud, said, tmp_path, monkeypatch
 ):
@@ -92,7 +92,7 @@ def test_own_code_gets_its_data_requirements_and_secrets_and_is_evaluated(
     assert [each.state for each in cloud.entries if "Secret" in each.kind] == ["gone"]
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("platform", ["vertex"], indirect=True)
 def test_a_restarted_job_resumes_from_its_checkpoint(platform, cloud, said):
     command = """
@@ -111,7 +111,7 @@ def test_a_restarted_job_resumes_from_its_checkpoint(platform, cloud, said):
     assert (len(cloud.jobs), result.recoveries) == (1, 0)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("platform", ["databricks"], indirect=True)
 def test_the_programs_own_error_ends_the_run_and_a_resume_finds_its_checkpoint(platform, cloud):
     command = """
@@ -128,7 +128,7 @@ def test_the_programs_own_error_ends_the_run_and_a_resume_finds_its_checkpoint(p
     assert resume(end.value.result.run_id, platform.store.location).status == "completed"
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_killed_rank_leads_to_another_job_and_the_same_bits(
     vertex, cloud, impatient, undisturbed
 ):
@@ -143,13 +143,13 @@ def test_a_killed_rank_leads_to_another_job_and_the_same_bits(
     assert (weights, len(cloud.jobs)) == (undisturbed("average"), 2)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_script_runs_under_torchrun_with_one_replica(vertex, cloud):
     changes = {"target": cloud.target("vertex"), "store": vertex.store.location}
     assert train(Job.load(EXAMPLES / "script" / "job.yaml", changes)).metrics["accuracy"] > 0.8
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_near_its_deadline_a_job_saves_and_stops_with_no_help(vertex, cloud, monkeypatch):
     monkeypatch.setattr("gpuflow.core.run.budget.Budget.last_moments", lambda _: (0, 2**40))
     endless = {"epochs": 10**6, "lr": 0.001, "checkpoint": {"every": "1h"}}
@@ -158,7 +158,7 @@ def test_near_its_deadline_a_job_saves_and_stops_with_no_help(vertex, cloud, mon
     assert Checkpoints(vertex.store, end.value.result.run_id).newest_complete()
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_silent_job_is_hung(vertex, cloud):
     with pytest.raises(GpuflowError, match=r"(?s)taken to be hung.*recoveries is used up"):
         vertex.run("sleep 600", limits={"stall": "1s", "recoveries": 1})
@@ -196,7 +196,7 @@ def test_a_notebook_or_jar_runs_on_a_cluster_of_the_users_which_stays(databricks
         databricks.run(nodes=2, target=target, train=work)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @pytest.mark.parametrize("platform", ["databricks"], indirect=True)
 def test_a_script_is_given_the_champion(platform):
     command = 'echo x$(cat "$GPUFLOW_CHAMPION_DIR/name") >"$GPUFLOW_OUTPUT_DIR/name"'
@@ -207,7 +207,7 @@ def test_a_script_is_given_the_champion(platform):
     assert not list(platform.shared.glob("Volumes/*/*/*/gpuflow-*/runs/*"))
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_the_champion_is_scored_in_the_job_and_a_later_one_here(vertex, said, monkeypatch):
     job = job_from(vertex.document(**DIGITS, gate={"compare": {"metric": "f1", "tolerance": 1}}))
     train(job, {"target": {"kind": "local"}, "train.max_steps": 5})
@@ -232,7 +232,7 @@ def test_an_own_image_finds_the_driver_that_vertex_mounts(vertex):
     assert "::" not in paths
 
 
-@pytest.mark.parametrize("cluster", ["job", pytest.param("all_purpose", marks=pytest.mark.chaos)])
+@pytest.mark.parametrize("cluster", ["job", pytest.param("all_purpose", marks=pytest.mark.long)])
 def test_a_sign_in_by_databrickscfg_lasts_the_whole_run(
     databricks, cloud, tmp_path, monkeypatch, cluster
 ):

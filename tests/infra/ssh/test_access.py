@@ -59,7 +59,7 @@ def test_a_full_disk_is_named(network, on_hosts):
     refused(on_hosts, host, "is full. Free some space, or point target.folder")
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 @slow
 def test_the_config_the_agent_and_a_jump_host_are_honoured(
     network, on_hosts, tmp_path, monkeypatch

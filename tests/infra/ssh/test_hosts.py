@@ -45,7 +45,7 @@ def test_teardown_removes_what_is_the_runs_and_nothing_else(network, on_hosts, f
     assert len({path.parent for path in left}) == 4 + 1
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_shards_travel_while_the_driver_installs(network, on_hosts, files, said):
     network.add(2, gpus=[V100], faults={"install-seconds": 4})
     shared = files | {"data.each_node": "share"}
@@ -54,7 +54,7 @@ def test_shards_travel_while_the_driver_installs(network, on_hosts, files, said)
     assert sum("2 shards, none copied" in line for line in said) == 2
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_the_cache_keeps_its_bound_and_spares_what_another_run_uses(network, on_hosts, files):
     (host,) = network.add()
     on_hosts(overrides=files, cache_gb=0.00025)
@@ -64,7 +64,7 @@ def test_the_cache_keeps_its_bound_and_spares_what_another_run_uses(network, on_
     assert len(list((host.ours / "cache/shards").iterdir())) == 4
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_nodes_fetch_from_a_bucket_or_else_through_the_controller(
     network, on_hosts, files, said, monkeypatch
 ):
@@ -95,7 +95,7 @@ def test_an_environment_is_built_with_uv_once_for_its_requirements(
         assert said.has(f"{outcome} the environment")
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_bare_job_gets_torch_and_the_real_cuda_check_fails_a_gpu_that_is_not_one(
     network, on_hosts, said
 ):
@@ -115,7 +115,7 @@ def test_a_silent_job_is_hung_and_is_retried_within_the_bound(network, on_hosts,
     assert (said.count("begun"), host.processes()) == (2, [])
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_kept_nodes_take_commands_until_their_time_is_up(network, on_hosts, store, home, clock):
     hosts = network.add(2)
     with pytest.raises(GpuflowError) as caught:
@@ -250,7 +250,7 @@ def test_the_reaper_saves_what_a_killed_owner_left_on_the_hosts(network, gpuflow
     assert not any(host.processes() or any((host.ours / "runs").iterdir()) for host in hosts)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_script_is_pointed_at_data_that_is_on_the_nodes(network, on_hosts):
     first, second = network.add(2)
     first.run("mkdir part && echo one > part/file")

@@ -10,7 +10,7 @@ from support.data import write_images
 from support.faults import FaultyJob, slow_training, weights_of
 from support.hosts import L4, V100
 
-pytestmark = [pytest.mark.slow, pytest.mark.chaos]
+pytestmark = pytest.mark.slow
 
 
 def faulty_job(gpuflow, network, strategy="ddp", **target):
@@ -54,6 +54,7 @@ def train_on_three_bare_hosts(gpuflow, network):
     return hosts, job, first.json
 
 
+@pytest.mark.long
 def test_three_bare_hosts_train_and_a_second_run_installs_reboots_and_copies_nothing(
     gpuflow, network
 ):
@@ -67,6 +68,7 @@ def test_three_bare_hosts_train_and_a_second_run_installs_reboots_and_copies_not
     assert second.json["metrics"]["accuracy"] > 0.9
 
 
+@pytest.mark.chaos
 def test_destroying_the_first_node_costs_one_interval_and_changes_no_bit(
     gpuflow, network, undisturbed
 ):
@@ -78,6 +80,7 @@ def test_destroying_the_first_node_costs_one_interval_and_changes_no_bit(
     assert run.json["recoveries"] == 1
 
 
+@pytest.mark.chaos
 def test_it_goes_on_at_once_without_its_first_node_and_grows_back(gpuflow, network):
     lost, survivor = network.add(2)
     sections = {"target": network.target(min_nodes=1), "environment": {"python": sys.executable}}
@@ -96,6 +99,7 @@ def test_it_goes_on_at_once_without_its_first_node_and_grows_back(gpuflow, netwo
     assert not any((lost.ours / "runs").iterdir())
 
 
+@pytest.mark.long
 def test_images_that_lie_partitioned_on_the_hosts_are_not_moved(gpuflow, network):
     hosts = network.add(2)
     for host, classes, train in zip(hosts, ("ab", "bc"), (20, 3), strict=True):
@@ -116,6 +120,7 @@ def test_images_that_lie_partitioned_on_the_hosts_are_not_moved(gpuflow, network
     assert not any(any((host.ours / "cache/shards").iterdir()) for host in hosts)
 
 
+@pytest.mark.long
 def test_verify_names_the_host_with_a_slow_link(gpuflow, network):
     network.add(3)[1].cap(20)
     document = {"target": network.target(), "data": {"source": "sklearn:digits"}}

@@ -42,7 +42,7 @@ def losses(outcome):
     "settings",
     [
         {"accumulate": 2},
-        pytest.param({"optimizer": {"name": "adamw"}, "lr": 1e-4}, marks=pytest.mark.chaos),
+        pytest.param({"optimizer": {"name": "adamw"}, "lr": 1e-4}, marks=pytest.mark.long),
     ],
 )
 def test_fsdp_gives_the_losses_and_weights_of_ddp(bench, settings):
@@ -66,7 +66,7 @@ def test_a_resume_is_exact_from_each_ranks_own_part(bench):
         assert sum(file["size"] for file in saved["files"]) == pytest.approx(half, rel=0.05)
 
 
-@pytest.mark.chaos
+@pytest.mark.long
 def test_a_resume_from_two_ranks_on_three_goes_on_as_ddp_does(bench):
     model, weights = bench.users_model(PLAIN), []
     for strategy in ("fsdp", "ddp"):

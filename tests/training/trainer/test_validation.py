@@ -10,7 +10,7 @@ from gpuflow.training.trainer.models import mlp
 from support.ranks import Bench, blobs
 
 GPU = pytest.param(1, {"device": "cuda", "backend": "nccl"}, marks=pytest.mark.gpu, id="gpu")
-LONG = partial(pytest.param, marks=pytest.mark.chaos)
+LONG = partial(pytest.param, marks=pytest.mark.long)
 STOPPING = {"epochs": 40, "lr": 0.02, "early_stop": {"metric": "loss", "patience": 3}}
 NORMED = """
 from torch.nn import *
