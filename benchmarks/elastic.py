@@ -15,7 +15,7 @@ from contest import ROOT
 sys.path.insert(0, str(ROOT / "tests"))
 
 from support.command import Command
-from support.faults import slow_training
+from support.faults import SLOW_MODEL, slow_training
 from support.hosts import Network
 from support.servers import prefect_server
 
@@ -45,6 +45,8 @@ if __name__ == "__main__":
         }
         job = slow_training(folder, 10**6) | sections
         del job["train"]["checkpoint"]
+        # Steps so long that what the hosts compute on their shared cores counts for little.
+        (folder / "slow/net.py").write_text(SLOW_MODEL.replace("sleep(0.1)", "sleep(2)"))
         # Small batches, so that an epoch's last one, which is short, counts for little.
         job["train"] |= {"batch_size": 4, "lr": 0.001}
         with (

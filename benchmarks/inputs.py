@@ -112,11 +112,17 @@ def whole_run(title, gpuflow, network, document, size):
             status = Path(f"/proc/{run.process.pid}/status").read_text()
             peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1000
         time.sleep(0.2)
-    crossed, stages = controllers_bytes(network) - before, run.ends().json["stages"]
+    crossed, result = controllers_bytes(network) - before, run.ends().json
+    stages, folder = result["stages"], gpuflow.home / "store/runs" / result["run_id"]
+    # What training makes comes to the store, here the controller's disk, whatever the inputs.
+    made = [*folder.glob("checkpoints/**/*.pt"), *folder.glob("model/*.safetensors")]
+    results = sum(file.stat().st_size for file in made)
+    crossed -= results
     print(
         f"{title}: {size / 1e9:.1f} GB in {time.monotonic() - start:.0f} s, of which prepare "
         f"{stages['prepare']:.0f} and shard {stages['shard']:.0f}. The controller has moved "
-        f"{crossed / 1e6:.1f} MB ({crossed / size:.2%}), in {peak:.0f} MB of memory."
+        f"{crossed / 1e6:.1f} MB ({crossed / size:.2%}) besides {results / 1e6:.1f} MB of "
+        f"checkpoint and model, in {peak:.0f} MB of memory."
     )
     print(*re.findall(r".*(?:fetched|new to the nodes).*\n", run.stderr), sep="", flush=True)
 

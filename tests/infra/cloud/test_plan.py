@@ -130,6 +130,7 @@ def test_gcp_built_in_gpus_are_not_attached_and_spot_machines_are_deleted():
         "automatic_restart": False,
         "on_host_maintenance": "TERMINATE",
         "instance_termination_action": "DELETE",
+        "preemption_notice_duration": {"seconds": 120},
         "termination_time": "",
     }
 
