@@ -42,6 +42,7 @@ def check_second_run(gpuflow, job, *options):
     assert second.stderr.count("reused what it has built") == 2
 
 
+@pytest.mark.long
 def test_on_ssh_hosts_and_the_second_run_fetches_and_builds_nothing(gpuflow, network):
     network.add(2)
     with job_on(gpuflow, network, target=network.target()) as job:

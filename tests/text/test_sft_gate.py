@@ -33,6 +33,7 @@ def totals(record):
     return json.loads(Path(record.model, "report.json").read_text())
 
 
+@pytest.mark.models
 def test_models_whose_tokenizers_differ_are_compared_on_the_same_text(tune, tmp_path):
     first = tune(lora=True, epochs=12)
     assert first.verdict.passed and Path(first.model, "base/model.safetensors").exists()
@@ -67,6 +68,7 @@ def test_a_first_model_that_is_no_better_than_its_base_is_rejected(tune):
     assert failure.startswith("it is no better than the untuned base")
 
 
+@pytest.mark.models
 def test_an_equal_retrain_passes_and_one_on_broken_answers_is_held(tune):
     tune()
     assert tune(seed=1).verdict.passed
@@ -75,6 +77,7 @@ def test_an_equal_retrain_passes_and_one_on_broken_answers_is_held(tune):
     assert verdict.held == "drift" and "may be broken" in verdict.doubts[0]
 
 
+@pytest.mark.models
 def test_a_champion_with_another_base_that_cannot_read_the_rows_is_not_replaced(tune, tmp_path):
     plain = tiny_model(tmp_path / "plain", tokenizer=tiny_tokenizer(None))
     texts = [{"text": row["messages"][0]["content"]} for row in ROWS]

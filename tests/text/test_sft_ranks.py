@@ -50,7 +50,9 @@ def mean_loss(network, encoder, rows):
         (1, {"batch_size": 1, "accumulate": 32}),
         (2, {"batch_size": 16}),
         (2, {"batch_size": 1, "accumulate": 16, "packing": False}),
-        (3, {"batch_size": 4, "accumulate": 3, "strategy": "fsdp"}),
+        pytest.param(
+            3, {"batch_size": 4, "accumulate": 3, "strategy": "fsdp"}, marks=pytest.mark.models
+        ),
     ],
 )
 def test_a_step_is_that_of_the_mean_over_all_tokens_however_the_rows_are_divided(
@@ -89,7 +91,7 @@ def test_an_adapter_resumes_to_the_same_bits_and_on_other_ranks_and_loads_with_p
     assert whole.metrics["loss"] == pytest.approx(loss, rel=1e-5)
 
 
-@pytest.mark.parametrize("strategy", ["average", "diloco"])
+@pytest.mark.parametrize("strategy", ["average", pytest.param("diloco", marks=pytest.mark.models)])
 def test_only_the_adapter_crosses_the_link(bench, monkeypatch, strategy):
     monkeypatch.setattr(ranks, "main", counting_what_is_sent)
     outcome = bench.train(2, strategy=strategy, sync_every=4, batch_size=2, **SGD)
@@ -125,7 +127,8 @@ def test_large_weights_are_written_in_parts_that_transformers_loads(tmp_path, mo
     assert model.tokenizer.decode(stored.generation_config.eos_token_id) == "</s><|im_end|>"
 
 
-@pytest.mark.parametrize("lora", [LORA, pytest.param(None, marks=pytest.mark.models)])
+@pytest.mark.parametrize("lora", [LORA, None])
+@pytest.mark.models
 def test_fsdp_stops_early_and_resumes_on_other_ranks_as_ddp_does(tmp_path, lora):
     base = tiny_model(tmp_path / "base", intermediate_size=8192, initializer_range=0.05)
     # Training soon makes this answer less likely, so an early epoch is the best.
