@@ -302,6 +302,7 @@ def test_a_failure_after_a_run_is_reaped_is_reported(kept, store, monkeypatch):
         reap_flow(store.location)
 
 
+@pytest.mark.long
 def test_a_talkative_script_is_logged_whole_and_shown_in_part(job, gpuflow):
     document = job.model_dump(mode="json") | {"target": {}}
     document["train"]["command"] = "seq -f 'line %g' 100000"

@@ -9,7 +9,7 @@ from support.waiting import wait_for
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("kind", ["local", "ssh"])
+@pytest.mark.parametrize("kind", [pytest.param("local", marks=pytest.mark.long), "ssh"])
 def test_a_shell_has_the_jobs_folder_and_variables_a_size_ctrl_c_and_an_exit_code(
     gpuflow, document, request, tmp_path, kind
 ):

@@ -70,6 +70,7 @@ def test_a_gated_model_is_pinned_tuned_through_a_kill_and_exported(gpuflow, hub,
     assert found == {"input": "prompts.jsonl", "row": 1, "id": 7, "answer": said, "finished": True}
 
 
+@pytest.mark.models
 def test_plan_names_what_is_wrong_with_a_model_or_a_machine(gpuflow, hub, base):
     hub.publish("org/gated", base, gated=True)
     hub.publish("org/large", base, parameters=70_000_000_000)
@@ -85,11 +86,12 @@ def test_plan_names_what_is_wrong_with_a_model_or_a_machine(gpuflow, hub, base):
     assert "GPU memory: about 37.1 GB each" in plan("org/large", *larger, code=0).stdout
 
 
+@pytest.mark.models
 @pytest.mark.parametrize(
     ("kind", "train"),
     [
         ("distilbert", {"task": "classification"}),
-        pytest.param("distilbert", {"task": "regression", "lora": True}, marks=pytest.mark.models),
+        ("distilbert", {"task": "regression", "lora": True}),
     ],
 )
 def test_texts_are_labelled_alike_by_predict_transformers_and_onnx(gpuflow, tmp_path, kind, train):

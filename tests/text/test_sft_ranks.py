@@ -74,6 +74,7 @@ def test_a_step_is_that_of_the_mean_over_all_tokens_however_the_rows_are_divided
     assert report["tokens_per_second"] / report["samples_per_second"] == pytest.approx(tokens / 32)
 
 
+@pytest.mark.models
 def test_an_adapter_resumes_to_the_same_bits_and_on_other_ranks_and_loads_with_peft(bench):
     settings = {"optimizer": {"name": "adamw"}, "lr": 0.01, "epochs": 2}
     whole = bench.train(2, **settings)

@@ -79,6 +79,7 @@ def test_each_fault_is_named_with_its_remedy_and_a_run_creates_nothing(cloud, ch
     assert (cloud.entries, open_store(STORES[kind]).children("runs")) == ([], [])
 
 
+@pytest.mark.long
 def test_the_platforms_are_checked_too(cloud, check):
     vertex, store = cloud.target("vertex") | {"gpu": "t4"}, STORES["gcp"]
     assert not having("warning", check(vertex, store=store) + check(cloud.target("databricks")))

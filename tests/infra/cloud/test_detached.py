@@ -82,7 +82,7 @@ def case(cloud, impatient, document):
 @pytest.mark.parametrize(
     ("kind", "command"),
     [
-        ("aws", "attach"),
+        pytest.param("aws", "attach", marks=pytest.mark.long),
         pytest.param("gcp", "reap", marks=chaos),
     ],
 )
