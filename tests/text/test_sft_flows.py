@@ -11,7 +11,7 @@ from support.fine_tuning import documented_answer, kill_a_rank
 from support.hub import TOKEN, hub_server
 from support.language import tickets, tiny_model, write_rows
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.models]
 
 LEARNS = {"lr": 0.01, "epochs": 12, "batch_size": 8}
 
@@ -70,7 +70,6 @@ def test_a_gated_model_is_pinned_tuned_through_a_kill_and_exported(gpuflow, hub,
     assert found == {"input": "prompts.jsonl", "row": 1, "id": 7, "answer": said, "finished": True}
 
 
-@pytest.mark.models
 def test_plan_names_what_is_wrong_with_a_model_or_a_machine(gpuflow, hub, base):
     hub.publish("org/gated", base, gated=True)
     hub.publish("org/large", base, parameters=70_000_000_000)
@@ -86,7 +85,6 @@ def test_plan_names_what_is_wrong_with_a_model_or_a_machine(gpuflow, hub, base):
     assert "GPU memory: about 37.1 GB each" in plan("org/large", *larger, code=0).stdout
 
 
-@pytest.mark.models
 @pytest.mark.parametrize(
     ("kind", "train"),
     [
@@ -128,7 +126,6 @@ def test_texts_are_labelled_alike_by_predict_transformers_and_onnx(gpuflow, tmp_
         assert labels == [each["label"] for each in found]
 
 
-@pytest.mark.models
 def test_hosts_fetch_the_weights_once_and_a_retrain_starts_from_the_champion(
     gpuflow, network, base
 ):
