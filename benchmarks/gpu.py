@@ -98,7 +98,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=benchmarks, default=benchmarks)
     parser.add_argument("--without", nargs="+", default=[], metavar="CONTENDER")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs an NVIDIA GPU")

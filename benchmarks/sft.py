@@ -58,8 +58,8 @@ def run(argv):
 
 
 class Contest:
-    def __init__(self, folder, device, rows):
-        self.folder, self.device, self.base = folder, device, fetch_model(MODEL)
+    def __init__(self, folder, device, rows, base):
+        self.folder, self.device, self.base = folder, device, base
         train, self.held_out = mixed_rows(rows, 0), mixed_rows(24, 1)
         write_rows(folder / "train.jsonl", train)
         lora = {"rank": RANK, "alpha": 2 * RANK, "dropout": 0, "targets": None}
@@ -75,9 +75,11 @@ class Contest:
             device=self.device,
             backend="nccl" if self.device == "cuda" else "gloo",
             **{"batch_size": BATCH, "lr": LR, "clip_norm": 1, "precision": "auto"},
+            cuda_graphs=True,
             optimizer={"name": "adamw"},
             lr_schedule={"name": "cosine", "warmup_steps": 0},
         )
+        print(outcome.notes, file=sys.stderr)
         seconds = sum(self.lengths) / outcome.report["tokens_per_second"]
         return self.figures(outcome.attempt, seconds, int((outcome.attempt / "peak").read_text()))
 
@@ -108,15 +110,16 @@ if __name__ == "__main__":
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rows", type=int, help="By default 48 on the CPU, and 1,600 on a GPU")
     parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=TRL_SETTINGS)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--base", type=Path, help=f"A model's folder, in place of {MODEL}")
+    parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         rows = given.rows or (48 if given.device == "cpu" else 1600)
-        own = Contest(Path(scratch), given.device, rows)
+        own = Contest(Path(scratch), given.device, rows, given.base or fetch_model(MODEL))
         peers = {f"TRL, {n}": lambda n=n: own.trl(TRL_SETTINGS[n]) for n in given.trl}
         lengths = f"{own.lengths[0]} to {own.lengths[-1]} tokens, {sum(own.lengths):,} in all"
-        title = f"LoRA on {MODEL}, for {rows} rows of {lengths}"
+        title = f"LoRA on {given.base or MODEL}, for {rows} rows of {lengths}"
         medians = contest(title, {"gpuflow": own.ours, **peers}, given.rounds)
         for key in ("tokens_per_second", "held_out_loss", "peak_mb"):
             print_ratios(medians, key, *(("gpuflow", name) for name in peers))

@@ -11,7 +11,7 @@ from gpuflow.core.job.training import Model, Train
 from gpuflow.training.formats.spec import HF
 
 _ONLY_FOR_HF = "lora", "quantize", "max_length", "packing", "activation_checkpointing"
-_NOT_FOR_HF = "augment", "gpu_decode", "compile", "cuda_graphs"
+_NOT_FOR_HF = "augment", "gpu_decode", "compile"
 _DEFAULTS: dict[str, Any] = {"epochs": 3, "clip_norm": 1, "precision": "auto"}
 _NAMED_DEFAULTS: dict[str, dict[str, Any]] = {
     "optimizer": {"name": "adamw"},
@@ -50,6 +50,8 @@ def check_text_settings(data: Data, model: Model, train: Train) -> None:
     refused |= {"data.features": data.features, "model.pretrained": type(model.pretrained) is str}
     if given := [name for name, value in refused.items() if value]:
         raise ValueError(f"{given[0]} does not apply to an hf: model. Remove it.")
+    if train.cuda_graphs and not train.kind.generates:
+        raise ValueError("train.cuda_graphs: of hf: models, it applies only to sft. Remove it.")
     if train.kind.generates and (data.label or data.split.time):
         field = "data.label" if data.label else "data.split.time"
         raise ValueError(f"{field} is for classification and regression, and the task is sft")

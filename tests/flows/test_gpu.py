@@ -87,3 +87,18 @@ def test_a_users_script(gpuflow):
     (gpuflow.cwd / "code/train.py").write_text(SCRIPT)
     metrics = killed_once(gpuflow, train={"script": "code/train.py"}).json["metrics"]
     assert metrics["first"] > 0 and metrics["loss"] < 1e-6
+
+
+def test_a_language_model(gpuflow):
+    from support.language import tickets, tiny_model, write_rows
+
+    tiny_model(gpuflow.cwd / "base", hidden_size=64, intermediate_size=128)
+    write_rows(gpuflow.cwd / "tickets.jsonl", tickets(2000))
+    train = {"epochs": 8, "lr": 0.005, "checkpoint": {"every_steps": 100}}
+    sections = {"data": {"source": "tickets.jsonl"}, "model": {"name": "hf:./base"}}
+    run = killed_once(gpuflow, **sections, train=train)
+    assert run.stderr.count("replayed as CUDA graphs") == 2
+    assert run.json["metrics"]["loss"] < 0.5 * run.json["base_metrics"]["loss"]
+    write_rows(gpuflow.cwd / "new.jsonl", tickets(1, seed=1))
+    answer = gpuflow("predict", run.json["run_id"], "new.jsonl", "--json").json
+    assert answer["predictions"][0]["answer"].startswith("team:")

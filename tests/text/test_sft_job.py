@@ -23,7 +23,7 @@ def test_three_lines_are_lora_with_packing_and_adamw():
     assert (settings.optimizer, settings.lr, settings.cuda_graphs) == (
         {"name": "adamw"},
         2e-4,
-        False,
+        True,
     )
     assert overridden(job(), {}) == job()
     assert settings_for(overridden(job(), {"train.lora": False})).lr == 2e-5
@@ -56,6 +56,7 @@ def test_a_model_is_named_on_the_hub_or_by_its_folder(tmp_path, monkeypatch):
         ({"train": {"lora": False, "quantize": "4bit"}}, "cannot be trained"),
         ({"train": {"strategy": "fsdp", "quantize": "4bit"}}, "fsdp cannot divide"),
         ({"train": {"compile": True}}, "train.compile does not apply"),
+        ({"data": {"label": "y"}, "train": {"cuda_graphs": True}}, "applies only to sft"),
         ({"train": {"early_stop": "finished"}}, "and no finished"),
         ({"train": {"task": "sft"}, "data": {"label": "a"}}, "data.label is for classification"),
         ({"gate": {"min": {"accuracy": 0.9}}}, "loss, perplexity, token_accuracy, finished"),

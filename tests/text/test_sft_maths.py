@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from gpuflow.training.formats.tokens import TRAINED
 from gpuflow.training.trainer.text.loading import Loader
-from gpuflow.training.trainer.text.packing import group
+from gpuflow.training.trainer.text.packing import Buckets, group
 from support.language import LORA, tickets, tiny_model
 
 ROWS = [*tickets(5), {"messages": [turn for row in tickets(2, 1) for turn in row["messages"]]}]
@@ -56,6 +56,34 @@ def test_a_packed_row_is_the_same_whatever_it_is_packed_with(base):
     (one,) = model.passes(rows)
     assert one.inputs.shape == (1, sum(len(row.tokens) - 1 for row in rows))
     torch.testing.assert_close(model(rows), torch.cat([model([row]) for row in rows]))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_padding_a_pass_to_its_bucket_changes_no_loss_and_no_gradient(tmp_path, kind):
+    model, found = load(tiny_model(tmp_path, kind), pass_tokens=10_000), []
+    (exact,) = model.passes([model.encode(row) for row in ROWS])
+    padded = Buckets().fill(exact)
+    assert padded.inputs.shape[1] > exact.inputs.shape[1]
+    # The CPU's attention takes no empty sequences.
+    padded = padded._replace(sequences=tuple(filter(None, padded.sequences)))
+    for given, real_rows in ((exact, len(ROWS)), (padded, 1)):
+        model.zero_grad()
+        loss, _, tokens = model(given)[:real_rows].sum(0)
+        (loss / tokens).backward()
+        found.append((loss, tokens, gradients(model.network)))
+    torch.testing.assert_close(*found)
+
+
+def test_passes_of_all_sizes_come_to_few_shapes_with_little_padding(base):
+    model, buckets, dice = load(base, pass_tokens=8192), Buckets(), np.random.default_rng(0)
+    rows, shapes = [model.encode(row) for row in ROWS], []
+    for count in [60, *dice.integers(1, 60, 300)]:
+        (exact,) = model.passes([rows[at] for at in dice.integers(len(rows), size=count)])
+        padded, tokens = buckets.fill(exact).with_offsets(), exact.inputs.shape[1]
+        assert 0 <= padded.inputs.shape[1] - tokens < max(128, tokens / 8)
+        assert padded.sequences[-1] == padded.inputs.shape[1]
+        shapes.append((padded.inputs.shape[1], len(padded.sequences), len(padded.targets)))
+    assert len(set(shapes)) < 32
 
 
 def test_computing_activations_again_changes_no_gradient(base):

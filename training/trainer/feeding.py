@@ -29,6 +29,10 @@ class Work(NamedTuple):
 
 
 class BatchSource(ABC):
+    # Whether the shape of a pass, and the number of passes, change from step to step.
+    has_many_shapes = False
+    why_no_graphs: str | None = None
+
     def __init__(self, samples: Samples, device: torch.device, batch_size: int) -> None:
         self.samples, self.ids = samples, samples.ids
         self.device, self.batch_size = device, batch_size
@@ -40,6 +44,10 @@ class BatchSource(ABC):
     def preprocess(self, x: Any, channels_last: bool) -> Any:
         """Turn a fetched batch into the model's input."""
         return x
+
+    def in_fixed_shape(self, x: Any, y: Tensor) -> tuple[Any, Tensor]:
+        """Pad a pass to one of a few shapes. Its inputs are then a named tuple, on the device."""
+        raise NotImplementedError
 
     def work_of(self, step: Step, batches: Iterator[Any], ranks_agree: bool) -> Work:
         """Take a step's batches. Unless `ranks_agree`, the ranks do not talk in this step."""

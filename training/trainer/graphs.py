@@ -12,8 +12,8 @@ import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -32,34 +32,39 @@ _DEPTH = 2
 class CudaGraphs:
     """Has a graph for each kind of call that recurs. The current stream must not be the default."""
 
-    def __init__(self, model: nn.Module, note: Callable[[str], None]) -> None:
-        self._model, self._note = model, note
+    def __init__(self, model: nn.Module, note: Callable[[str], None], warms_up_once: bool) -> None:
+        """With `warms_up_once`, a function that has been watched is captured in any new shape."""
+        self._model, self._note, self._warms_up_once = model, note, warms_up_once
         self.is_on = True
         # Not the current one: other threads record events on that, when they free pinned memory.
         self._stream = torch.cuda.Stream()
         self._calls: Counter[Hashable] = Counter()
-        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Any]]] = {}
         self._is_memory_short = self._has_captured = False
 
-    def run(self, function: Callable[..., None], *tensors: Tensor, **options: Hashable) -> None:
+    def run(self, function: Callable[..., None], *arguments: Any, **options: Hashable) -> None:
         """Call the function or replay its graph. It must write results into existing tensors."""
-        kind = function, *options.values(), *(each.shape for each in tensors)
-        if self.is_on and kind not in self._graphs:
-            self._calls[kind] += 1
-            if self._calls[kind] > _WARM_UP_CALLS:
-                self._capture(kind, lambda *inputs: function(*inputs, **options), tensors)
+        if not self.is_on:
+            function(*arguments, **options)
+            return
+        shapes = (each.shape if isinstance(each, Tensor) else each for each in arguments)
+        kind = function, *options.values(), *shapes
+        counted = function if self._warms_up_once else kind
+        if kind not in self._graphs:
+            self._calls[counted] += 1
+            if self._calls[counted] > _WARM_UP_CALLS:
+                self._capture(kind, lambda *inputs: function(*inputs, **options), arguments)
         if kind in self._graphs:
             graph, inputs = self._graphs[kind]
-            for own, given in zip(inputs, tensors, strict=True):
-                own.copy_(given)
+            for own, given in zip(inputs, arguments, strict=True):
+                if isinstance(own, Tensor):
+                    own.copy_(given)
             graph.replay()
             return
         self.make_room()
-        if self.is_on and self._calls[kind] == _WARM_UP_CALLS:
-            with self._watching():
-                function(*tensors, **options)
-        else:
-            function(*tensors, **options)
+        is_watched = self.is_on and self._calls[counted] == _WARM_UP_CALLS
+        with self._watching() if is_watched else nullcontext():
+            function(*arguments, **options)
 
     def make_room(self) -> None:
         """Release the graphs if memory is short for an eager call. They are captured again."""
@@ -98,9 +103,13 @@ class CudaGraphs:
             self.turn_off(f"the model changes {changed[0]} in Python")
 
     def _capture(
-        self, kind: Hashable, function: Callable[..., None], tensors: tuple[Tensor, ...]
+        self, kind: Hashable, function: Callable[..., None], arguments: tuple[Any, ...]
     ) -> None:
-        graph, inputs = torch.cuda.CUDAGraph(), [each.clone() for each in tensors]
+        if all(_size(arguments) > _size(others) for _, others in self._graphs.values()):
+            # A smaller shape fits into the blocks of a larger one, but not the other way round.
+            self.make_room()
+        inputs = [each.clone() if isinstance(each, Tensor) else each for each in arguments]
+        graph = torch.cuda.CUDAGraph()
         # No graph leaves a result in its own memory, so all can use the same.
         pool = next((other.pool() for other, _ in self._graphs.values()), None)
         try:
@@ -128,6 +137,10 @@ class CudaGraphs:
             torch.cuda.graph(graph, pool, self._stream, "thread_local"),
         ):
             yield
+
+
+def _size(arguments: Iterable[Any]) -> int:
+    return sum(each.numel() for each in arguments if isinstance(each, Tensor))
 
 
 def _host_generators() -> bytes:

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..formats.spec import Settings, TrainerSpec
 from ..tasks.objective import Objective
 from .batches import Batch
-from .feeding import BatchSource
+from .feeding import BatchSource, Work
 from .graphs import CudaGraphs
 from .models import has_channels_last, logits_of
 from .order import Step
@@ -59,19 +59,23 @@ class Stepper:
         self.loss_terms = self.tokens = 0
         self._graphs: CudaGraphs | None = None
         if state.device.type == "cuda" and settings.cuda_graphs:
-            self._graphs = CudaGraphs(state.strategy.model, note)
-            if reason := state.strategy.why_no_graphs or state.optimizer.why_no_graphs:
+            self._graphs = CudaGraphs(state.strategy.model, note, feeder.has_many_shapes)
+            reason = state.strategy.why_no_graphs or state.optimizer.why_no_graphs
+            if reason := reason or feeder.why_no_graphs:
                 self._graphs.turn_off(reason)
         self._run: Callable[..., None] = self._graphs.run if self._graphs else _call
 
     def take(self, step: Step, batches: Iterator[Batch], lr: float) -> None:
         self._state.optimizer.set_lr(lr)
         work = self._feeder.work_of(step, batches, self._strategy.ranks_agree)
+        self.loss_terms += work.terms
+        self.tokens += work.tokens
+        if self._feeder.has_many_shapes and self._graphs and self._graphs.is_on:
+            self._replay_pass_by_pass(work)
+            return
         for index, (x, y) in enumerate(work.passes):
             is_last = index == work.length - 1
             self._run(self._learn, x, y, weight=work.weight, first=not index, last=is_last)
-        self.loss_terms += work.terms
-        self.tokens += work.tokens
         if self._strategy.exchanges_after_backward:
             # Between two graphs, since ranks do not all capture at the same step.
             self._strategy.after_backward()
@@ -87,6 +91,19 @@ class Stepper:
         if self._graphs:
             self._graphs.release()
         self._strategy.clear_gradients()
+
+    def _replay_pass_by_pass(self, work: Work) -> None:
+        """Take a step with graphs that depend on nothing but the shape of a pass."""
+        weight = self.loss.new_ones(()) * work.weight
+        self._run(self._strategy.clear_gradients, in_place=True)
+        for each in work.passes:
+            x, y = self._feeder.in_fixed_shape(*each)
+            self._run(self._add_gradients, y, weight, type(x), *x)
+        self._strategy.after_backward()
+        self._run(self._update)
+
+    def _add_gradients(self, y: Tensor, weight: Tensor, kind: type, *fields: Any) -> None:
+        self._learn(kind(*fields), y, weight=weight, first=False, last=False)
 
     def _learn(self, x: Any, y: Tensor, *, weight: float | Tensor, first: bool, last: bool) -> None:
         state, strategy = self._state, self._strategy
@@ -111,5 +128,5 @@ class Stepper:
         self._state.optimizer.step()
 
 
-def _call(function: Callable[..., None], *tensors: Tensor, **options: Any) -> None:
-    function(*tensors, **options)
+def _call(function: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    function(*arguments, **options)

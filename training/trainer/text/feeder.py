@@ -19,15 +19,18 @@ from ..feeding import BatchSource, Work
 from ..order import Step
 from ..samples import Samples
 from .models import LanguageModel, TextModel
+from .packing import Buckets, Pass
 
 
 class TextFeeder(BatchSource):
+    has_many_shapes = True
+
     def __init__(
         self, samples: Samples, model: TextModel, batch_size: int, tokenises: bool = False
     ) -> None:
         """With `tokenises`, held-out rows go through the model's own tokenizer and template."""
         super().__init__(samples, model.device, batch_size)
-        self._model, self._tokenises = model, tokenises
+        self._model, self._tokenises, self._buckets = model, tokenises, Buckets()
 
     def fetch(
         self, batches: Iterable[tuple[Array, str]]
@@ -54,3 +57,11 @@ class TextFeeder(BatchSource):
         if ranks_agree and dist.get_world_size() > 1:
             weight = dist.get_world_size() / summed(torch.tensor(trained, device=self.device))
         return Work(iter(passes), len(passes), trained, weight, tokens)
+
+    def preprocess(self, x: Any, channels_last: bool) -> Any:
+        if isinstance(x, Pass) and isinstance(x.sequences, tuple) and self._model.trains_with_flash:
+            return x.with_offsets()
+        return x
+
+    def in_fixed_shape(self, x: Pass, y: Tensor) -> tuple[Pass, Tensor]:
+        return self._buckets.fill(x).with_offsets().to(self.device), y.new_zeros(1)

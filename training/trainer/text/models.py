@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 
 from ...formats.tokens import TRAINED, Encoded, Encoder, Row, context_length, encode_text
 from ..models import Pretrained
+from .attention import attend_by_sequence, window_of
 from .loss import TokenLosses
-from .packing import FILLER, Pass, attend_by_sequence, group, lay_out
+from .packing import FILLER, Pass, group, lay_out
 
 # The tokens of a pass, unless one row has more. Larger passes gain little for their memory.
 USUAL_PASS_TOKENS = {"cpu": 384, "cuda": 8192}
@@ -35,6 +37,8 @@ class TextModel(Pretrained):
         vars(self)["adapted"] = adapted
         self.tokenizer, self.max_length = tokenizer, max_length
         self.context = context_length(network.config, tokenizer)
+        # cuDNN's attention, which torch prefers on new GPUs, compiles a kernel for each length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     @property
     def device(self) -> torch.device:
@@ -66,6 +70,7 @@ class LanguageModel(TextModel):
         # A champion is scored on rows that may be longer than its own were.
         self.encoder = Encoder(self.tokenizer, self.context)
         self.pass_tokens, self.packs, self._attends_by_sequence = 0, False, False
+        self.trains_with_flash = False
         # A base model's own list may lack the token by which its template ends a turn.
         generation = self.network.generation_config
         known: Any = [] if generation.eos_token_id is None else np.ravel(generation.eos_token_id)
@@ -77,6 +82,7 @@ class LanguageModel(TextModel):
     def forward(self, given: Pass | Sequence[Encoded]) -> Tensor:
         if not isinstance(given, Pass):
             return torch.stack([self.forward(each) for each in self.passes(given)]).sum(0)
+        given = given.to(self.device)
         losses, are_right = TokenLosses.apply(self._logits(given), given.targets)
         by_token = torch.stack([losses, are_right.float(), torch.ones_like(losses)], 1)
         return by_token.new_zeros(given.rows, 3).index_add(0, given.owners, by_token)
@@ -84,7 +90,7 @@ class LanguageModel(TextModel):
     def passes(self, rows: Sequence[Encoded]) -> list[Pass]:
         groups = group(rows, self.pass_tokens, self.packs)
         groups += [[(0, FILLER)]] * (self._on_all_ranks(max(len(groups), 1)) - len(groups))
-        return [lay_out(members, len(rows), self.packs, self.device) for members in groups]
+        return [lay_out(members, len(rows), self.packs) for members in groups]
 
     @torch.no_grad()
     def start_packing(self) -> bool:
@@ -93,22 +99,43 @@ class LanguageModel(TextModel):
         Masks do not keep rows apart in recurrent or convolutional layers, and some models ignore
         the positions that they are given.
         """
-        was_training, vocabulary = self.training, self.tokenizer.vocab_size
-        tokens = np.random.default_rng(0).integers(vocabulary, size=(2, _PROBE_TOKENS))
-        marks = np.array([0] + [TRAINED] * (_PROBE_TOKENS - 1), np.uint8)
-        members = [(number, Encoded(each, marks)) for number, each in enumerate(tokens)]
+        was_training = self.training
         self.eval()
-        apart = self._logits(lay_out(members, 2, False, self.device)).float()
+        apart = self._logits(self._probe(packs=False).to(self.device))
         self._attends_by_sequence = attend_by_sequence(self.network)
         try:
-            packed = self._logits(lay_out(members, 2, True, self.device)).float()
+            change = _change(apart, self._logits(self._probe(packs=True).to(self.device)))
         except (TypeError, ValueError, NotImplementedError):
-            packed = torch.full_like(apart, torch.inf)
+            change = math.inf
         self.train(was_training)
-        change = ((packed - apart).std(1) / apart.std(1)).max()
         is_exact = all(each.dtype == torch.float32 for each in self.parameters())
-        self.packs = bool(change < (_ROUNDING if is_exact else _HALF_ROUNDING))
+        self.packs = change < (_ROUNDING if is_exact else _HALF_ROUNDING)
         return self.packs
+
+    def try_flash_attention(self, longest: int) -> str | None:
+        """Train with FlashAttention if that is seen to change nothing, or else say why not."""
+        if not (self.packs and self._attends_by_sequence):
+            return "its rows are not packed, or the model has an attention of its own"
+        if self.is_sharded or self.frozen_type == torch.float32:
+            return "it is sharded" if self.is_sharded else "train.precision is fp32"
+        if longest > window_of(self.network.config.get_text_config()):
+            return "some rows are longer than the model's window of attention"
+        was_training, probe = self.training, self._probe(packs=True)
+        first = next(each for each in self.parameters() if each.requires_grad)
+        self.eval()
+        try:
+            with torch.autocast(self.device.type, self.frozen_type):
+                with torch.no_grad():
+                    usual = self._logits(probe.to(self.device))
+                flashed = self._logits(probe.with_offsets().to(self.device))
+            # Some GPUs have a forward kernel for wide heads, and no backward one.
+            torch.autograd.grad(flashed.mean(), first, allow_unused=True)
+        except (RuntimeError, TypeError, ValueError) as error:
+            return str(error).strip().partition("\n")[0]
+        finally:
+            self.train(was_training)
+        self.trains_with_flash = _change(usual, flashed.detach()) < _HALF_ROUNDING
+        return None if self.trains_with_flash else "it changes the model's outputs"
 
     @torch.no_grad()
     def answer(
@@ -160,6 +187,12 @@ class LanguageModel(TextModel):
         dist.all_reduce(most := torch.tensor(passes, device=self.device), dist.ReduceOp.MAX)
         return int(most)
 
+    def _probe(self, packs: bool) -> Pass:
+        vocabulary = self.tokenizer.vocab_size
+        tokens = np.random.default_rng(0).integers(vocabulary, size=(2, _PROBE_TOKENS))
+        marks = np.array([0] + [TRAINED] * (_PROBE_TOKENS - 1), np.uint8)
+        return lay_out([(at, Encoded(each, marks)) for at, each in enumerate(tokens)], 2, packs)
+
     def _logits(self, given: Pass) -> Tensor:
         """Return the logits for the trained tokens. The output layer is not given the others."""
 
@@ -169,11 +202,22 @@ class LanguageModel(TextModel):
         options: dict[str, Any] = {"use_cache": False}
         if given.positions is not None:
             options["position_ids"] = given.positions
-            options |= {"sequence_lengths": given.lengths} if self._attends_by_sequence else {}
+        if isinstance(given.sequences, Tensor):
+            width, unread = given.inputs.shape[1], given.inputs.new_ones((), dtype=torch.bool)
+            # Given no mask, transformers builds one from the positions, and waits for the GPU.
+            options["attention_mask"] = unread.expand(1, 1, width, width)
+            options["sequence_offsets"] = given.sequences
+        elif given.positions is not None and self._attends_by_sequence:
+            options["sequence_lengths"] = given.sequences
         with self.network.get_output_embeddings().register_forward_pre_hook(select):
             logits: Tensor = self.network(input_ids=given.inputs, **options).logits
         # Unlike an index, this has a gradient that is no new tensor.
         return logits.squeeze(0)
+
+
+def _change(usual: Tensor, other: Tensor) -> float:
+    """Return how far any token's logits have moved, as a share of their spread."""
+    return float(((other.float() - usual.float()).std(1) / usual.float().std(1)).max())
 
 
 class _Beat(StoppingCriteria):  # type: ignore[misc]

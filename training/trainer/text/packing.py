@@ -1,19 +1,22 @@
-"""Lays rows out in passes of a bounded size, and keeps packed rows from seeing each other."""
+"""Lays rows out in passes of a bounded size."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch.nn.functional import pad
 
 from ...formats.tokens import BEGINS, TRAINED, Encoded
 
-_BY_SEQUENCE = "by_sequence"
+# A matrix product works on tiles of so many tokens, so filling one up costs little.
+_TILE = 128
+_WIDTHS_PER_DOUBLING = 8
+_FEWEST_SEQUENCES = 16
 # For a rank that has no rows left, yet must take part in a pass.
 FILLER = Encoded(np.zeros(2, np.int32), np.array([BEGINS, 0], np.uint8))
 
@@ -21,18 +24,56 @@ FILLER = Encoded(np.zeros(2, np.int32), np.array([BEGINS, 0], np.uint8))
 Numbered = tuple[int, Encoded]
 
 
-@dataclass(frozen=True)
-class Pass:
+class Pass(NamedTuple):
     """One forward pass: sequences packed into one line, or else a padded line for each."""
 
     inputs: Tensor
     positions: Tensor | None
-    lengths: list[int]
+    # The sequences' lengths, or for FlashAttention their offsets in the line and its end.
+    sequences: tuple[int, ...] | Tensor
     # For each trained token: the input that predicts it, the token, and its row in the batch.
     sources: Tensor
     targets: Tensor
     owners: Tensor
     rows: int
+
+    def to(self, device: torch.device) -> Pass:
+        tensors = {name: each for name, each in self._asdict().items() if isinstance(each, Tensor)}
+        moved: Any = {name: each.to(device, non_blocking=True) for name, each in tensors.items()}
+        return self._replace(**moved)
+
+    def with_offsets(self) -> Pass:
+        offsets = np.cumsum([0, *self.sequences], dtype=np.int32)
+        return self._replace(sequences=torch.from_numpy(offsets))
+
+
+class Buckets:
+    """Pads packed passes to a few shapes, since a CUDA graph serves only one."""
+
+    def __init__(self) -> None:
+        # These only grow, so that soon all passes of one width have one shape.
+        self._sequences, self._trained_quarters = _FEWEST_SEQUENCES, 1
+
+    def fill(self, given: Pass) -> Pass:
+        """Pad a pass. Its first row then stands for all real tokens, and its second is filler."""
+        assert given.positions is not None
+        tokens, trained = given.inputs.shape[1], len(given.targets)
+        step = max(_TILE, (1 << tokens.bit_length() - 1) // _WIDTHS_PER_DOUBLING)
+        width = math.ceil(tokens / step) * step
+        # The padding is a sequence of its own, and empty ones follow it.
+        lengths = *given.sequences, width - tokens
+        self._sequences = max(self._sequences, 1 << (len(lengths) - 1).bit_length())
+        self._trained_quarters = max(self._trained_quarters, math.ceil(4 * trained / width))
+        untrained = 0, width * self._trained_quarters // 4 - trained
+        return Pass(
+            inputs=pad(given.inputs, (0, width - tokens)),
+            positions=pad(given.positions, (0, width - tokens)),
+            sequences=(*lengths, *[0] * (self._sequences - len(lengths))),
+            sources=pad(given.sources, untrained),
+            targets=pad(given.targets, untrained),
+            owners=pad(torch.zeros_like(given.owners), untrained, value=1),
+            rows=2,
+        )
 
 
 def group(rows: Sequence[Encoded], most_tokens: int, packs: bool) -> list[list[Numbered]]:
@@ -53,9 +94,9 @@ def group(rows: Sequence[Encoded], most_tokens: int, packs: bool) -> list[list[N
     return groups
 
 
-def lay_out(members: Sequence[Numbered], rows: int, packs: bool, device: torch.device) -> Pass:
+def lay_out(members: Sequence[Numbered], rows: int, packs: bool) -> Pass:
     # A sequence's last token is only a target.
-    lengths = [len(each.tokens) - 1 for _, each in members]
+    lengths = tuple(len(each.tokens) - 1 for _, each in members)
     width = max(lengths)
     starts = np.cumsum([0, *lengths[:-1]]) if packs else width * np.arange(len(members))
     # Padding follows all real tokens, so a causal model needs no mask for it.
@@ -69,46 +110,8 @@ def lay_out(members: Sequence[Numbered], rows: int, packs: bool, device: torch.d
         owners.append(np.full(len(trained), number))
 
     def tensor(parts: Sequence[Any]) -> Tensor:
-        return torch.from_numpy(np.concatenate(parts, dtype=np.int64)).to(device, non_blocking=True)
+        return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
 
     lines = tensor([inputs]).view(1 if packs else len(members), -1)
     positions = tensor([np.arange(each) for each in lengths])[None] if packs else None
     return Pass(lines, positions, lengths, tensor(sources), tensor(targets), tensor(owners), rows)
-
-
-def attend_by_sequence(network: Any) -> bool:
-    """Have the network attend within each packed sequence, if it lets us. Return whether it does.
-
-    Its own way is a mask over the whole line, whose cost grows with the square of that line.
-    """
-    if not network.is_backend_compatible() or network.config._attn_implementation != "sdpa":
-        return False
-    AttentionInterface.register(_BY_SEQUENCE, _attention)
-    AttentionMaskInterface.register(_BY_SEQUENCE, AttentionMaskInterface()["sdpa"])
-    network.set_attn_implementation(_BY_SEQUENCE)
-    return True
-
-
-def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    sequence_lengths: list[int] | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    usual = AttentionInterface()["sdpa"]
-    if len(sequence_lengths or ()) < 2 or options.get("position_bias") is not None:
-        return usual(module, query, key, value, attention_mask, **options)[0], None
-    config = module.config
-    windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
-    window = min(filter(None, windows), default=query.shape[2])
-    outputs, start = [], 0
-    for parts in zip(*(x.split(sequence_lengths, 2) for x in (query, key, value)), strict=True):
-        own = slice(start, start := start + parts[0].shape[2])
-        # With no mask, attention is causal and takes the fastest kernel.
-        needs_mask = attention_mask is not None and parts[0].shape[2] > window
-        mask = attention_mask[:, :, own, own] if needs_mask else None  # type: ignore[index]
-        outputs.append(usual(module, *parts, mask, **options)[0])
-    return torch.cat(outputs, 1), None

@@ -85,7 +85,13 @@ class TextRecipe(Recipe):
                 self.note("Rows are not packed, since in this model they would see each other")
         start, stop = self.spec.bounds[split][dist.get_rank() :][:2]
         samples = Samples(self.dataset, split, start, stop, Path(self.spec.shard_dir))
-        return TextFeeder(samples, model, self.spec.settings.batch_size, tokenises)
+        feeder = TextFeeder(samples, model, self.spec.settings.batch_size, tokenises)
+        if isinstance(model, LanguageModel) and split == "train" and self.device.type == "cuda":
+            if reason := model.try_flash_attention(self.dataset.features["longest"]):
+                feeder.why_no_graphs = f"FlashAttention is not used ({reason})"
+            elif self._recomputes:
+                feeder.why_no_graphs = "activations are computed again"
+        return feeder
 
     def describe(self, feeder: Any, row: int) -> dict[str, Any]:
         return {"sample": feeder.rows(feeder.ids[row : row + 1])[0]["text"][:_SHOWN_CHARACTERS]}
