@@ -20,6 +20,7 @@ from gpuflow.core.job.fields import (
     Positive,
     Seconds,
     Section,
+    TargetSection,
     Text,
     Whole,
     job_folder,
@@ -29,7 +30,7 @@ from gpuflow.core.job.inputs import Inputs
 from gpuflow.core.job.managed import DatabricksTarget, volume_url
 from gpuflow.core.job.problems import explain, suggestion
 from gpuflow.core.job.retraining import Gate, Mlflow, Notify, Retention, Schedule
-from gpuflow.core.job.targets import AnyTarget, Fallback, LocalTarget, SshTarget, Target
+from gpuflow.core.job.targets import Fallback, LocalTarget, SshTarget, Target
 from gpuflow.core.job.text import check_text_settings, with_text_defaults
 from gpuflow.core.job.training import Evaluate, Model, Train
 
@@ -84,7 +85,7 @@ class Job(Section):
         file = Path(path).expanduser()
         return job_from(read_document(file), overrides, file.absolute().parent, str(path))
 
-    def targets(self) -> dict[str, AnyTarget]:
+    def targets(self) -> dict[str, TargetSection]:
         """Return the target and then its fallbacks, by their fields in the job."""
         later = {f"fallbacks[{index}]": each for index, each in enumerate(self.fallbacks)}
         return {"target": self.target, **later}

@@ -171,7 +171,6 @@ _Shared = (
     | Annotated[_Plugin, Tag("<plugin>")]
 )
 
-AnyTarget = TargetSection
 Target = Annotated[
     Annotated[LocalTarget, Tag("<local>")] | Annotated[SshTarget, Tag("<ssh>")] | _Shared,
     _BY_KIND,
@@ -182,13 +181,13 @@ Fallback = Annotated[
 ]
 
 
-def all_recipes(target: AnyTarget) -> list[Recipe]:
+def all_recipes(target: TargetSection) -> list[Recipe]:
     if not isinstance(target, SshTarget | CloudTarget):
         return []
     return [*target.recipes, *(recipe for group in target.groups for recipe in group.recipes or ())]
 
 
-def stops_at_any_lost_node(target: AnyTarget) -> bool:
+def stops_at_any_lost_node(target: TargetSection) -> bool:
     if isinstance(target, CloudTarget):
         return all(group.recovery == "manual" for group in target.node_groups())
     return isinstance(target, SshTarget) and target.recovery == "manual"

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from gpuflow.core.concurrency import to_thread_shielded
 from gpuflow.core.errors import GpuflowError, TryAgain
-from gpuflow.core.job.targets import AnyTarget
+from gpuflow.core.job.fields import TargetSection
 from gpuflow.core.progress import note
 from gpuflow.core.run.cluster import ClusterRecord, save_cluster
 from gpuflow.core.run.lease import Lease
@@ -35,7 +35,7 @@ class Cluster:
         # Whether its training was found under way or over, and is followed with no nodes.
         self.is_joined = False
         # The job's section for it, once it is provisioned.
-        self.config: AnyTarget | None = None
+        self.config: TargetSection | None = None
         # The boot in which each node has passed its checks, by its name.
         self._verified: dict[str, str] = {}
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpuflow.core.concurrency import on_all, to_thread_shielded
 from gpuflow.core.errors import NoCapacity
-from gpuflow.core.job.targets import AnyTarget
+from gpuflow.core.job.fields import TargetSection
 from gpuflow.core.progress import note
 from gpuflow.core.result import NodeSummary
 from gpuflow.core.run.cluster import ClusterRecord
@@ -33,7 +33,7 @@ async def provision_cluster(context: RunContext, secrets: dict[str, str]) -> Non
     first = run.record.choice if context.borrowed else 0
     run.record.torn_down, refusals = False, []
 
-    async def succeeds(config: AnyTarget) -> bool:
+    async def succeeds(config: TargetSection) -> bool:
         try:
             await _bring_up(run, context.cluster, config, secrets)
         except (NoCapacity, Unusable) as error:
@@ -77,7 +77,7 @@ async def provision_cluster(context: RunContext, secrets: dict[str, str]) -> Non
 
 
 def _new_cluster(
-    run: Run, choice: int, config: AnyTarget, zone: str | None, earlier: ClusterRecord | None
+    run: Run, choice: int, config: TargetSection, zone: str | None, earlier: ClusterRecord | None
 ) -> ClusterRecord:
     rental = run.budget.begin(backend_of(config.kind).hourly_cost(config))
     run.record.choice, run.record.target, run.record.zone = choice, config.kind, zone
@@ -100,7 +100,9 @@ def _new_cluster(
     )
 
 
-async def _bring_up(run: Run, cluster: Cluster, config: AnyTarget, secrets: dict[str, str]) -> None:
+async def _bring_up(
+    run: Run, cluster: Cluster, config: TargetSection, secrets: dict[str, str]
+) -> None:
     record, follower, cluster.nodes = run.record, cluster.follower, []
     cluster.is_joined, cluster.record.detaches, cluster.config = False, run.detaches, config
     nodes = await cluster.target.provision(run.job, config)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from gpuflow.core.errors import BadInput, TryAgain
+from gpuflow.core.job.fields import TargetSection
 from gpuflow.core.job.schema import Job
-from gpuflow.core.job.targets import AnyTarget
 from gpuflow.core.progress import note
 from gpuflow.core.run.budget import SHORTEST_RENTAL_SECONDS, seconds_left
 from gpuflow.core.store import Store, require_writable
@@ -53,7 +53,7 @@ def installed_targets() -> Iterator[str]:
             yield kind
 
 
-def target_results(job: Job, config: AnyTarget, is_thorough: bool) -> Iterator[CheckResult]:
+def target_results(job: Job, config: TargetSection, is_thorough: bool) -> Iterator[CheckResult]:
     return backend_of(config.kind).check_access(job, config, is_thorough)
 
 
