@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 from random import Random
 
@@ -67,7 +68,7 @@ class Contest:
         self.bench = TextBench(folder, self.base, train, tickets(1), lora=lora)
         self.lengths = sorted(len(self.bench.encoder.encode(row).tokens) for row in train)
 
-    def ours(self):
+    def ours(self, cuda_graphs=False):
         ranks.run_ranks = lambda _, __, attempt: run([*torchrun(1), "-c", TRAIN, attempt])
         outcome = self.bench.train(
             1,
@@ -75,11 +76,12 @@ class Contest:
             device=self.device,
             backend="nccl" if self.device == "cuda" else "gloo",
             **{"batch_size": BATCH, "lr": LR, "clip_norm": 1, "precision": "auto"},
-            cuda_graphs=True,
+            cuda_graphs=cuda_graphs,
             optimizer={"name": "adamw"},
             lr_schedule={"name": "cosine", "warmup_steps": 0},
         )
-        print(outcome.notes, file=sys.stderr)
+        if cuda_graphs and "eagerly" in outcome.notes:
+            raise SystemExit(outcome.notes)
         seconds = sum(self.lengths) / outcome.report["tokens_per_second"]
         return self.figures(outcome.attempt, seconds, int((outcome.attempt / "peak").read_text()))
 
@@ -120,6 +122,9 @@ if __name__ == "__main__":
         peers = {f"TRL, {n}": lambda n=n: own.trl(TRL_SETTINGS[n]) for n in given.trl}
         lengths = f"{own.lengths[0]} to {own.lengths[-1]} tokens, {sum(own.lengths):,} in all"
         title = f"LoRA on {given.base or MODEL}, for {rows} rows of {lengths}"
-        medians = contest(title, {"gpuflow": own.ours, **peers}, given.rounds)
+        ours = {"gpuflow": own.ours}
+        if given.device == "cuda":
+            ours["cuda_graphs"] = lambda: own.ours(cuda_graphs=True)
+        medians = contest(title, ours | peers, given.rounds)
         for key in ("tokens_per_second", "held_out_loss", "peak_mb"):
-            print_ratios(medians, key, *(("gpuflow", name) for name in peers))
+            print_ratios(medians, key, *product(ours, peers))

@@ -29,8 +29,8 @@ def settings_for(job: Job) -> Settings:
         del optimizer["nesterov"]
     same = set(Settings.__dataclass_fields__) - {"optimizer", "lr", "cuda_graphs"}
     # A replay runs no Python, and we cannot know what the Python of the user's model decides.
-    # Nor are two of a text classifier's batches of one shape.
-    is_replayable = job.model.file is None and (not job.model.is_hf or train.kind.generates)
+    # The replay of a language model's passes has not been proven on a GPU.
+    is_replayable = job.model.file is None and not job.model.is_hf
     uses_graphs = is_replayable if train.cuda_graphs is None else train.cuda_graphs
     return Settings(
         **train.model_dump(include=same),

@@ -89,15 +89,16 @@ def test_a_users_script(gpuflow):
     assert metrics["first"] > 0 and metrics["loss"] < 1e-6
 
 
-def test_a_language_model(gpuflow):
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_language_model(gpuflow, graphs):
     from support.language import tickets, tiny_model, write_rows
 
     tiny_model(gpuflow.cwd / "base", hidden_size=64, intermediate_size=128)
     write_rows(gpuflow.cwd / "tickets.jsonl", tickets(2000))
-    train = {"epochs": 8, "lr": 0.005, "checkpoint": {"every_steps": 100}}
+    train = {"epochs": 8, "lr": 0.005, "cuda_graphs": graphs, "checkpoint": {"every_steps": 100}}
     sections = {"data": {"source": "tickets.jsonl"}, "model": {"name": "hf:./base"}}
     run = killed_once(gpuflow, **sections, train=train)
-    assert run.stderr.count("replayed as CUDA graphs") == 2
+    assert run.stderr.count("replayed as CUDA graphs") == 2 * graphs
     assert run.json["metrics"]["loss"] < 0.5 * run.json["base_metrics"]["loss"]
     write_rows(gpuflow.cwd / "new.jsonl", tickets(1, seed=1))
     answer = gpuflow("predict", run.json["run_id"], "new.jsonl", "--json").json

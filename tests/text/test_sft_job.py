@@ -23,8 +23,9 @@ def test_three_lines_are_lora_with_packing_and_adamw():
     assert (settings.optimizer, settings.lr, settings.cuda_graphs) == (
         {"name": "adamw"},
         2e-4,
-        True,
+        False,
     )
+    assert settings_for(job(train={"cuda_graphs": True})).cuda_graphs
     assert overridden(job(), {}) == job()
     assert settings_for(overridden(job(), {"train.lora": False})).lr == 2e-5
     assert text_architecture(job(train={"lora": {"rank": 4}}), 0)["lora"]["alpha"] == 8

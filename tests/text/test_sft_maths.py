@@ -86,6 +86,12 @@ def test_passes_of_all_sizes_come_to_few_shapes_with_little_padding(base):
     assert len(set(shapes)) < 32
 
 
+def test_attention_is_kept_from_the_kernels_that_compile_for_each_length(base):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    load(base)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_computing_activations_again_changes_no_gradient(base):
     found = []
     for recomputes in (False, True):

@@ -32,9 +32,9 @@ _DEPTH = 2
 class CudaGraphs:
     """Has a graph for each kind of call that recurs. The current stream must not be the default."""
 
-    def __init__(self, model: nn.Module, note: Callable[[str], None], warms_up_once: bool) -> None:
-        """With `warms_up_once`, a function that has been watched is captured in any new shape."""
-        self._model, self._note, self._warms_up_once = model, note, warms_up_once
+    def __init__(self, model: nn.Module, note: Callable[[str], None], many_shapes: bool) -> None:
+        """With `many_shapes`, a function is warmed up once, and not for each of its shapes."""
+        self._model, self._note, self._has_many_shapes = model, note, many_shapes
         self.is_on = True
         # Not the current one: other threads record events on that, when they free pinned memory.
         self._stream = torch.cuda.Stream()
@@ -49,7 +49,7 @@ class CudaGraphs:
             return
         shapes = (each.shape if isinstance(each, Tensor) else each for each in arguments)
         kind = function, *options.values(), *shapes
-        counted = function if self._warms_up_once else kind
+        counted = function if self._has_many_shapes else kind
         if kind not in self._graphs:
             self._calls[counted] += 1
             if self._calls[counted] > _WARM_UP_CALLS:
@@ -105,7 +105,8 @@ class CudaGraphs:
     def _capture(
         self, kind: Hashable, function: Callable[..., None], arguments: tuple[Any, ...]
     ) -> None:
-        if all(_size(arguments) > _size(others) for _, others in self._graphs.values()):
+        largest = max((_size(others) for _, others in self._graphs.values()), default=0)
+        if self._has_many_shapes and _size(arguments) > largest:
             # A smaller shape fits into the blocks of a larger one, but not the other way round.
             self.make_room()
         inputs = [each.clone() if isinstance(each, Tensor) else each for each in arguments]

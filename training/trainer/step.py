@@ -41,6 +41,10 @@ def automatic_precision(device: torch.device) -> str:
     return "fp16" if lacking else "bf16"
 
 
+def asks_for_graphs(settings: Settings, device: torch.device) -> bool:
+    return settings.cuda_graphs and device.type == "cuda"
+
+
 class Stepper:
     def __init__(
         self,
@@ -58,7 +62,7 @@ class Stepper:
         self.loss = torch.zeros((), device=state.device)
         self.loss_terms = self.tokens = 0
         self._graphs: CudaGraphs | None = None
-        if state.device.type == "cuda" and settings.cuda_graphs:
+        if asks_for_graphs(settings, state.device):
             self._graphs = CudaGraphs(state.strategy.model, note, feeder.has_many_shapes)
             reason = state.strategy.why_no_graphs or state.optimizer.why_no_graphs
             if reason := reason or feeder.why_no_graphs:

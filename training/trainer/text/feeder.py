@@ -58,10 +58,6 @@ class TextFeeder(BatchSource):
             weight = dist.get_world_size() / summed(torch.tensor(trained, device=self.device))
         return Work(iter(passes), len(passes), trained, weight, tokens)
 
-    def preprocess(self, x: Any, channels_last: bool) -> Any:
-        if isinstance(x, Pass) and isinstance(x.sequences, tuple) and self._model.trains_with_flash:
-            return x.with_offsets()
-        return x
-
     def in_fixed_shape(self, x: Pass, y: Tensor) -> tuple[Pass, Tensor]:
+        # With one label, the step takes the padded pass's second row for filler.
         return self._buckets.fill(x).with_offsets().to(self.device), y.new_zeros(1)

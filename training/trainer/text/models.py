@@ -70,7 +70,6 @@ class LanguageModel(TextModel):
         # A champion is scored on rows that may be longer than its own were.
         self.encoder = Encoder(self.tokenizer, self.context)
         self.pass_tokens, self.packs, self._attends_by_sequence = 0, False, False
-        self.trains_with_flash = False
         # A base model's own list may lack the token by which its template ends a turn.
         generation = self.network.generation_config
         known: Any = [] if generation.eos_token_id is None else np.ravel(generation.eos_token_id)
@@ -112,12 +111,14 @@ class LanguageModel(TextModel):
         self.packs = change < (_ROUNDING if is_exact else _HALF_ROUNDING)
         return self.packs
 
-    def try_flash_attention(self, longest: int) -> str | None:
-        """Train with FlashAttention if that is seen to change nothing, or else say why not."""
+    def why_no_flash_attention(self, longest: int) -> str | None:
+        """Try FlashAttention, for rows of up to `longest` tokens. Return None if it will do."""
         if not (self.packs and self._attends_by_sequence):
             return "its rows are not packed, or the model has an attention of its own"
-        if self.is_sharded or self.frozen_type == torch.float32:
-            return "it is sharded" if self.is_sharded else "train.precision is fp32"
+        if self.is_sharded:
+            return "the model is sharded"
+        if self.frozen_type == torch.float32:
+            return "train.precision is fp32"
         if longest > window_of(self.network.config.get_text_config()):
             return "some rows are longer than the model's window of attention"
         was_training, probe = self.training, self._probe(packs=True)
@@ -134,8 +135,8 @@ class LanguageModel(TextModel):
             return str(error).strip().partition("\n")[0]
         finally:
             self.train(was_training)
-        self.trains_with_flash = _change(usual, flashed.detach()) < _HALF_ROUNDING
-        return None if self.trains_with_flash else "it changes the model's outputs"
+        is_alike = _change(usual, flashed.detach()) < _HALF_ROUNDING
+        return None if is_alike else "it changes the model's outputs"
 
     @torch.no_grad()
     def answer(

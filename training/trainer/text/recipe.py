@@ -20,7 +20,7 @@ from ...formats.tokens import BadRow, NoTemplate
 from ..allocator import free_unused
 from ..recipe import Recipe, Unfit, Written
 from ..samples import Samples
-from ..step import HALF_TYPES
+from ..step import HALF_TYPES, asks_for_graphs
 from .feeder import TextFeeder
 from .loading import Loader
 from .models import USUAL_PASS_TOKENS, LanguageModel, TextModel
@@ -86,8 +86,9 @@ class TextRecipe(Recipe):
         start, stop = self.spec.bounds[split][dist.get_rank() :][:2]
         samples = Samples(self.dataset, split, start, stop, Path(self.spec.shard_dir))
         feeder = TextFeeder(samples, model, self.spec.settings.batch_size, tokenises)
-        if isinstance(model, LanguageModel) and split == "train" and self.device.type == "cuda":
-            if reason := model.try_flash_attention(self.dataset.features["longest"]):
+        if split == "train" and asks_for_graphs(self.spec.settings, self.device):
+            assert isinstance(model, LanguageModel)
+            if reason := model.why_no_flash_attention(self.dataset.features["longest"]):
                 feeder.why_no_graphs = f"FlashAttention is not used ({reason})"
             elif self._recomputes:
                 feeder.why_no_graphs = "activations are computed again"
