@@ -112,7 +112,8 @@ def measure(kind, samples, folder):
     write_data(kind, data, samples)
     document = {"name": "bench", "store": "store", "data": {"source": "data"}}
     document |= {"model": {"args": {"hidden": [16]}}, "train": {"epochs": 1, "lr": 0.001}}
-    job.write_text(json.dumps(document))
+    # The data is noise, so no model is better than guessing.
+    job.write_text(json.dumps(document | {"gate": {"baseline": False}}))
     shardings = []
     for _ in range(REPEATS):
         shutil.rmtree(store, ignore_errors=True)

@@ -21,11 +21,13 @@ from support.servers import prefect_server
 
 ACCURACY, MEGABITS = 0.97, 100
 STEP_GRID = 100
+# A shorter run, or another strategy's, may be worse than the one before it.
+UNCOMPARED = {"gate": {"compare": False}}
 
 
 def fewest_steps(gpuflow, task, strategy):
     for steps in count(STEP_GRID * 2, STEP_GRID):
-        job = gpuflow.job(task.job(strategy=strategy, max_steps=steps))
+        job = gpuflow.job(task.job(strategy=strategy, max_steps=steps) | UNCOMPARED)
         if gpuflow("run", job, "--json").json["metrics"]["accuracy"] >= ACCURACY:
             return steps
         if steps * task.processes * task.batch_size > task.epochs * 60_000:
@@ -41,6 +43,7 @@ def count_bytes(host, peer):
 def on_hosts(gpuflow, network, task, strategy, steps):
     first, second = network.hosts
     document = task.job(strategy=strategy, max_steps=steps) | {
+        **UNCOMPARED,
         "target": network.target(gpus=0),
         # The hosts share this machine's cores.
         "environment": {"python": sys.executable, "env": {"OMP_NUM_THREADS": 1}},
