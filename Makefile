@@ -112,7 +112,7 @@ smoke: .venv/runs
 	@$(BIN)/python tests/smoke.py $(TARGET) $(SET)
 
 test-fast: install
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 -m "not slow and not long and not chaos and not models"
 
 # Tests talk to no other host, so the models are fetched for them. 540 MB, from Hugging Face.
 test-models: install system-packages tools

@@ -9,6 +9,8 @@ from gpuflow.infra.targets.plan import plan_for
 from support.command import Command
 from support.data import write_idx
 
+pytestmark = pytest.mark.slow
+
 DIGITS = {"data": {"source": "sklearn:digits"}}
 # Runs the command with some packages as good as not installed, and says what it imported.
 PROBE = """
@@ -63,7 +65,6 @@ def test_a_bad_job_is_exit_2_with_nothing_heavy_imported_or_started(offline, job
     assert not offline.home.exists()
 
 
-@pytest.mark.slow
 def test_a_truncated_data_file_is_exit_2_and_starts_nothing(gpuflow):
     write_idx(gpuflow.cwd / "idx", zipped=True)
     torn = gpuflow.cwd / "idx" / "train-images-idx3-ubyte.gz"
@@ -75,7 +76,6 @@ def test_a_truncated_data_file_is_exit_2_and_starts_nothing(gpuflow):
     assert not (gpuflow.home / "nodes").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_a_diverged_run_says_so_and_is_not_retried(gpuflow):
     run = gpuflow("run", "--set", "train.lr=1e30", "--json", code=1)

@@ -15,6 +15,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+pytestmark = pytest.mark.slow
+
 SHARD = """
 import json, sys
 from gpuflow.core import BadInput, Job

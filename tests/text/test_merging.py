@@ -11,6 +11,8 @@ from gpuflow.training.trainer.text.loading import Loader
 from gpuflow.training.trainer.text.saving import add_base, save_model
 from support.language import LORA, tiny_model
 
+pytestmark = pytest.mark.slow
+
 INPUTS = torch.arange(5, 25)[None]
 
 

@@ -17,6 +17,8 @@ from gpuflow.core.errors import BadInput
 from gpuflow.data.text.json_rows import read_json
 from support.language import CHATML, tickets, tiny_model, tiny_tokenizer, write_rows
 
+pytestmark = pytest.mark.slow
+
 ROWS = tickets(40)
 PAIRS = [[turn["content"] for turn in row["messages"]] for row in ROWS]
 LAYOUTS = {

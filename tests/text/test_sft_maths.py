@@ -10,6 +10,8 @@ from gpuflow.training.trainer.text.loading import Loader
 from gpuflow.training.trainer.text.packing import Buckets, group
 from support.language import LORA, tickets, tiny_model
 
+pytestmark = pytest.mark.slow
+
 ROWS = [*tickets(5), {"messages": [turn for row in tickets(2, 1) for turn in row["messages"]]}]
 
 

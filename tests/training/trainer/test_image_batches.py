@@ -13,6 +13,8 @@ from gpuflow.training.trainer.resize import fit_all
 from gpuflow.training.trainer.samples import Samples
 from support.ranks import ImageBench
 
+pytestmark = pytest.mark.slow
+
 ON_GPU = {"device": "cuda", "backend": "nccl"}
 
 

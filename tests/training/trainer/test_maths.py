@@ -20,6 +20,8 @@ from support.ranks import (
     run_ranks,
 )
 
+pytestmark = pytest.mark.slow
+
 PLAIN_SGD = {"name": "sgd", "momentum": 0}
 
 

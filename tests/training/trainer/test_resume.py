@@ -3,6 +3,8 @@ import torch
 
 from support.ranks import Bench
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {
     "epochs": 2,
     "sync_every": 4,

@@ -9,6 +9,8 @@ from sklearn import metrics
 from gpuflow.training.trainer.models import mlp
 from support.ranks import Bench, blobs
 
+pytestmark = pytest.mark.slow
+
 GPU = pytest.param(1, {"device": "cuda", "backend": "nccl"}, marks=pytest.mark.gpu, id="gpu")
 LONG = partial(pytest.param, marks=pytest.mark.long)
 STOPPING = {"epochs": 40, "lr": 0.02, "early_stop": {"metric": "loss", "patience": 3}}
