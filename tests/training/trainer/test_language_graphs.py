@@ -44,8 +44,7 @@ def test_it_learns_what_plain_steps_do(tmp_path, kind, lora, ranks, settings):
     plain = bench.train(ranks, **options | {"precision": "fp32", "cuda_graphs": False})
     assert (REPLAYED in fast.notes) == options["cuda_graphs"] and "eagerly" not in fast.notes
     found, expected = change_in(fast, start), change_in(plain, start)
-    print(error := (found - expected).norm() / expected.norm())
-    assert error < 0.03
+    assert (found - expected).norm() < 0.03 * expected.norm()
 
 
 def test_a_batch_of_several_passes_is_replayed(tmp_path):
