@@ -18,6 +18,7 @@ from pathlib import Path
 from ..formats.events import Journal
 from .peers import in_thread
 from .process import Output
+from .rendezvous import wait_for_master
 
 FIRST_RANK = "GPUFLOW_FIRST_RANK"
 # Set where a scheduler's notice is a SIGTERM to every process, after which the ranks have to save.
@@ -56,6 +57,8 @@ def _as_rank(
         os.dup2(output.fileno(), stream)
     # A crash in a library then says where Python was.
     faulthandler.enable()
+    if rank:
+        wait_for_master()
     function(attempt)
 
 

@@ -15,6 +15,7 @@ from gpuflow.training.formats.spec import DATASET
 from gpuflow.training.runner.diagnosis import NodeJournal, first_cause
 from gpuflow.training.runner.machine import NodeInfo, free_port
 from gpuflow.training.runner.programs import Programs
+from gpuflow.training.runner.ranks import FIRST_RANK
 from support.ranks import DEFAULTS, Bench, Outcome
 
 pytestmark = pytest.mark.slow
@@ -29,6 +30,23 @@ def build():
     if os.environ["RANK"] == "1":
         {fault}
     return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 10))
+"""
+LATE_MASTER = """
+import os, pathlib, socket, sys, time
+from gpuflow.training.runner.ranks import fork_ranks
+
+def meet(_):
+    master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    if os.environ["RANK"] == "1":
+        socket.create_connection(master).sendall(b"met")
+        return
+    time.sleep(0.3)
+    server = socket.create_server(master)
+    server.settimeout(20)
+    while server.accept()[0].recv(3) != b"met":
+        pass
+
+fork_ranks(meet, pathlib.Path(sys.argv[1]))
 """
 
 
@@ -80,3 +98,10 @@ def test_a_rank_that_crashes_is_the_cause_and_says_where(tmp_path):
     message = first_cause({"node": journal}).message
     assert outcome.codes == [1]
     assert message.startswith("node, rank 1 crashed with SIGSEGV") and "in build" in message
+
+
+def test_no_rank_is_refused_by_a_first_one_that_is_late(tmp_path):
+    master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env = os.environ | master | {FIRST_RANK: "0", "LOCAL_WORLD_SIZE": "2"}
+    ended = subprocess.run([sys.executable, "-c", LATE_MASTER, tmp_path], env=env)
+    assert ended.returncode == 0, Outcome(tmp_path, []).events("log")
