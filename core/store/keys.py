@@ -60,6 +60,11 @@ def recipe_name(location: str) -> str:
     return f"recipes/{digest_of(location)}"
 
 
+def pins(environment: str) -> str:
+    """Return the key of an environment's package versions, relative to a run's folder."""
+    return f"pins/{environment}.txt"
+
+
 def cluster(cluster_id: str) -> str:
     return f"{CLUSTERS}/{cluster_id}.json"
 

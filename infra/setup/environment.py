@@ -24,6 +24,7 @@ from gpuflow.infra.attempts.launch import needed_modules
 from gpuflow.infra.remote.commands import BUILD_ENV, ask, disk_full, put_bytes, put_runner, remove
 from gpuflow.infra.remote.node import Node
 from gpuflow.infra.setup.container import find_engine, pull, start_container
+from gpuflow.infra.setup.pins import CannotInstall, build_pinned
 from gpuflow.infra.setup.uv import uv_on
 from gpuflow.training.formats.events import redactor
 from gpuflow.training.formats.files import digest_of, is_out_of_space
@@ -124,7 +125,6 @@ async def build_environment(
         **{key: value for key, value in environment.env.items() if key.startswith("UV_")},
     }
     name = digest_of(hashlib.sha256(archive).hexdigest(), packages, settings)
-    folder = f"{node.tool_cache}/envs/{name}"
     if archive:
         await put_bytes(node, archive, f"{node.folder}/{keys.REQUIREMENTS}")
     # On another's host, uv's own files lie where teardown can bound them.
@@ -139,10 +139,20 @@ async def build_environment(
         **secrets,
         **settings,
         "GPUFLOW_UV": find_uv_bin() if node.is_controller else await uv_on(node),
-        "GPUFLOW_ENV": folder,
         "GPUFLOW_BUILT_FOR": f"{node.tool_cache}/uv/built-for" if keeps_wheels else "",
         "GPUFLOW_ARCHIVE": f"{node.folder}/{keys.REQUIREMENTS}",
     }
+
+    async def build(folder: str, pins: str) -> None:
+        own = {"GPUFLOW_ENV": folder, "GPUFLOW_PINS": pins}
+        await _run_build(node, packages, variables | own, secrets)
+
+    return f"{await build_pinned(run, node, name, build)}/venv/bin/python"
+
+
+async def _run_build(
+    node: Node, packages: list[str], variables: dict[str, str], secrets: dict[str, str]
+) -> None:
     # Through standard input, as the variables may hold an index's password.
     exports = "".join(f"export {key}={shlex.quote(value)}\n" for key, value in variables.items())
     stdin = exports.encode() + BUILD_ENV.read_bytes()
@@ -151,11 +161,10 @@ async def build_environment(
         said = redactor(secrets.values())(result.last_lines(25))
         if is_out_of_space(said):
             raise disk_full(node)
-        kind = TryAgain if any(fault in said for fault in _NETWORK_FAULTS) else GpuflowError
+        kind = TryAgain if any(fault in said for fault in _NETWORK_FAULTS) else CannotInstall
         raise kind(f"{node.name}: the Python environment could not be built:\n{said}")
     for line in result.stdout.splitlines():
         note(f"{node.name}: {line}")
-    return f"{folder}/venv/bin/python"
 
 
 def _read_requirements(archive: bytes) -> tuple[str, dict[str, Any]]:

@@ -81,6 +81,10 @@ main() {
     packages=$(echo venv/lib/python*/site-packages)
     [ -z "${GPUFLOW_BASE_PACKAGES:-}" ] || borrow_packages "$packages"
     mkdir source
+    if [ -n "${GPUFLOW_PINS:-}" ]; then
+        printf %s "$GPUFLOW_PINS" >pins.txt
+        set -- --constraints "$GPUFLOW_ENV/pins.txt" "$@"
+    fi
     if [ -n "$GPUFLOW_REQUIREMENTS" ]; then
         "$python" -m zipfile --extract "$GPUFLOW_ARCHIVE" source
         cd "source/$(dirname "$GPUFLOW_REQUIREMENTS")"

@@ -69,6 +69,8 @@ def test_a_damaged_archive_is_passed_over_and_replaced(cloud, impatient, job):
 def test_a_replacement_compiles_nothing(cloud, impatient, job):
     run = impatient.start("run", job())
     run.until_said("Stored what was compiled")
+    # The replacement keeps to the run's torch, for which the wheel was built.
+    write_wheel(cloud.network.shared / "wheels", "torch", "2.8.0")
     cloud.end(cloud.instances()[0])
     run.until_said("restored what earlier machines have compiled")
     (cloud.network.shared / "go").touch()
