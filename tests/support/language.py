@@ -16,6 +16,7 @@ from gpuflow.training.formats.memory import ModelSize
 from gpuflow.training.formats.shards import SPLITS, Dataset
 from gpuflow.training.formats.text_shards import TextShardWriter
 from gpuflow.training.formats.tokens import Encoder, load_tokenizer
+from gpuflow.training.trainer.text.loading import Loader
 from gpuflow.training.trainer.weights import read_weights
 from support.ranks import Bench
 
@@ -91,6 +92,15 @@ def tiny_model(folder, kind="llama", tokenizer=None, dtype=torch.float32, **size
     family.from_config(config).to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def load(folder, lora=None, packs=True, pass_tokens=150, frozen_type=torch.float32):
+    architecture = {"args": {}, "num_classes": 0, "lora": lora, "quantize": None}
+    model = Loader(architecture, [], 256, torch.device("cpu"), frozen_type).to_train(folder)
+    model.pass_tokens = pass_tokens
+    if packs:
+        model.start_packing()
+    return model.train()
 
 
 class TextBench(Bench):

@@ -4,20 +4,15 @@ import pytest
 import torch
 
 from gpuflow.training.trainer.text import loss
-from gpuflow.training.trainer.text.loading import Loader
 from gpuflow.training.trainer.text.packing import Buckets
 from support import ranks
-from support.language import LORA, TextBench, learnt, tickets, tiny_model
+from support.language import LORA, TextBench, learnt, load, tickets, tiny_model
 from support.replay import flash_attention, main_with_stand_ins
 
 
 def packing(folder, kind="llama"):
-    architecture = {"args": {}, "num_classes": 0, "lora": LORA, "quantize": None}
-    loader = Loader(architecture, [], 256, torch.device("cpu"), torch.bfloat16)
-    model = loader.to_train(tiny_model(folder, kind, hidden_size=64))
-    model.pass_tokens = 1000
-    model.start_packing()
-    return model.train()
+    base = tiny_model(folder, kind, hidden_size=64)
+    return load(base, LORA, pass_tokens=1000, frozen_type=torch.bfloat16)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

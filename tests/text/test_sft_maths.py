@@ -6,22 +6,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from gpuflow.training.formats.tokens import TRAINED
-from gpuflow.training.trainer.text.loading import Loader
 from gpuflow.training.trainer.text.packing import Buckets, group
-from support.language import LORA, tickets, tiny_model
+from support.language import LORA, load, tickets, tiny_model
 
 pytestmark = pytest.mark.slow
 
 ROWS = [*tickets(5), {"messages": [turn for row in tickets(2, 1) for turn in row["messages"]]}]
-
-
-def load(folder, lora=None, packs=True, pass_tokens=150):
-    architecture = {"args": {}, "num_classes": 0, "lora": lora, "quantize": None}
-    model = Loader(architecture, [], 256, torch.device("cpu"), torch.float32).to_train(folder)
-    model.pass_tokens = pass_tokens
-    if packs:
-        model.start_packing()
-    return model.train()
 
 
 def gradients(network):
