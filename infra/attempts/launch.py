@@ -90,6 +90,7 @@ def launch_for(run: Run, number: int, purpose: Purpose, gpus: Mapping[str, int])
         shares_hub_cache=job.target.is_this_machine and not job.environment.image,
         inputs=inputs,
         setup=job.environment.setup,
+        compiles=job.train.compile,
     )
 
 

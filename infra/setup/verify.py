@@ -71,7 +71,7 @@ async def verify(
             note("The environment has no torch, so the GPUs were listed and not tried")
     finally:
         note(_table(findings))
-    _judge_triton(findings, is_required=run.job.train.compile)
+    _require_triton(findings)
     by_name = {node.name: finding for node, finding in findings.items()}
     for warning in _stragglers(by_name, gpus_are_shared=record.backend != "nccl"):
         note(warning)
@@ -181,17 +181,14 @@ async def _check(
     await follower.close()
 
 
-def _judge_triton(findings: dict[Node, Finding], is_required: bool) -> None:
+def _require_triton(findings: dict[Node, Finding]) -> None:
     for node, finding in findings.items():
         if finding.triton_problem:
-            text = (
-                f"{node.name} cannot run a Triton kernel, as torch.compile and some models do "
+            raise GpuflowError(
+                f"{node.name} cannot run a Triton kernel, as torch.compile does "
                 f"({finding.triton_problem}). Triton needs gcc, the headers of the job's Python, "
-                "and a GPU that it supports."
+                "and a GPU that it supports. See to that, or set train.compile to false."
             )
-            if is_required:
-                raise GpuflowError(f"{text} See to that, or set train.compile to false.")
-            note(f"Warning: {text}")
 
 
 def _stragglers(findings: dict[str, Finding], gpus_are_shared: bool) -> Iterator[str]:

@@ -8,7 +8,7 @@ import pytest
 from gpuflow.core import GpuflowError
 from gpuflow.infra.remote.commands import runner_archive
 from gpuflow.infra.remote.node import Role
-from gpuflow.infra.setup.verify import Finding, _divide_gpus, _judge_triton, _stragglers
+from gpuflow.infra.setup.verify import Finding, _divide_gpus, _require_triton, _stragglers
 from gpuflow.training.runner.machine import visible_gpus
 
 
@@ -96,9 +96,7 @@ def test_the_triton_kernel_runs_from_the_archive_that_nodes_get(tmp_path, device
     subprocess.run([sys.executable, "-c", code], env=os.environ | env, check=True)
 
 
-def test_a_kernel_that_cannot_be_built_stops_only_a_job_that_compiles(said):
+def test_a_kernel_that_cannot_be_built_stops_the_job():
     findings = {Placed("node-0", "a", Role()): Finding(triton_problem="Failed to find C compiler")}
-    _judge_triton(findings, is_required=False)
-    assert said.has("Warning: node-0 cannot run a Triton kernel")
     with pytest.raises(GpuflowError, match=r"Failed to find C compiler.*train.compile to false"):
-        _judge_triton(findings, is_required=True)
+        _require_triton(findings)

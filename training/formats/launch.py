@@ -144,6 +144,8 @@ class Launch:
     inputs: list[PinnedInput] = field(default_factory=list)
     # The job's environment.setup.
     setup: str | None = None
+    # The job's train.compile, for the check of all ranks.
+    compiles: bool = False
 
     def waits_until(self, now: float) -> float:
         """Return when to give up on a store outage that begins now."""

@@ -131,7 +131,7 @@ class Programs:
     def _spec(self, restored_ranks: int) -> dict[str, object]:
         launch, path = self._launch, self._host.path
         return {
-            **(launch.trainer or {}),
+            **(launch.trainer or {"compiles": launch.compiles}),
             "device": launch.device,
             "backend": launch.backend,
             "shard_dir": self._host.shard_dir,

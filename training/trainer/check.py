@@ -31,7 +31,7 @@ def main(attempt: Path) -> None:
         if device.type == "cuda":
             _check_product(device)
             flops = _product_speed(device)
-            triton = triton_problem(device) if is_first else None
+            triton = triton_problem(device) if is_first and spec["compiles"] else None
         speed = all_reduce_speed(device, _MESSAGE_BYTES[device.type])
         ranks: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(ranks, (is_first, flops))

@@ -98,11 +98,13 @@ def test_convolutions_train_under_torchs_ddp_as_on_the_cpu(tmp_path):
     torch.testing.assert_close(on_gpu.weights, on_cpu.weights, rtol=0, atol=1e-3)
 
 
-def test_the_check_of_all_ranks_passes_over_nccl(tmp_path):
-    (tmp_path / SPEC).write_text(json.dumps(ON_GPU))
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_check_of_all_ranks_passes_over_nccl(tmp_path, compiles):
+    (tmp_path / SPEC).write_text(json.dumps(ON_GPU | {"compiles": compiles}))
     outcome = Outcome(tmp_path, run_ranks(1, check.main, tmp_path))
     (measured,) = outcome.events("measured")
     assert len(measured["flops"]) == 1 and measured["flops"][0] > 0
+    assert measured["triton"] == ("" if compiles else None)
 
 
 def test_auto_is_the_best_precision_that_the_gpu_has(tmp_path):
