@@ -69,7 +69,9 @@ def hand_over(store: Store, launch: Launch) -> None:
     Checkpoints(store, launch.run_id).prune()
     for place in OTHER_PLACES if launch.program else ():
         Checkpoints(store, launch.run_id, place).prune()
-    if store.read(keys.model_description(launch.run_id)) is None:
+    # Only if there is a part of one: were this process paused here, a later owner's model would go.
+    is_begun = keys.MODEL in store.children(keys.of_run(launch.run_id))
+    if is_begun and store.read(keys.model_description(launch.run_id)) is None:
         store.delete(own.model)
 
 

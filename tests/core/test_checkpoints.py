@@ -39,6 +39,18 @@ def test_two_are_kept_and_an_unfinished_one_displaces_none(checkpoints, save, an
     assert any_store.children(FOLDER) == ["000003", "000005"]
 
 
+def test_pruning_that_was_paused_spares_what_is_stored_meanwhile(
+    checkpoints, save, any_store, monkeypatch
+):
+    save(1)
+    known = checkpoints.committed()
+    save(2)
+    save(3)
+    monkeypatch.setattr(checkpoints, "committed", lambda: known)
+    checkpoints.prune()
+    assert any_store.children(FOLDER) == ["000002", "000003"]
+
+
 @pytest.mark.parametrize("key", ["0/state", "manifest.json"])
 def test_a_damaged_one_gives_way_to_the_one_before_which_is_then_kept(
     checkpoints, save, any_store, key

@@ -175,14 +175,17 @@ class CheckpointStore:
         self.prune()
 
     def prune(self) -> None:
-        """Delete all but the newest and the spared checkpoints, and the files that those reuse."""
+        """Delete the older checkpoints, but for the spared ones and the files that others reuse."""
         committed = self.committed()
+        # This process may be paused, and a later owner store more meanwhile.
+        newest = max((int(each.number) for each in committed), default=0)
         kept = [each for each in committed if each.number not in self._spared][:KEPT_CHECKPOINTS]
         kept += [each for each in committed if each.number in self._spared]
         reused = {path for each in kept for path in each.reused.values()}
         for number in self._numbers():
             folder = f"{self._folder}/{number}"
-            if number in self._spared or folder in (each.folder for each in kept):
+            is_kept = number in self._spared or folder in (each.folder for each in kept)
+            if is_kept or int(number) > newest:
                 continue
             if not any(path.startswith(f"{number}/") for path in reused):
                 self._store.delete(f"{folder}/{MANIFEST}")

@@ -70,3 +70,18 @@ def test_an_attempt_that_was_given_up_writes_no_more(store):
             change()
     assert fenced.read(key) == b"kept"
     run.lease.release()
+
+
+@pytest.mark.parametrize("names", [[], ["weights"], ["weights", "gpuflow.json"]])
+def test_a_new_attempt_deletes_a_model_only_if_it_is_unfinished(store, monkeypatch, names):
+    from support.runs import made_up_run
+
+    run, deleted = made_up_run(store), []
+    launch = launch_for(run, 1, "check", {"a": 0})
+    for name in names:
+        store.write(f"{launch.keys.model}/{name}", b"x")
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "delete", deleted.append)
+        hand_over(store, launch)
+    assert deleted == ([launch.keys.model] if names == ["weights"] else [])
+    run.lease.release()
