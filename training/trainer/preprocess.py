@@ -87,7 +87,7 @@ class ImageLoader:
             from timm.data.transforms_factory import create_transform
 
             as_bytes = create_transform(size, use_prefetcher=True, **self._fit)
-            steps = [as_bytes, torch.tensor]
+            steps = [as_bytes, torch.as_tensor]
         else:
             steps = [v2.PILToTensor(), v2.Resize(size), v2.CenterCrop(size)]
         extra = [v2.TrivialAugmentWide()] if "trivial" in augmentations else []
