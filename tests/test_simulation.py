@@ -1,12 +1,13 @@
 """Seeded runs with faults. To replay one: GPUFLOW_TEST_SEED=615 pytest -k replay -s tests"""
 
+import copy
 import os
 from collections import Counter
 
 import pytest
 
 from support.simulation.wiring import simulating
-from support.simulation.world import FAULTS
+from support.simulation.world import FAULTS, Fault
 
 BATCH = 250
 IN_CI, IN_CHAOS = 2_000, 100_000
@@ -49,16 +50,37 @@ def test_a_seed_replays_step_for_step(play):
         assert not first.rules.breaches, story(seed, first)
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(26257, id="a superseded teardown leaves the cluster's record"),
-        pytest.param(58465, id="a superseded relay leaves the model"),
-        pytest.param(87448, id="a superseded relay leaves the checkpoint"),
-    ],
-)
-def test_a_rare_race_breaks_no_rule(play, seed):
-    world = play(seed)
+def pause(before):
+    return Fault("pause", before, seconds=900)
+
+
+# Seeds whose store is a folder. With the second, a reaper runs every five minutes.
+ALONE, REAPED = 3, 28
+WEIGHTS, DESCRIPTION = "create .*/model/model.pt", "create .*/model/gpuflow.json"
+SAVE = "create .*/checkpoints/.*/save"
+RACES = {
+    "a salvage is not taken for training": (ALONE, [Fault("reboot", SAVE, 1), pause(SAVE)]),
+    "a late description finds its files": (REAPED, [pause(DESCRIPTION), Fault("lost node")]),
+    "a late description completes no other model": (REAPED, [pause(DESCRIPTION), pause(WEIGHTS)]),
+    "a late delete spares the next model": (
+        REAPED,
+        [pause("create .*/model/metrics"), pause("delete .*/model$")],
+    ),
+    "a late delete spares a late description": (
+        REAPED,
+        [pause(DESCRIPTION), pause("delete .*/model$")],
+    ),
+    "a late upload spares the next model": (REAPED, [pause(WEIGHTS)]),
+    "a late upload spares the next checkpoint": (REAPED, [pause(SAVE)]),
+}
+
+
+@pytest.mark.parametrize("race", RACES)
+def test_a_rare_race_breaks_no_rule(play, race):
+    seed, faults = RACES[race]
+    world = play(seed, copy.deepcopy(faults))
+    assert world.kind == "folder"
+    assert world.played[: len(faults)] == [each.name for each in faults], story(seed, world)
     assert not world.rules.breaches, story(seed, world)
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from gpuflow.core.errors import BadInput, GpuflowError, TryAgain
 from gpuflow.training.formats.files import (
+    PARTIAL_SUFFIX,
     FormatError,
     copy_file,
     flush_to_disk,
@@ -59,6 +61,20 @@ class Store(Storage):
         self.upload(path, key)
         path.unlink()
 
+    def create_as_owner(self, key: str, data: bytes, confirm: Callable[[], None]) -> bool:
+        """Create a file in a folder that a later owner of the run may delete and store anew.
+
+        `confirm` raises if there is a later owner. This process may be paused just after that
+        call, so a store that can should pick the folder first, and leave its replacement alone.
+        """
+        confirm()
+        return self.create(key, data)
+
+    def delete_as_owner(self, key: str, confirm: Callable[[], None]) -> None:
+        """Delete a file or a folder, with the same care as `create_as_owner`."""
+        confirm()
+        self.delete(key)
+
     def size_of(self, key: str) -> int | None:
         """Return a file's size, or None if it is absent. This lists its folder."""
         folder, _, name = key.rpartition("/")
@@ -104,6 +120,18 @@ class FolderStore(FolderStorage, Store):
     def create(self, key: str, data: bytes) -> bool:
         return self._create(key, lambda scratch: scratch.write_bytes(data))
 
+    def create_as_owner(self, key: str, data: bytes, confirm: Callable[[], None]) -> bool:
+        def write_and_confirm(scratch: Path) -> None:
+            # Whoever deletes the folder after this deletes the scratch file too.
+            scratch.write_bytes(data)
+            confirm()
+
+        try:
+            return self._create(key, write_and_confirm)
+        except FileNotFoundError:
+            confirm()
+            raise
+
     def create_from(self, path: Path, key: str) -> bool:
         def link_or_copy(scratch: Path) -> None:
             try:
@@ -130,6 +158,28 @@ class FolderStore(FolderStorage, Store):
                 scratch.unlink(missing_ok=True)
             flush_to_disk(path.parent)
         return True
+
+    def delete_as_owner(self, key: str, confirm: Callable[[], None]) -> None:
+        path = self._root / key
+        with self._reaching(), suppress(FileNotFoundError):
+            if not path.is_dir():
+                return super().delete_as_owner(key, confirm)
+            # A later owner removes this folder and makes another, which the handle does not reach.
+            folder = os.open(path, os.O_RDONLY)
+            try:
+                confirm()
+                # First, so that no earlier owner can complete what this one is about to delete.
+                for entry in list(os.scandir(folder)):
+                    if entry.name.endswith(PARTIAL_SUFFIX):
+                        os.unlink(entry.name, dir_fd=folder)
+                confirm()
+                for entry in list(os.scandir(folder)):
+                    remove = shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink
+                    remove(entry.name, dir_fd=folder)
+            finally:
+                os.close(folder)
+            with suppress(OSError):
+                path.rmdir()
 
     def take(self, path: Path, key: str) -> None:
         with self._reaching(), replacing(self._root / key) as scratch:

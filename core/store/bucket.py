@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from gpuflow.core.store.base import Store
 from gpuflow.core.store.filesystems import ENDPOINT_SCHEMES, open_filesystem
 from gpuflow.training.formats.grant import Grant, Scope
 from gpuflow.training.formats.inputs import ReadAccess
-from gpuflow.training.formats.storage import in_parallel
+from gpuflow.training.formats.storage import TRANSFERS, in_parallel
 
 _SIGNED_SECONDS = 6 * 3600
 # For a run with no deadline. S3 allows no more, and no other cloud's should lie about for longer.
@@ -101,6 +101,13 @@ class BucketStore(Store):
         in_parallel(self._delete_one, below)
         # The key itself last: a file, or in a volume the folders that are now empty.
         self._delete_one(key)
+
+    def delete_as_owner(self, key: str, confirm: Callable[[], None]) -> None:
+        below = [f"{key}/{name}" for name in self.sizes(key)]
+        batches = [below[at : at + TRANSFERS] for at in range(0, len(below), TRANSFERS)]
+        for batch in (*batches, [key]):
+            confirm()
+            in_parallel(self._delete_one, batch)
 
     def _delete_one(self, key: str) -> None:
         with self._reaching(), suppress(FileNotFoundError):

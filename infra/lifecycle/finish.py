@@ -44,6 +44,8 @@ def take_scores(run: Run) -> None:
         # A notebook or JAR has no runner to write this.
         run.store.write(keys.model_description(run.id), describe_model(run, None).dump())
     if not run.has_model():
+        # So that `resume` trains on from the last checkpoint.
+        run.record.is_trained = False
         raise GpuflowError("The job has succeeded, and left no model")
     run.record.model = run.store.url(run.key(keys.MODEL))
     if runs_own_program(run.job):

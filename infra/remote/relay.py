@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 from gpuflow.core import errors
@@ -65,8 +65,7 @@ class RelayServer:
                 return None if data is None else base64.b64encode(data).decode()
             case "write":
                 data = base64.b64decode(request["data"])
-                create, write = partial(store.create, key, data), partial(store.write, key, data)
-                return await to_thread_shielded(self._put, create, write)
+                return await to_thread_shielded(self._write, key, data)
             case "download":
                 if request["takes_url"] and (url := await self._signed_url(node, key)):
                     return url
@@ -74,27 +73,25 @@ class RelayServer:
             case "upload":
                 with scratch_folder() as folder:
                     await node.get(request["path"], path := folder / "file")
-                    create, write = (
-                        partial(store.create_from, path, key),
-                        partial(store.take, path, key),
-                    )
-                    return await to_thread_shielded(self._put, create, write)
-        return await to_thread_shielded(self._delete, key)
+                    return await to_thread_shielded(self._upload, path, key)
+        return await to_thread_shielded(store.delete_as_owner, key, self.confirm)
 
-    def _put(self, create: Callable[[], bool], overwrite: Callable[[], None]) -> None:
+    def _write(self, key: str, data: bytes) -> None:
         """Store a file by an exclusive create, which cannot harm what a later owner has stored.
 
         A check of the lease is not enough alone: the laptop may be closed just after it, or in
         the middle of an upload. Only a call that the runner repeats has to overwrite.
         """
-        self.confirm()
-        if not create():
+        if not self.store.create_as_owner(key, data, self.confirm):
             self.confirm()
-            overwrite()
+            self.store.write(key, data)
 
-    def _delete(self, key: str) -> None:
+    def _upload(self, path: Path, key: str) -> None:
+        """Store a local file, with the same care as `_write`."""
         self.confirm()
-        self.store.delete(key)
+        if not self.store.create_from(path, key):
+            self.confirm()
+            self.store.take(path, key)
 
     async def _signed_url(self, node: Node, key: str) -> str | None:
         if node.is_controller or not self._can_sign or not key.startswith(f"{self.keys.shards}/"):

@@ -61,7 +61,7 @@ def open_access(store: Store, launch: Launch, new_grant: Callable[[], Grant]) ->
     return Access(grant, sizes, _too_short(grant, launch.stop_at))
 
 
-def hand_over(store: Store, launch: Launch) -> None:
+def hand_over(store: Store, launch: Launch, confirm: Callable[[], None]) -> None:
     """Make the launch's attempt the only one that may write, and drop what others left undone."""
     own = launch.keys
     store.write(own.current, own.attempt.encode())
@@ -69,10 +69,18 @@ def hand_over(store: Store, launch: Launch) -> None:
     Checkpoints(store, launch.run_id).prune()
     for place in OTHER_PLACES if launch.program else ():
         Checkpoints(store, launch.run_id, place).prune()
-    # Only if there is a part of one: were this process paused here, a later owner's model would go.
-    is_begun = keys.MODEL in store.children(keys.of_run(launch.run_id))
-    if is_begun and store.read(keys.model_description(launch.run_id)) is None:
-        store.delete(own.model)
+    if store.location.startswith("oci://"):
+        delete_unfinished_model(store, launch.run_id, confirm)
+
+
+def delete_unfinished_model(store: Store, run_id: str, confirm: Callable[[], None]) -> None:
+    """Delete a model that has no description, for an attempt that cannot do so itself.
+
+    A runner deletes it only just before it stores its own. Until then, a paused owner may still
+    write the description, which must not mark an empty folder as complete.
+    """
+    if store.read(keys.model_description(run_id)) is None:
+        store.delete_as_owner(keys.of_run(run_id, keys.MODEL), confirm)
 
 
 def sizes_for(store: Store, launch: Launch) -> dict[str, int]:

@@ -1,7 +1,9 @@
 import pytest
 
 from gpuflow.core import BadInput
+from gpuflow.core.errors import Superseded
 from gpuflow.core.store import open_store, require_writable
+from gpuflow.training.formats.storage import TRANSFERS
 
 
 def test_files_are_written_listed_and_deleted(any_store, tmp_path):
@@ -70,3 +72,34 @@ def test_a_folder_that_is_away_is_an_outage_and_no_empty_store(store, leaves_mou
             call("runs/b", b"")
     away.rename(root)
     assert store.sizes("runs") == {"a": 1}
+
+
+def test_an_owner_deletes_files_and_folders_and_a_superseded_one_stops(any_store):
+    store, names = any_store, [f"sub/{at}" for at in range(20)]
+    for key in ("kept", "file", *(f"model/{name}" for name in names)):
+        store.write(f"run/{key}", b"x")
+
+    def refuse():
+        raise Superseded("another has the run")
+
+    for key in ("run/file", "run/model"):
+        with pytest.raises(Superseded):
+            store.delete_as_owner(key, refuse)
+    assert len(store.sizes("run")) == 22
+    for key in ("run/file", "run/model", "run/absent"):
+        store.delete_as_owner(key, lambda: None)
+    assert store.children("run") == ["kept"]
+
+
+def test_a_long_delete_in_a_bucket_ends_when_the_run_has_another_owner(bucket):
+    store = open_store(f"{bucket}/store")
+    for at in range(3 * TRANSFERS):
+        store.write(f"model/{at}", b"x")
+
+    def confirm():
+        if len(store.sizes("model")) < 3 * TRANSFERS:
+            raise Superseded("another has the run")
+
+    with pytest.raises(Superseded):
+        store.delete_as_owner("model", confirm)
+    assert len(store.sizes("model")) == 2 * TRANSFERS

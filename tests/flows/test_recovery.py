@@ -1,9 +1,12 @@
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
 from support.faults import FaultyJob, weights_of
+from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -116,6 +119,35 @@ def test_a_resume_joins_training_that_outlived_its_owner(gpuflow, undisturbed):
     assert weights_of(resumed.ends().json) == undisturbed("ddp")
     assert "carried on meanwhile" in resumed.stderr
     assert "Continuing from" not in resumed.stderr
+
+
+# A `gpuflow` that dies once it has started the runners that store what dead ones have left.
+DIES_IN_SALVAGE = """
+import os
+from gpuflow.cli.main import main
+from gpuflow.infra.targets.machines.runners import Runners
+Runners.follow = lambda *_: os._exit(9)
+main()
+"""
+
+
+def test_a_resume_does_not_take_a_salvage_for_finished_training(gpuflow):
+    (work := gpuflow.cwd / "work").mkdir()
+    command = (
+        f'[ -e {work}/go ] || {{ echo waits; sleep 600; }}; echo 7 >"$GPUFLOW_OUTPUT_DIR/w.bin"'
+    )
+    run = gpuflow.start("run", gpuflow.job({"train": {"command": command}}, "work/job.json"))
+    run.until_said("] waits\n")
+    run.process.kill()
+    run.process.wait()
+    for process in gpuflow.processes():
+        process.kill()
+    wait_for(lambda: not gpuflow.processes())
+    run_id = gpuflow.only_run().name
+    argv = [sys.executable, "-c", DIES_IN_SALVAGE, "resume", run_id]
+    assert subprocess.run(argv, env=gpuflow.env, cwd=gpuflow.cwd, check=False).returncode == 9
+    (work / "go").touch()
+    assert gpuflow("resume", run_id, "--json").json["version"] == 1
 
 
 @pytest.mark.chaos

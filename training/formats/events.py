@@ -43,7 +43,9 @@ EventKind = Literal[
     "evicted",  # the scheduler is stopping the job, which may save first
     "noticed",  # the program is told to save and stop, so its end is not that of training
     "halting",  # the runner is ending its program, so what ends from here on has not failed
-    "finished",  # the runner's last event. is_saved: nothing is left to store
+    # The runner's last event. is_saved: nothing is left to store. is_salvage: it has trained
+    # nothing, and was started only to store what an earlier runner had left
+    "finished",
     "restarted",  # the scheduler has started this node again
     # From the leader:
     "checked",  # nodes: the address and gpus of each, where they set themselves up

@@ -15,7 +15,7 @@ from .files import PARTIAL_SUFFIX, copy_file, replacing
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_TRANSFERS = 8
+TRANSFERS = 8
 # How a network file system or a disk that has been unplugged fails.
 _OUTAGES = errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENODEV
 
@@ -141,5 +141,5 @@ class FolderStorage(Storage):
 
 
 def in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-    with ThreadPoolExecutor(_TRANSFERS) as pool:
+    with ThreadPoolExecutor(TRANSFERS) as pool:
         return list(pool.map(function, items))

@@ -60,7 +60,8 @@ class Runner:
             self._report(as_failure(error, self._name))
         # With no word from the leader, the cause is that it was lost.
         outcome = {"is_saved": False, "cause": self._cause or "transient", **outcome}
-        self._journal.tell("finished", is_saved=outcome["is_saved"])
+        is_salvage = bool(self._host.salvaging)
+        self._journal.tell("finished", is_saved=outcome["is_saved"], is_salvage=is_salvage)
         flush(last := Heartbeat(self._host.now(), has_ended=True, **outcome))
         for channel in channels:
             # A failing node's exit ends a scheduler's whole job, so the leader's has to come first.

@@ -68,6 +68,8 @@ class Runners:
         self._finished: dict[str, Event] = {}
         self._has_failed, self._cut_off_at = False, float("-inf")
         self._has_lost_peer = False
+        # The nodes whose first runner has died, so that only a salvage has finished there.
+        self._salvaged: list[str] = []
 
     @property
     def is_saved(self) -> bool:
@@ -152,6 +154,9 @@ class Runners:
             return Status("failed", error=error, events=self.take_events())
         if len(over) < len(self._links):
             return Status("running", events=self.take_events())
+        if self._salvaged:
+            error = TryAgain(f"{self._salvaged[0]}: training was cut short")
+            return Status("failed", error=error, events=self.take_events())
         return Status("failed" if self._has_failed else "succeeded", events=self.take_events())
 
     async def follow(self, nodes: list[Node], until: Callable[[], bool] = lambda: False) -> Status:
@@ -214,6 +219,8 @@ class Runners:
         self._has_failed |= event["kind"] == "failed"
         self._has_lost_peer |= event["kind"] == "failed" and event["cause"] == "transient"
         if event["kind"] == "finished":
+            if event.get("is_salvage") and name not in self._finished:
+                self._salvaged.append(name)
             self._finished[name] = event
 
 

@@ -238,7 +238,7 @@ class Machines(Target):
         return {}
 
     async def _access(self, launch: Launch, nodes: list[Node]) -> Access:
-        await to_thread_shielded(hand_over, self.volume, launch)
+        await to_thread_shielded(hand_over, self.volume, launch, self._owner.confirm)
         await to_thread_shielded(self._owner.confirm)
         if self.volume.is_folder and all(node.is_controller for node in nodes):
             return Access()

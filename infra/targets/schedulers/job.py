@@ -18,7 +18,7 @@ from gpuflow.core.store import Store
 from gpuflow.core.units import duration
 from gpuflow.infra.remote.commands import runner_archive
 from gpuflow.infra.remote.node import Node, Shell
-from gpuflow.infra.targets.access import hand_over
+from gpuflow.infra.targets.access import delete_unfinished_model, hand_over
 from gpuflow.infra.targets.base import Events, Owner, PermanentError, Status, Target, Unusable
 from gpuflow.infra.targets.billing import sweep
 from gpuflow.infra.targets.mirror import Mirror
@@ -199,7 +199,9 @@ class ScheduledJob(Target):
         if mirror:
             mirror.send(launch)
         volume.write(f"{launch.keys.attempt}/{ARCHIVE}", runner_archive())
-        hand_over(volume, launch)
+        hand_over(volume, launch, self._owner.confirm)
+        if not self._has_runners:
+            delete_unfinished_model(volume, launch.run_id, self._owner.confirm)
 
     async def _fetch_all(self, has_succeeded: bool) -> None:
         """Copy the last checkpoint and the model from the mirror to the store."""

@@ -223,7 +223,7 @@ class Runner:
             self.process.sleep(TICK)
 
     def _finish(self, outcome):
-        self._tell("finished", is_saved=outcome["is_saved"])
+        self._tell("finished", is_saved=outcome["is_saved"], is_salvage=bool(self._salvaging))
         last = Heartbeat(self.world.now, True, **outcome)
         if self._writer:
             with suppress(Failure):

@@ -1,5 +1,6 @@
 """A store in memory: a bucket, a folder on the controller, or a folder of the staging bucket."""
 
+from collections import Counter
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -15,6 +16,8 @@ class MemoryStore(Store):
     def __init__(self, world, location):
         self._world, self.location, self.is_folder = world, location, location == "/store"
         self.files = {}
+        # How often each folder has been removed, and how often its scratch files have.
+        self._removals, self._sweeps = Counter(), Counter()
 
     def read(self, key):
         self._reach("read", key)
@@ -27,6 +30,21 @@ class MemoryStore(Store):
 
     def create(self, key, data):
         self._reach("create", key)
+        return self._add(key, data)
+
+    def create_as_owner(self, key, data, confirm):
+        """As the folder store does, whose scratch file goes when the folder is removed."""
+        if not self.is_folder:
+            return super().create_as_owner(key, data, confirm)
+        before = self._sweeps[folder := key.rpartition("/")[0]]
+        confirm()
+        self._reach("create", key)
+        if self._sweeps[folder] != before:
+            confirm()
+            raise FileNotFoundError(key)
+        return self._add(key, data)
+
+    def _add(self, key, data):
         if key in self.files:
             return False
         self._world.rules.before_change(self, key, data)
@@ -35,6 +53,24 @@ class MemoryStore(Store):
 
     def delete(self, key):
         self._reach("delete", key)
+        self._remove(key)
+
+    def delete_as_owner(self, key, confirm):
+        """As the folder store does, which holds the folder open."""
+        if not self.is_folder or key in self.files:
+            return super().delete_as_owner(key, confirm)
+        before = self._removals[key]
+        confirm()
+        self._reach("delete", f"{key}/*.partial")
+        self._sweeps[key] += self._removals[key] == before
+        confirm()
+        self._reach("delete", key)
+        if self._removals[key] == before:
+            self._remove(key)
+
+    def _remove(self, key):
+        self._removals[key] += 1
+        self._sweeps[key] += 1
         for name in [key] if key in self.files else self.below(key):
             self._world.rules.before_change(self, name, None)
             del self.files[name]

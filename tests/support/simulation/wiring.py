@@ -91,8 +91,8 @@ def simulating():
     def open_bucket(url, place):
         return SshNode.world.store_at(url)
 
-    def play(seed):
-        SshNode.world = world = World(seed)
+    def play(seed, faults=None):
+        SshNode.world = world = World(seed, faults)
         try:
             world.play()
         except Exception as error:

@@ -4,6 +4,7 @@ import json
 import random
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
 
@@ -35,6 +36,21 @@ _RIVALS = "down", "resume", "attach", "reap"
 FAULTS = *_OUTAGES, *_TRAPS, *_OF_NODES, *_OF_NODES, *_OF_CONTROLLERS, *_RIVALS
 # About how many steps a controller takes in a run with no fault.
 _STEPS = {"folder": 420, "bucket": 260, "job": 260, "staged": 420}
+# The few steps that do harm when they come late, or not at all.
+_CHANGE = (
+    r"(write|create|delete) (models/|.*/(checkpoints|model|jobs)\b)|delete clusters/|ask to delete"
+)
+
+
+@dataclass
+class Fault:
+    """A fault that follows the one before it, at a controller's step that matches `before`."""
+
+    name: str
+    before: str = ""
+    # How many such steps it lets pass.
+    skips: int = 0
+    seconds: int | None = None
 
 
 _OPEN = {"allow_from": ["203.0.113.7/32"]}
@@ -62,11 +78,10 @@ def _job(kind, nodes, cloud):
 class World(Scheduler):
     run_id = "test-20270115-080000-000000"
 
-    def __init__(self, seed):
+    def __init__(self, seed, faults=None):
         super().__init__()
         self._dice = dice = random.Random(seed)
         self.kind, self._nodes = dice.choice(["folder", "bucket", "job"]), dice.choice([1, 2])
-        # Not by the dice, so that the other seeds of known races play as they did.
         self.kind = "staged" if self.kind != "job" and seed % 5 == 1 else self.kind
         cloud = list(_CLOUDS)[seed % 3]
         # Runpod has no staging bucket.
@@ -77,11 +92,7 @@ class World(Scheduler):
         self.listing_lag, self._has_reaper = dice.choice([0, 0, 15, 45]), dice.random() < 0.3
         # Whether all controllers are on one machine, where one can see that another has died.
         self.shares_host = dice.random() < 0.7
-        # Faults come in bursts, since the second one has to hit the recovery from the first.
-        self._faults, step = {}, dice.randrange(_STEPS[self.kind])
-        for _ in range(dice.choice([1, 2, 2, 3])):
-            self._faults[step] = dice.choice(FAULTS)
-            step += 1 + dice.randrange(dice.choice([10, 150]))
+        self._faults = faults or self._draw_faults(aims=seed % 4 == 3)
         self.store, self.staging = MemoryStore(self, self._job.store), {}
         self.rules = Rules(self)
         self.rented, self.groups, self.trainings, self.lines = [], {}, {}, []
@@ -103,7 +114,7 @@ class World(Scheduler):
             self.start("reap", self._reap)
             self._wait()
         # The user comes back, sooner or later, to a world that works.
-        self._faults, self._has_reaper = {}, False
+        self._faults, self._has_reaper = [], False
         self.run_until(lambda: False, self._dice.choice([0, 0, 700, LIMIT_SECONDS + 100]))
         self._until, self._traps = dict.fromkeys(self._until, 0), []
         for _ in range(4):
@@ -144,11 +155,15 @@ class World(Scheduler):
         """Count a controller's step, before which a fault may be due."""
         process = clock.current()
         process.require_alive()
-        if not hasattr(process, "runner"):
-            self.steps += 1
-            if fault := self._faults.pop(self.steps - 1, None):
+        if hasattr(process, "runner"):
+            return
+        self.steps += 1
+        if self._faults and re.match((fault := self._faults[0]).before, f"{verb} {what}"):
+            fault.skips -= 1
+            if fault.skips < 0:
+                del self._faults[0]
                 self.log(f"{process.name} is about to {verb} {what}")
-                self._cause(fault, process)
+                self._cause(fault.name, process, fault.seconds)
 
     def has(self, fault, host=None):
         return self._until.get((fault, host), 0) > self.now
@@ -191,10 +206,27 @@ class World(Scheduler):
             self.log(f"  {clock.current().name}: {update.text}")
             if _BUG.search(update.text):
                 self.rules.breach("clear errors", update.text)
+            if "left no model" in update.text:
+                self.rules.breach("progress", "training is taken for finished, and is not")
 
-    def _cause(self, fault, process):
+    def _draw_faults(self, aims):
+        """Draw a burst of faults, since the second one has to hit the recovery from the first."""
+        dice, faults = self._dice, []
+        for _ in range(dice.choice([1, 2, 2, 3])):
+            if aims and dice.random() < 0.7:
+                name = dice.choice(FAULTS) if dice.random() < 0.5 else "pause"
+                changes = 4 if faults or self.kind in ("bucket", "job") else 16
+                seconds = 900 if name == "pause" else None
+                faults.append(Fault(name, _CHANGE, dice.randrange(changes), seconds))
+            else:
+                steps = dice.choice([10, 150]) if faults else _STEPS[self.kind]
+                faults.append(Fault(dice.choice(FAULTS), skips=dice.randrange(steps)))
+        return faults
+
+    def _cause(self, fault, process, seconds=None):
         self.played.append(fault)
-        self.log(f"FAULT {fault} ({(seconds := self._dice.choice([30, 100, 100, 400, 900]))} s)")
+        seconds = seconds or self._dice.choice([30, 100, 100, 400, 900])
+        self.log(f"FAULT {fault} ({seconds} s)")
         hosts = [(each, host) for each in self.rented for host in each.hosts if host.is_up]
         if fault in _OUTAGES:
             self._until[fault, None] = self.now + seconds

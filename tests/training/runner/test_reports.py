@@ -61,10 +61,10 @@ def test_an_attempt_that_was_given_up_writes_no_more(store):
 
     run = made_up_run(store)
     first, second = (launch_for(run, number, "check", {"a": 0}) for number in (1, 2))
-    hand_over(store, first)
+    hand_over(store, first, run.lease.confirm)
     fenced = FencedStorage(store, first.keys, itertools.count().__next__)
     fenced.write(key := "runs/other", b"kept")
-    hand_over(store, second)
+    hand_over(store, second, run.lease.confirm)
     for change in (lambda: fenced.write(key, b"stale"), lambda: fenced.delete(key)):
         with pytest.raises(Failure, match="A later attempt"):
             change()
@@ -72,16 +72,18 @@ def test_an_attempt_that_was_given_up_writes_no_more(store):
     run.lease.release()
 
 
-@pytest.mark.parametrize("names", [[], ["weights"], ["weights", "gpuflow.json"]])
-def test_a_new_attempt_deletes_a_model_only_if_it_is_unfinished(store, monkeypatch, names):
+@pytest.mark.parametrize("is_complete", [False, True])
+@pytest.mark.parametrize("is_on_oci", [False, True])
+def test_an_unfinished_model_is_left_to_nodes_that_can_delete_it(store, is_on_oci, is_complete):
     from support.runs import made_up_run
 
-    run, deleted = made_up_run(store), []
+    run = made_up_run(store)
     launch = launch_for(run, 1, "check", {"a": 0})
+    names = ["gpuflow.json", "weights"] if is_complete else ["weights"]
     for name in names:
         store.write(f"{launch.keys.model}/{name}", b"x")
-    with monkeypatch.context() as patch:
-        patch.setattr(store, "delete", deleted.append)
-        hand_over(store, launch)
-    assert deleted == ([launch.keys.model] if names == ["weights"] else [])
+    if is_on_oci:
+        store.location = "oci://bucket@namespace/store"
+    hand_over(store, launch, run.lease.confirm)
+    assert store.children(launch.keys.model) == ([] if is_on_oci and not is_complete else names)
     run.lease.release()
