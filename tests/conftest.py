@@ -303,14 +303,14 @@ def on_hosts(network, in_process, tmp_path):
 
     (tmp_path / "code").mkdir()
 
-    def run(command="true", overrides=None, keep=None, **target):
+    def run(command="true", overrides=None, keep=None, warm=None, **target):
         document = {
             "name": "test",
             "target": network.target(**target),
             "train": {"command": command, "workdir": str(tmp_path / "code")},
             "environment": {"python": "/usr/bin/python3"},
         }
-        return train(job_from(document, overrides), keep=keep)
+        return train(job_from(document, overrides), keep=keep, warm=warm)
 
     return run
 

@@ -38,7 +38,7 @@ async def build_pinned(
         await build(usual, pins)
         own = await _installed(node, usual)
         pins = pins or await asyncio.to_thread(_store_first, run, key, own)
-        if all(own.get(package, version) == version for package, version in _PIN.findall(pins)):
+        if _agree(own, pins):
             return usual
         note(f"{node.name}: changing to the versions that the run's first machine has got")
         # Beside the usual one, which another run may be using.
@@ -50,6 +50,26 @@ async def build_pinned(
         await build(usual, "")
         note(f"Warning: {node.name} cannot have the versions that the run began with. {error}")
         return usual
+
+
+async def fits_pins(run: Run, node: Node, python: str) -> bool:
+    """Return whether the Python that an earlier run has left on a node has this run's versions.
+
+    If this run has no pins yet, it takes those.
+    """
+    built = re.fullmatch(
+        rf"({re.escape(node.tool_cache)}/envs/(\w+)(-\w+)?)/venv/bin/python", python
+    )
+    if not built:
+        return True
+    own = await _installed(node, built[1])
+    return _agree(
+        own, await asyncio.to_thread(_store_first, run, run.key(keys.pins(built[2])), own)
+    )
+
+
+def _agree(versions: dict[str, str], pins: str) -> bool:
+    return all(versions.get(package, version) == version for package, version in _PIN.findall(pins))
 
 
 async def _installed(node: Node, folder: str) -> dict[str, str]:

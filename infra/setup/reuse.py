@@ -18,6 +18,7 @@ from gpuflow.infra.attempts.launch import needed_modules
 from gpuflow.infra.remote.commands import ask, runner_archive
 from gpuflow.infra.remote.node import Node
 from gpuflow.infra.setup.container import find_engine, pull
+from gpuflow.infra.setup.pins import fits_pins
 from gpuflow.training.formats.files import digest_of
 
 # Those of the job's variables that bear on its environment, or on what verify has tried.
@@ -75,7 +76,8 @@ async def is_set_up(
         ):
             return False
         try:
-            return bool(await ask(node, setup.python, "recheck", modules=modules, gpus=setup.gpus))
+            recheck = ask(node, setup.python, "recheck", modules=modules, gpus=setup.gpus)
+            return all(await on_all([recheck, fits_pins(run, node, setup.python)], lambda c: c))
         except (TryAgain, NodeLost):
             raise
         except GpuflowError:

@@ -143,6 +143,9 @@ def test_a_resume_does_not_take_a_salvage_for_finished_training(gpuflow):
     for process in gpuflow.processes():
         process.kill()
     wait_for(lambda: not gpuflow.processes())
+    # Or the resume would wait a minute for the next.
+    for heartbeat in gpuflow.only_run().rglob("heartbeat*"):
+        heartbeat.unlink()
     run_id = gpuflow.only_run().name
     argv = [sys.executable, "-c", DIES_IN_SALVAGE, "resume", run_id]
     assert subprocess.run(argv, env=gpuflow.env, cwd=gpuflow.cwd, check=False).returncode == 9

@@ -55,3 +55,17 @@ def test_a_resume_keeps_its_versions_while_they_can_be_had(
     host.replace()
     on_hosts(SAY_VERSION, job)
     assert versions(said)[2:] == ["2.0"]
+
+
+@pytest.mark.long
+def test_a_run_on_warm_hosts_keeps_their_versions(network, on_hosts, job, said):
+    (host,) = network.add()
+    on_hosts(SAY_VERSION, job, warm="10m")
+    write_wheel(network.shared, "in_house", "2.0")
+    with pytest.raises(GpuflowError) as caught:
+        on_hosts(f"{SAY_VERSION}; test -e /shared/go", job)
+    assert said.has("as the last run has left them")
+    host.replace()
+    (network.shared / "go").touch()
+    resume(caught.value.result.run_id)
+    assert versions(said) == ["1.0"] * 3
