@@ -10,9 +10,10 @@ from gpuflow.core.errors import BadInput, GpuflowError
 from gpuflow.core.home import gpuflow_home
 from gpuflow.core.job.fields import is_url
 from gpuflow.core.store import keys
-from gpuflow.core.store.base import FolderStore, Store
+from gpuflow.core.store.base import Store
 from gpuflow.core.store.bucket import BucketStore
 from gpuflow.core.store.filesystems import ENDPOINT_SCHEMES
+from gpuflow.core.store.folder import FolderStore
 from gpuflow.core.store.oci_sign_in import remember_sign_in
 from gpuflow.training.formats.files import dump_versioned, load_versioned
 

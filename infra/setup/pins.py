@@ -57,15 +57,14 @@ async def fits_pins(run: Run, node: Node, python: str) -> bool:
 
     If this run has no pins yet, it takes those.
     """
-    built = re.fullmatch(
-        rf"({re.escape(node.tool_cache)}/envs/(\w+)(-\w+)?)/venv/bin/python", python
-    )
+    environments = re.escape(f"{node.tool_cache}/envs")
+    built = re.fullmatch(rf"({environments}/(\w+)(?:-\w+)?)/venv/bin/python", python)
     if not built:
         return True
-    own = await _installed(node, built[1])
-    return _agree(
-        own, await asyncio.to_thread(_store_first, run, run.key(keys.pins(built[2])), own)
-    )
+    folder, name = built.groups()
+    own = await _installed(node, folder)
+    pins = await asyncio.to_thread(_store_first, run, run.key(keys.pins(name)), own)
+    return _agree(own, pins)
 
 
 def _agree(versions: dict[str, str], pins: str) -> bool:

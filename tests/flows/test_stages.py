@@ -14,7 +14,7 @@ from gpuflow.core import BadInput, GpuflowError, Job, RunResult
 from gpuflow.core.errors import MayBeRunning, TryAgain
 from gpuflow.core.run.lease import has_live_owner
 from gpuflow.core.run.record import load_record, run_ids
-from gpuflow.core.store.base import FolderStore
+from gpuflow.core.store.folder import FolderStore
 from gpuflow.flows import train
 from gpuflow.flows.reaper import reap as reap_flow
 from gpuflow.infra.lifecycle.reaper import reap
