@@ -207,7 +207,7 @@ def test_teardown_needs_no_working_store(job, stray, home, monkeypatch):
     def lose_store(*_, **__):
         started.append(stray())
         for method in ("read", "write", "create", "children"):
-            monkeypatch.setattr(f"gpuflow.core.store.base.FolderStore.{method}", unreachable)
+            monkeypatch.setattr(f"gpuflow.core.store.folder.FolderStore.{method}", unreachable)
         unreachable()
 
     monkeypatch.setattr(WORK["shard"], lose_store)
